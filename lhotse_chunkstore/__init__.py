@@ -1,0 +1,83 @@
+"""A feature store for Lhotse. The names in ``__all__`` are public; every submodule is private.
+
+Names load on first use, so that reading an archive imports neither Lhotse nor torch.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+import _lhotse_chunkstore_hook
+
+from .errors import (
+    ArchiveIOError,
+    ArchiveLockedError,
+    ChunkStoreError,
+    ChunkStoreWarning,
+    CorruptArchiveError,
+    FeaturesUnavailableError,
+    ManifestError,
+    MigrationError,
+    MissingArchiveError,
+    StaleKeyError,
+    TruncatedArchiveError,
+    UnsupportedArrayError,
+    UnsupportedFormatError,
+)
+
+__all__ = [
+    "Archive",
+    "ArchiveIOError",
+    "ArchiveLockedError",
+    "ChunkStoreError",
+    "ChunkStoreReader",
+    "ChunkStoreWarning",
+    "ChunkStoreWriter",
+    "CorruptArchiveError",
+    "FeaturesUnavailableError",
+    "LosslessChunkStoreWriter",
+    "ManifestError",
+    "MigrationError",
+    "MissingArchiveError",
+    "PrecomputedWithFallback",
+    "StaleKeyError",
+    "TruncatedArchiveError",
+    "UnsupportedArrayError",
+    "UnsupportedFormatError",
+    "close_handles",
+    "handle_scope",
+    "handle_stats",
+    "migrate",
+    "set_max_open_files",
+]
+
+if _TYPE_CHECKING:
+    from .archive.handles import close_handles, handle_scope, handle_stats, set_max_open_files
+    from .archive.listing import Archive
+    from .backend import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter
+    from .migration.coordinator import migrate
+    from .strategy.precomputed import PrecomputedWithFallback
+else:
+    _HOMES = {
+        "Archive": ".archive.listing",
+        "ChunkStoreReader": ".backend",
+        "ChunkStoreWriter": ".backend",
+        "LosslessChunkStoreWriter": ".backend",
+        "PrecomputedWithFallback": ".strategy.precomputed",
+        "close_handles": ".archive.handles",
+        "handle_scope": ".archive.handles",
+        "handle_stats": ".archive.handles",
+        "migrate": ".migration.coordinator",
+        "set_max_open_files": ".archive.handles",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(_import_module(_HOMES[name], __name__), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+_lhotse_chunkstore_hook.register_with_lhotse()

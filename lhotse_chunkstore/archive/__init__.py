@@ -1,0 +1,1 @@
+"""The archive file: its format, and reading, writing and scanning it. No Lhotse, no torch."""

@@ -1,0 +1,134 @@
+"""The bytes of docs/format.md, packed and parsed. No I/O."""
+
+import struct
+from typing import NamedTuple
+
+from ..codec import engine
+from ..codec.frames import FRAME_OVERHEAD, INDEX_ENTRY, Bytes
+from ..codec.layout import CODEC_NAMES, DTYPES, MAX_AXES, Layout
+from .keys import MAX_RECORD_SIZE
+
+SUFFIX = ".lcs"
+VERSION = 1
+MAGIC = b"\x89LCS\r\n\x1a\n"
+MARKER = b"\xf5REC"
+ARRAY = 1
+
+FILE_HEADER_SIZE = 16
+HEADER_SIZE = 40
+FOOTER_SIZE = 8
+MAX_NAME_SIZE = 1024
+#: A read of this many bytes always covers a record's header and descriptor.
+HEAD_SIZE = 2048
+
+_FILE_HEADER = struct.Struct("<8sII")
+_HEADER = struct.Struct("<4sBBHQQQII")
+_DESCRIPTOR = struct.Struct("<4sBbBI")
+_SHAPES = [struct.Struct(f"<{axes}Q") for axes in range(MAX_AXES + 1)]
+_DTYPES = {name.encode().ljust(4, b"\0"): dtype for name, dtype in DTYPES.items()}
+
+
+class Malformed(Exception):
+    """The bytes break the format. The message says how."""
+
+
+class TooNew(Exception):
+    """The bytes are sound, and use something that this release does not know."""
+
+
+class Header(NamedTuple):
+    """The part that every kind of record shares."""
+
+    marker: bytes
+    kind: int
+    flags: int
+    descriptor_size: int
+    offset: int
+    size: int
+    tag: int
+    descriptor_checksum: int
+    checksum: int
+
+
+def _with_checksum(data: bytes) -> bytes:
+    return data[:-4] + engine.crc32c(data[:-4]).to_bytes(4, "little")
+
+
+def pack_file_header(version: int = VERSION) -> bytes:
+    return _with_checksum(_FILE_HEADER.pack(MAGIC, version, 0))
+
+
+def is_file_header(data: bytes) -> bool:
+    if len(data) != FILE_HEADER_SIZE:
+        return False
+    version = _FILE_HEADER.unpack(data)[1]
+    if data != pack_file_header(version):
+        return False
+    if version != VERSION:
+        raise TooNew(f"format version {version}")
+    return True
+
+
+def pack_header(offset: int, size: int, tag: int, descriptor: bytes) -> bytes:
+    fields = MARKER, ARRAY, 0, len(descriptor), offset, size, tag, engine.crc32c(descriptor), 0
+    return _with_checksum(_HEADER.pack(*fields))
+
+
+def parse_header(data: Bytes, offset: int) -> Header | None:
+    """The header at the start of ``data``, if it is a sound one that was written at ``offset``."""
+    if len(data) < HEADER_SIZE:
+        return None
+    header = Header._make(_HEADER.unpack_from(data))
+    if (
+        header.marker == MARKER
+        and header.offset == offset
+        and header.checksum == engine.crc32c(data[: HEADER_SIZE - 4])
+        and HEADER_SIZE + header.descriptor_size + FOOTER_SIZE <= header.size <= MAX_RECORD_SIZE
+    ):
+        return header
+    return None
+
+
+def pack_footer(size: int) -> bytes:
+    return size.to_bytes(FOOTER_SIZE, "little")
+
+
+def pack_layout(layout: Layout) -> bytes:
+    """A descriptor up to its name."""
+    axes = len(layout.shape)
+    fields = layout.dtype.str.encode(), layout.codec, layout.tick_power, axes, layout.chunk_rows
+    return _DESCRIPTOR.pack(*fields) + _SHAPES[axes].pack(*layout.shape)
+
+
+def pack_name(name: str) -> bytes:
+    return name.encode(errors="replace")[:MAX_NAME_SIZE].decode(errors="ignore").encode()
+
+
+def parse_layout(head: bytes, header: Header) -> Layout:
+    """``head`` is the record's first HEAD_SIZE bytes or more, or all of a shorter one."""
+    if header.kind != ARRAY or header.flags:
+        raise TooNew(f"record kind {header.kind} with flags {header.flags:#x}")
+    descriptor = head[HEADER_SIZE : HEADER_SIZE + header.descriptor_size]
+    if engine.crc32c(descriptor) != header.descriptor_checksum:
+        raise Malformed("its descriptor fails its checksum")
+    try:
+        dtype, codec, tick_power, axes, chunk_rows = _DESCRIPTOR.unpack_from(descriptor)
+        if dtype not in _DTYPES or codec >= len(CODEC_NAMES):
+            raise TooNew(f"dtype {dtype!r} with codec {codec}")
+        shape = _SHAPES[axes].unpack_from(descriptor, _DESCRIPTOR.size)
+        layout = Layout(_DTYPES[dtype], shape, codec, tick_power, chunk_rows)
+    except (struct.error, IndexError, ValueError) as error:
+        raise Malformed(f"its descriptor is impossible ({error})") from None
+    least = record_size(header.descriptor_size, layout.chunks, layout.chunks * FRAME_OVERHEAD)
+    if least > header.size or HEADER_SIZE + header.descriptor_size > HEAD_SIZE:
+        raise Malformed(f"its descriptor, for shape {shape}, does not fit in it")
+    return layout
+
+
+def parse_name(head: bytes, header: Header, layout: Layout) -> str:
+    start = HEADER_SIZE + _DESCRIPTOR.size + 8 * len(layout.shape)
+    return head[start : HEADER_SIZE + header.descriptor_size].decode(errors="replace")
+
+
+def record_size(descriptor_size: int, chunks: int, chunks_size: int) -> int:
+    return HEADER_SIZE + descriptor_size + (chunks + 1) * INDEX_ENTRY + chunks_size + FOOTER_SIZE

@@ -1,0 +1,126 @@
+"""An archive's contents, without a manifest."""
+
+import operator
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ..codec.layout import CODEC_NAMES, LOSSLESS, Array
+from ..errors import ChunkStoreWarning, CorruptArchiveError, StaleKeyError
+from . import diagnosis, format
+from .handles import PathSource
+from .keys import Key, parse_key
+from .paths import StrPath, archive_path, is_remote, local_path
+from .reading import read_array
+from .scanning import Found, Gap, scan
+
+
+@dataclass(frozen=True)
+class Record:
+    """One stored array. ``tick_power`` is None when it is lossless, and ``size`` is in bytes."""
+
+    path: str
+    key: str
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    codec: str
+    tick_power: int | None
+    offset: int
+    size: int
+
+    def read(self, start: int | None = None, stop: int | None = None) -> Array:
+        """Returns ``array[start:stop]``."""
+        return read_array(self.path, self.key, start, stop)
+
+
+def describe(path: str, found: Found) -> Record:
+    header = found.header
+    try:
+        layout = format.parse_layout(found.head, header)
+    except (format.Malformed, format.TooNew) as problem:
+        raise diagnosis.bad_record(path, header.offset, problem) from None
+    return Record(
+        path=path,
+        key=str(Key(header.offset, header.size, layout.rows, header.tag)),
+        name=format.parse_name(found.head, header, layout),
+        dtype=layout.dtype,
+        shape=layout.shape,
+        codec=CODEC_NAMES[layout.codec],
+        tick_power=None if layout.codec == LOSSLESS else layout.tick_power,
+        offset=header.offset,
+        size=header.size,
+    )
+
+
+def records_and_gaps(path: str) -> Iterator[Record | Gap]:
+    """Reads headers only. A record that cannot be described counts as a gap."""
+    for item in scan(PathSource(path)):
+        if isinstance(item, Gap):
+            yield item
+            continue
+        try:
+            yield describe(path, item)
+        except CorruptArchiveError:
+            yield Gap(item.header.offset, item.header.size, False)
+
+
+def existing_archive(storage_path: StrPath) -> str:
+    """The path as given, or with the suffix that a writer given the same path would have added."""
+    path = os.fspath(storage_path)
+    if is_remote(path):
+        return archive_path(path)
+    suffixed = archive_path(path)
+    return suffixed if not os.path.isfile(local_path(path)) and os.path.isfile(local_path(suffixed)) else path
+
+
+class Archive:
+    """Lists and reads an archive, with no manifest, Lhotse or torch.
+
+    It is a sequence of records in the order written. It holds no index and no open file, so ``len``,
+    a position and a name each walk the headers, and a key goes straight to its array. A walk warns
+    of damage and goes on after it.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = existing_archive(path)
+        next(scan(PathSource(self.path)), None)  # fails now if this is not an archive
+
+    def __repr__(self) -> str:
+        return f"Archive({self.path!r})"
+
+    def __iter__(self) -> Iterator[Record]:
+        for item in records_and_gaps(self.path):
+            if isinstance(item, Record):
+                yield item
+            elif not item.unfinished:
+                damage = diagnosis.bad_record(self.path, item.offset, f"{item.size} bytes were passed over")
+                warnings.warn(str(damage), ChunkStoreWarning, stacklevel=2)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, position: int) -> Record:
+        position = operator.index(position)
+        place = position + len(self) if position < 0 else position
+        for record in islice(self, place, None) if place >= 0 else ():
+            return record
+        raise IndexError(f"{self.path} has no record at position {position}.")
+
+    def read(self, key: str, start: int | None = None, stop: int | None = None) -> Array:
+        """Returns ``array[start:stop]``. ``key`` is a storage key, or a name that one record has."""
+        parsed = parse_key(key)
+        if parsed is None:
+            named = list(islice((record for record in self if record.name == key), 2))
+            if len(named) != 1:
+                raise StaleKeyError(
+                    f"{self.path}: {'several records are' if named else 'no record is'} named {key!r}. "
+                    "Use a key; `lhotse-chunkstore ls` lists them."
+                )
+            key = named[0].key
+        return read_array(self.path, key, start, stop)

@@ -1,0 +1,33 @@
+"""Restates a failure of the system as an error that names the file and the remedy."""
+
+import errno
+
+from ..errors import ArchiveIOError, MissingArchiveError
+
+_FULL = "Free some space, and run the job again: an archive opened with mode='a' carries on."
+_REMEDIES = {
+    errno.ENOSPC: _FULL,
+    errno.EDQUOT: _FULL,
+    errno.EACCES: "Check its permissions, and those of its folders.",
+    errno.EISDIR: "Name a file, not a folder.",
+    errno.EMFILE: "Raise `ulimit -n`, or find what else in the process holds files open.",
+}
+
+
+def restate(error: Exception, action: str, path: str) -> ArchiveIOError:
+    """``action`` completes "cannot ...", as in "read at byte 16"."""
+    if isinstance(error, ArchiveIOError):
+        return error
+    number = getattr(error, "errno", None)
+    if isinstance(error, FileNotFoundError):
+        restated: ArchiveIOError = MissingArchiveError(
+            f"{path}: cannot {action}: no such file. Check the mount and the working directory; if the "
+            "data has moved, run `lhotse-chunkstore relocate` on the manifest."
+        )
+        number = errno.ENOENT
+    else:
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        remedy = _REMEDIES.get(number or 0, "Check the storage and the access to it, then try again.")
+        restated = ArchiveIOError(f"{path}: cannot {action}: {cause}. {remedy}")
+    restated.errno = number
+    return restated

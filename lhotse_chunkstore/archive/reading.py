@@ -1,0 +1,124 @@
+"""Reads an array, or some of its rows, by key."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..codec.decoding import Allocator, BadChunk, decode_rows
+from ..codec.encoding import slab_chunks
+from ..codec.frames import INDEX_ENTRY, SLACK, Bytes, Slab, frame_at, index_entry, join_frames
+from ..codec.layout import Array, Layout
+from . import diagnosis, format
+from .format import FOOTER_SIZE, HEAD_SIZE, HEADER_SIZE
+from .handles import open_source
+from .keys import Key, parse_key
+from .sources import Source
+
+
+def read_array(
+    path: str, key: object, start: int | None = None, stop: int | None = None, allocate: Allocator = np.empty
+) -> Array:
+    """Returns ``array[start:stop]``, in one read for a whole array and at most three for a part."""
+    parsed = checked_key(path, key)
+    low, high, _ = slice(start, stop).indices(parsed.rows)
+    with open_source(path) as source:
+        # Lhotse's rounding can ask for all but one frame of a whole array.
+        record = StoredArray(source, parsed, whole=high - low >= parsed.rows - 1)
+        if not record.layout.shape and (start or stop is not None):
+            raise IndexError(f"{path}: the array with key {key} has no axes, so it cannot be sliced.")
+        return record.rows(low, high, allocate)
+
+
+def checked_key(path: str, key: object) -> Key:
+    parsed = parse_key(key)
+    if parsed is None:
+        raise diagnosis.malformed_key(path, key)
+    return parsed
+
+
+class StoredArray:
+    """One record, with its header and descriptor checked against the key."""
+
+    __slots__ = ("_chunks_at", "_head", "_index_at", "_source", "header", "key", "layout")
+
+    def __init__(self, source: Source, key: Key, whole: bool = False) -> None:
+        wanted = key.size if whole else min(key.size, HEAD_SIZE)
+        head = source.read(key.offset, max(wanted, HEADER_SIZE))
+        header = format.parse_header(head, key.offset)
+        if header is None or header.tag != key.tag or header.size != key.size:
+            raise diagnosis.wrong_header(source, key, head)
+        if len(head) < wanted:
+            raise diagnosis.cut_short(source, key)
+        try:
+            self.layout: Layout = format.parse_layout(head, header)
+        except (format.Malformed, format.TooNew) as problem:
+            raise diagnosis.bad_record(source.path, key.offset, problem) from None
+        if self.layout.rows != key.rows:
+            raise diagnosis.wrong_header(source, key, head)
+        self._source, self._head, self.key, self.header = source, head, key, header
+        self._index_at = HEADER_SIZE + header.descriptor_size
+        self._chunks_at = self._index_at + (self.layout.chunks + 1) * INDEX_ENTRY
+
+    @property
+    def name(self) -> str:
+        return format.parse_name(self._head, self.header, self.layout)
+
+    def rows(self, start: int, stop: int, allocate: Allocator = np.empty) -> Array:
+        """``start`` and ``stop`` are within the array."""
+        layout = self.layout
+        if stop <= start or not layout.cols:
+            return allocate((max(stop - start, 0), *layout.shape[1:]), layout.dtype)
+        first = start // layout.chunk_rows
+        data, index = self._run(first, (stop - 1) // layout.chunk_rows + 1)
+        return self._decode(data, index, first, start, stop, allocate)
+
+    def blocks(self) -> Iterator[Array]:
+        """The whole array, a bounded number of rows at a time."""
+        for _, _, values in self._decoded_runs():
+            yield values
+
+    def slabs(self) -> Iterator[Slab]:
+        """The frames as they are stored, each decoded once to check it."""
+        for data, index, _ in self._decoded_runs():
+            places = range(len(index) // INDEX_ENTRY - 1)
+            yield join_frames(bytes(frame_at(data, index, place)[:-4]) + bytes(4) for place in places)
+
+    def has_sound_footer(self) -> bool:
+        return self._bytes(self.key.size - FOOTER_SIZE, FOOTER_SIZE) == format.pack_footer(self.key.size)
+
+    def _decoded_runs(self) -> Iterator[tuple[Bytes, Bytes, Array]]:
+        layout = self.layout
+        step = slab_chunks(layout)
+        for first in range(0, layout.chunks, step):
+            end = min(first + step, layout.chunks)
+            data, index = self._run(first, end)
+            start, stop = first * layout.chunk_rows, min(end * layout.chunk_rows, layout.rows)
+            yield data, index, self._decode(data, index, first, start, stop, np.empty)
+
+    def _run(self, first: int, end: int) -> tuple[Bytes, Bytes]:
+        """The frames of chunks [first, end), and their slice of the index."""
+        index = self._bytes(self._index_at + first * INDEX_ENTRY, (end - first + 1) * INDEX_ENTRY)
+        low, high = index_entry(index, 0), index_entry(index, end - first)
+        if not low < high <= self.key.size - FOOTER_SIZE - self._chunks_at:
+            raise diagnosis.bad_record(self._source.path, self.key.offset, BadChunk(first, "index"))
+        # The footer is as long as the slack, so this stays inside the record.
+        return self._bytes(self._chunks_at + low, high - low + SLACK), index
+
+    def _decode(self, data: Bytes, index: Bytes, first: int, start: int, stop: int, allocate: Allocator) -> Array:
+        try:
+            return decode_rows(self.layout, data, index, self.key.tag, first, start, stop, allocate)
+        except BadChunk as problem:
+            raise diagnosis.bad_record(self._source.path, self.key.offset, problem) from None
+
+    def _bytes(self, at: int, count: int) -> Bytes:
+        if at + count <= len(self._head):
+            return memoryview(self._head)[at : at + count]
+        data = self._source.read(self.key.offset + at, count)
+        if len(data) < count:
+            raise diagnosis.cut_short(self._source, self.key)
+        return data
+
+
+def open_bounded(source: Source, key: Key) -> StoredArray:
+    """For going through a whole array: one read if it is small, and bounded memory if it is not."""
+    return StoredArray(source, key, whole=key.size <= 1 << 22)

@@ -1,0 +1,103 @@
+"""Walks an archive from header to header, and finds the next record after damage."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..errors import UnsupportedFormatError
+from . import format
+from .format import FILE_HEADER_SIZE, FOOTER_SIZE, HEADER_SIZE, MARKER, Header
+from .sources import Source
+
+_SEARCH_BLOCK = 1 << 20
+
+
+class Found(NamedTuple):
+    header: Header
+    #: The record's first bytes, which include its descriptor.
+    head: bytes
+
+
+class Gap(NamedTuple):
+    """Bytes that are not a whole record."""
+
+    offset: int
+    size: int
+    #: True for the start of a record that the file ends in: what a killed writer leaves.
+    unfinished: bool
+
+
+def too_new(path: str, what: object) -> UnsupportedFormatError:
+    return UnsupportedFormatError(f"{path}: it uses {what}, unknown to this release. Upgrade lhotse-chunkstore.")
+
+
+def not_an_archive(path: str) -> UnsupportedFormatError:
+    return UnsupportedFormatError(
+        f"{path}: it does not start as a chunkstore archive does. Check the path and the storage type, or "
+        "restore the file from a copy."
+    )
+
+
+def has_file_header(source: Source) -> bool:
+    try:
+        return format.is_file_header(source.read(0, FILE_HEADER_SIZE))
+    except format.TooNew as error:
+        raise too_new(source.path, error) from None
+
+
+def is_unstarted(source: Source) -> bool:
+    """Whether the file is empty, or ends within its header."""
+    start = source.read(0, FILE_HEADER_SIZE)
+    return len(start) < FILE_HEADER_SIZE and format.pack_file_header().startswith(start)
+
+
+def ends_cleanly(source: Source, size: int) -> bool:
+    """Whether a whole record ends the file, judged from its footer and header alone."""
+    if size <= FILE_HEADER_SIZE:
+        return size == FILE_HEADER_SIZE
+    offset = size - int.from_bytes(source.read(size - FOOTER_SIZE, FOOTER_SIZE), "little")
+    header = format.parse_header(source.read(offset, HEADER_SIZE), offset) if offset > 0 else None
+    return header is not None and offset + header.size == size
+
+
+def scan(source: Source) -> Iterator[Found | Gap]:
+    """Covers the whole file, in order."""
+    size = source.size()
+    if has_file_header(source):
+        offset = FILE_HEADER_SIZE
+    elif is_unstarted(source):
+        yield from [Gap(0, size, True)] if size else []
+        return
+    else:
+        offset = _find_record(source, 1, size)
+        if offset == size and not _resembles_archive(source):
+            raise not_an_archive(source.path)
+        yield Gap(0, offset, False)
+    while offset < size:
+        head = source.read(offset, min(format.HEAD_SIZE, size - offset))
+        header = format.parse_header(head, offset)
+        if header is not None and offset + header.size <= size:
+            yield Found(header, head)
+            offset += header.size
+        elif header is not None or (len(head) < HEADER_SIZE and MARKER.startswith(head[: len(MARKER)])):
+            yield Gap(offset, size - offset, True)
+            return
+        else:
+            following = _find_record(source, offset + 1, size)
+            yield Gap(offset, following - offset, False)
+            offset = following
+
+
+def _resembles_archive(source: Source) -> bool:
+    return sum(a == b for a, b in zip(source.read(0, len(format.MAGIC)), format.MAGIC, strict=False)) >= 6
+
+
+def _find_record(source: Source, offset: int, size: int) -> int:
+    """The offset of the next sound header, or ``size``."""
+    for start in range(offset, size, _SEARCH_BLOCK):
+        block = source.read(start, min(_SEARCH_BLOCK + HEADER_SIZE, size - start))
+        at = block.find(MARKER)
+        while at >= 0:
+            if format.parse_header(block[at : at + HEADER_SIZE], start + at):
+                return start + at
+            at = block.find(MARKER, at + 1)
+    return size

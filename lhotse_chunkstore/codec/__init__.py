@@ -1,0 +1,1 @@
+"""Arrays to chunk bytes and back. No I/O."""

@@ -1,0 +1,84 @@
+/* aarch64 with NEON and the CRC instructions: 4 lanes. */
+#include "kernel.h"
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#ifdef __linux__
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+/* The builtins, because older <arm_acle.h> hides the CRC unless the whole build enables it. */
+#ifdef __clang__
+#define TARGET __attribute__((target("crc")))
+#define CRC_WORD __builtin_arm_crc32cd
+#define CRC_BYTE __builtin_arm_crc32cb
+#else
+#define TARGET __attribute__((target("+crc")))
+#define CRC_WORD __builtin_aarch64_crc32cx
+#define CRC_BYTE __builtin_aarch64_crc32cb
+#endif
+#define LANES 4
+#include "kernel_body.h"
+
+INLINE uint32_t crc_word(uint32_t state, uint64_t word) { return CRC_WORD(state, word); }
+INLINE uint32_t crc_byte(uint32_t state, uint8_t byte) { return CRC_BYTE(state, byte); }
+
+INLINE vint shift_left(vint x, vint count) { return (vint)vshlq_u32((uint32x4_t)x, (int32x4_t)count); }
+INLINE vint shift_right(vint x, vint count) { return shift_left(x, -count); }
+INLINE vint funnel(vint low, vint high, vint count) { return shift_right(low, count) | shift_left(high, 32 - count); }
+INLINE vint minimum(vint a, vint b) { return (vint)vminq_u32((uint32x4_t)a, (uint32x4_t)b); }
+INLINE vint maximum(vint a, vint b) { return (vint)vmaxq_u32((uint32x4_t)a, (uint32x4_t)b); }
+INLINE vint signed_maximum(vint a, vint b) { return (vint)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
+INLINE vint bit_length(vint x) { return 32 - (vint)vclzq_u32((uint32x4_t)x); }
+INLINE bool none(vint x, uint32_t bits) { return !vmaxvq_u32((uint32x4_t)(x & bits)); }
+
+INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) {
+    return (vfloat)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
+INLINE vint lookup(vint index, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+    vint table = {a, b, c, d}, bytes = (index & 3) * 0x04040404 + 0x03020100;
+    return (vint)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes);
+}
+
+INLINE void load_words(const uint8_t *bytes, vint offsets, vint *low, vint *high) {
+    uint32x4_t first = (uint32x4_t)vcombine_u8(vld1_u8(bytes + offsets[0]), vld1_u8(bytes + offsets[1]));
+    uint32x4_t second = (uint32x4_t)vcombine_u8(vld1_u8(bytes + offsets[2]), vld1_u8(bytes + offsets[3]));
+    *low = (vint)vuzp1q_u32(first, second);
+    *high = (vint)vuzp2q_u32(first, second);
+}
+
+INLINE void transpose(const vfloat *in, vfloat *out) {
+    float32x4x2_t even = vzipq_f32((float32x4_t)in[0], (float32x4_t)in[2]);
+    float32x4x2_t odd = vzipq_f32((float32x4_t)in[1], (float32x4_t)in[3]);
+    for (size_t k = 0; k < 2; k++) {
+        out[2 * k] = (vfloat)vzip1q_f32(even.val[k], odd.val[k]);
+        out[2 * k + 1] = (vfloat)vzip2q_f32(even.val[k], odd.val[k]);
+    }
+}
+
+INLINE void store_transposed(float *rows, size_t stride, const vfloat *four) {
+    vfloat blocks[4];
+    transpose(four, blocks);
+    for (size_t k = 0; k < 4; k++) memcpy(rows + k * stride, &blocks[k], sizeof(vfloat));
+}
+
+INLINE void load_transposed(const float *const *rows, size_t at, vfloat *four) {
+    vfloat blocks[4];
+    for (size_t k = 0; k < 4; k++) memcpy(&blocks[k], rows[k] + at, sizeof(vfloat));
+    transpose(blocks, four);
+}
+
+static bool supported(void) {
+#if defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_CRC32;
+#elif defined(__APPLE__)
+    return true;
+#else
+    return false;
+#endif
+}
+
+const lcs_kernel lcs_neon = {"neon", supported, crc_streams, decode_scalar, encode_scalar, LANES, decode_lanes, encode_lanes};
+#endif

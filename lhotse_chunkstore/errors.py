@@ -1,0 +1,57 @@
+"""What the package raises. Lhotse re-raises an error as ``type(e)(message)``, so each takes one string."""
+
+
+class ChunkStoreError(Exception):
+    """The base of every error below."""
+
+    def __str__(self) -> str:
+        # KeyError would quote the message, and OSError would drop it once errno is set.
+        return Exception.__str__(self)
+
+
+class CorruptArchiveError(ChunkStoreError, ValueError):
+    """Stored bytes have changed."""
+
+
+class TruncatedArchiveError(ChunkStoreError, EOFError, ValueError):
+    """The archive ends before the array does."""
+
+
+class StaleKeyError(ChunkStoreError, KeyError):
+    """The key is malformed, or the archive does not hold the array that it names."""
+
+
+class UnsupportedFormatError(ChunkStoreError, ValueError):
+    """The file is not an archive, needs a newer release, or cannot be used in this way."""
+
+
+class UnsupportedArrayError(ChunkStoreError, TypeError, ValueError):
+    """The array's type or size cannot be stored."""
+
+
+class ArchiveIOError(ChunkStoreError, OSError):
+    """The operating system or the object store failed. ``errno`` is that of the failure."""
+
+
+class MissingArchiveError(ArchiveIOError, FileNotFoundError):
+    """There is no file at the path."""
+
+
+class ArchiveLockedError(ArchiveIOError, BlockingIOError):
+    """Another writer has the archive open."""
+
+
+class ManifestError(ChunkStoreError, ValueError):
+    """A manifest cannot be read or written."""
+
+
+class MigrationError(ChunkStoreError, RuntimeError):
+    """A migration stopped. What it finished is kept, and the same call carries on."""
+
+
+class FeaturesUnavailableError(ChunkStoreError, RuntimeError):
+    """A batch needs features that can be neither read nor, as configured, computed."""
+
+
+class ChunkStoreWarning(UserWarning):
+    """The category of every warning from the package."""

@@ -1,0 +1,5 @@
+"""The names under which manifests refer to archives."""
+
+LOSSY = "chunkstore"
+LOSSLESS = "chunkstore_lossless"
+OURS = (LOSSY, LOSSLESS)
