@@ -50,7 +50,8 @@ class LocalSink(LocalFile):
     def __init__(self, path: str) -> None:
         self.path, self.descriptor, self._absolute = path, -1, os.path.abspath(path)
         try:
-            os.makedirs(os.path.dirname(self._absolute), exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # if that is not a folder, open says so
+                os.makedirs(os.path.dirname(self._absolute))
             with _NO_FORK:
                 self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
                 _OPEN.add(self)

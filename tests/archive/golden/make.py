@@ -1,0 +1,38 @@
+"""Writes a golden archive, and the values that it must always give: ``make.py NAME``.
+
+Run it when a release adds to the format. Never replace or remove an existing pair of files.
+"""
+
+import sys
+from pathlib import Path
+
+import lilcom
+import numpy as np
+
+from lhotse_chunkstore import Archive
+from lhotse_chunkstore.codec import frames
+from lhotse_chunkstore.codec.layout import DTYPES, LILCOM, Layout
+from tests.support.archives import open_writer, put
+from tests.support.data import logmel
+
+path = Path(__file__).with_name(sys.argv[1] + ".lcs")
+assert not path.exists()
+features, rng = logmel(60, 40), np.random.default_rng(0)
+features[24:48] = -23.025
+with open_writer(path) as writer:
+    put(writer, features, "lilcom")
+    put(writer, features[:9].astype("f8"), "lilcom float64", -10)
+    put(writer, features[:9].reshape(9, 10, 4), "three axes")
+    put(writer, np.where(np.arange(60)[:, None] == 55, np.float32("inf"), features), "with an exact chunk")
+    put(writer, logmel(60, 40), "pcodec floats", None)
+    put(writer, rng.integers(1024, size=(3000, 8)).astype("i8") // 256, "pcodec tokens")
+    put(writer, np.zeros((0, 80), "f4"), "empty")
+    put(writer, np.array(7), "no axes")
+    for name, dtype in DTYPES.items():
+        put(writer, (np.arange(200) % 7).astype(dtype), f"pcodec {name}", None)
+        put(writer, np.array([1, 0]).astype(dtype), f"raw {name}", None)
+    for fused, name in enumerate(["copied plain", "copied fused"]):
+        chunks = [lilcom.compress(logmel(rows, 20), -5) for rows in (20, 7)]
+        slab = frames.join_frames(frames.frame(frames.LILCOM_PLAIN + fused, chunk) for chunk in chunks)
+        writer.append(name, Layout(np.dtype("f4"), (27, 20), LILCOM + fused, -5, 20), [slab])
+np.savez_compressed(path.with_suffix(".npz"), **{f"{r.key} {r.name}": r.read() for r in Archive(path)})

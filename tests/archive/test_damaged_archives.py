@@ -1,0 +1,195 @@
+"""A read returns what was stored, or raises an error that names the file."""
+
+import os
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from lhotse_chunkstore import (
+    Archive,
+    ChunkStoreError,
+    CorruptArchiveError,
+    StaleKeyError,
+    TruncatedArchiveError,
+    UnsupportedFormatError,
+)
+from lhotse_chunkstore.archive import format
+from lhotse_chunkstore.archive.keys import parse_key
+from lhotse_chunkstore.archive.reading import read_array
+from lhotse_chunkstore.codec import frames
+
+from ..support.archives import flip, store
+from ..support.data import ROUNDS, assert_same_bits, logmel
+from .forgery import descriptor, forge
+
+
+class Stored:
+    def __init__(self, path, arrays):
+        self.path, self.keys = str(path), store(path, arrays)
+        self.bytes = path.read_bytes()
+        self.values = [read_array(self.path, key) for key in self.keys]
+
+    def failures(self):
+        """Reads everything, whole and in part. Returns the error type for each array that fails whole."""
+        failed = {}
+        for i, (key, values) in enumerate(zip(self.keys, self.values, strict=True)):
+            third = len(values) // 3
+            for window in [(None, None), (0, third), (third, 2 * third), (2 * third, None)]:
+                try:
+                    assert_same_bits(read_array(self.path, key, *window), values[slice(*window)])
+                except ChunkStoreError as error:
+                    assert self.path in str(error) and "byte" in str(error) or "does not start as" in str(error)
+                    if window == (None, None):
+                        failed[i] = type(error)
+        return failed
+
+    def owner(self, offset):
+        """The array that depends on the byte. None does on the file's header or on a footer."""
+        keys = enumerate(map(parse_key, self.keys))
+        return next((i for i, key in keys if 0 <= offset - key.offset < key.size - 8), None)
+
+    def rewrite(self, data):
+        with open(self.path, "wb") as file:
+            file.write(data)
+
+
+@pytest.fixture
+def small(tmp_path):
+    """Lossy with an exact chunk, lossless, and one too long for the first read of a window."""
+    mixed = np.tile(np.float32([1, 1, 1, 4]), (24, 40))
+    mixed[20, 0] = np.nan
+    mixed[:16] = 0
+    return Stored(tmp_path / "a.lcs", [mixed, np.arange(40), logmel(30, 64)])
+
+
+def test_every_single_bit_flip(small):
+    assert parse_key(small.keys[2]).size > 1800
+    for offset in range(len(small.bytes)):
+        owner = small.owner(offset)
+        for bit in range(8):
+            flip(small.path, offset, bit)
+            assert small.failures() == ({} if owner is None else {owner: CorruptArchiveError}), (offset, bit)
+            flip(small.path, offset, bit)
+
+
+def test_every_truncation(small):
+    ends = [key.offset + key.size for key in map(parse_key, small.keys)]
+    for size in reversed(range(len(small.bytes))):
+        os.truncate(small.path, size)
+        # Cut exactly between records, it looks just like an archive that was written shorter.
+        kind = StaleKeyError if size in (16, *ends) else TruncatedArchiveError
+        assert small.failures() == {i: kind for i, end in enumerate(ends) if end > size}, size
+
+
+def test_zeroed_and_swapped_blocks(tmp_path, kernel):
+    stored = Stored(tmp_path / "a.lcs", [logmel(200, seed=i) for i in range(4)])
+    rng = np.random.default_rng(0)
+    for round in range(40 * ROUNDS):
+        data, size = bytearray(stored.bytes), int(rng.choice([16, 512, 4096]))
+        a, b = (slice(i * size, (i + 1) * size) for i in rng.choice(len(data) // size, 2, replace=False))
+        data[a], data[b] = (data[b], data[a]) if round % 2 else (bytes(size), data[b])
+        stored.rewrite(data)
+        changed = np.flatnonzero(np.frombuffer(data, np.uint8) != np.frombuffer(stored.bytes, np.uint8))
+        assert set(stored.failures()) == {stored.owner(at) for at in changed} - {None}
+
+
+def test_whole_chunks_of_equal_size_swapped(tmp_path, kernel):
+    rows = np.repeat(np.float32([4, 5]), 12)
+    stored = Stored(tmp_path / "a.lcs", [np.tile(rows[:, None], (1, 80))])
+    index_at = 16 + 40 + 11 + 16 + len("array-0")
+    size = frames.index_entry(stored.bytes[index_at:], 1)
+    assert frames.index_entry(stored.bytes[index_at:], 2) == 2 * size
+    head, first, second = (stored.bytes[:-8][part] for part in np.s_[: -2 * size, -2 * size : -size, -size:])
+    stored.rewrite(head + second + first + stored.bytes[-8:])
+    assert stored.failures() == {0: CorruptArchiveError}
+
+
+@pytest.mark.parametrize("frames_now", [5, 100, 1000])
+def test_keys_into_an_overwritten_archive(tmp_path, frames_now):
+    stored = Stored(tmp_path / "a.lcs", [logmel(100, seed=i) for i in range(3)])
+    store(stored.path, [logmel(frames_now, seed=i) for i in range(10, 13)])
+    assert stored.failures() == dict.fromkeys(range(3), StaleKeyError)
+
+
+def test_keys_into_an_archive_cut_short_and_appended_to(tmp_path):
+    # Random bytes do not compress, so new records take exactly the places of the old.
+    rng = np.random.default_rng(0)
+    stored = Stored(tmp_path / "a.lcs", [rng.integers(256, size=3000, dtype="u1") for _ in range(3)])
+    os.truncate(stored.path, parse_key(stored.keys[1]).offset + 100)
+    keys = store(stored.path, [rng.integers(256, size=3000, dtype="u1") for _ in range(2)], keep=True)
+    assert [parse_key(key)[:3] for key in keys] == [parse_key(key)[:3] for key in stored.keys[1:]]
+    assert stored.failures() == {1: StaleKeyError, 2: StaleKeyError}
+
+
+@pytest.mark.parametrize("key", ["", "0,10,20", "abc.llc", b"10-20-30", None, 5, "10-a-1-" + "0" * 17, "١٠-a-1-" + "0" * 16])
+def test_malformed_keys(small, key):
+    with pytest.raises(StaleKeyError, match="a.lcs: .* is not a chunkstore key"):
+        read_array(small.path, key)
+
+
+def test_a_key_with_any_character_changed(small):
+    key = small.keys[2]
+    for place, old in enumerate(key):
+        for new in set("0f-") - {old}:
+            for window in [(None, None), (3, 9)]:
+                with pytest.raises(ChunkStoreError):
+                    read_array(small.path, key[:place] + new + key[place + 1 :], *window)
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunk_rows", "codec"),
+    [
+        ((2**35, 80), 16, 1),
+        ((2**23, 80), 2**23, 1),
+        ((2**23, 80), 2**23, 0),
+        ((1, 2**60), 1, 1),
+        ((2**32 - 1, 2**27), 2**32 - 1, 1),
+        ((0, 2**63, 2**63), 1, 0),
+        ((5, 5), 0, 1),
+        ((1,) * 200, 1, 0),
+    ],
+)
+def test_a_forged_size_is_refused_without_a_large_allocation(tmp_path, kernel, shape, chunk_rows, codec):
+    path = str(tmp_path / "a.lcs")
+    key = forge(path, descriptor(shape, chunk_rows, codec=codec), [frames.frame(2, b"L\0junk")], shape[0])
+    tracemalloc.start()
+    try:
+        for window in [(None, None), (0, 1)]:
+            with pytest.raises(CorruptArchiveError):
+                read_array(path, key, *window)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_key_with_a_huge_size_allocates_little(small):
+    key = parse_key(small.keys[0])._replace(size=2**36 - 1)
+    with pytest.raises(StaleKeyError):
+        read_array(small.path, str(key))
+
+
+@pytest.mark.parametrize("method", [0, 1, 2])
+def test_valid_checksums_over_bad_content(tmp_path, kernel, method):
+    path = str(tmp_path / "a.lcs")
+    key = forge(path, descriptor((3, 2), 3), [frames.frame(method, b"pco!\x03nonsense")], 3)
+    with pytest.raises(CorruptArchiveError, match="chunk 0 does not decode"):
+        read_array(path, key)
+
+
+@pytest.mark.parametrize("new", [{"kind": 2}, {"flags": 1}, {"codec": 9}, {"dtype": b"<f16"}, {"method": 77}])
+def test_what_a_later_release_may_write_asks_for_an_upgrade(tmp_path, kernel, new):
+    path = str(tmp_path / "a.lcs")
+    packed = descriptor((1,), 1, new.get("dtype", b"<f4"), new.get("codec", 1))
+    chunks = [frames.frame(new.get("method", 0), struct.pack("<f", 1))]
+    key = forge(path, packed, chunks, 1, new.get("kind", 1), new.get("flags", 0))
+    with pytest.raises(UnsupportedFormatError, match="a.lcs: .*Upgrade lhotse-chunkstore"):
+        read_array(path, key)
+
+
+def test_a_later_file_version_asks_for_an_upgrade(small):
+    small.rewrite(format.pack_file_header(2) + b"whatever comes next" * 20)
+    for attempt in (Archive, lambda path: read_array(path, small.keys[0]), lambda path: store(path, [], keep=True)):
+        with pytest.raises(UnsupportedFormatError, match="format version 2.*Upgrade"):
+            attempt(small.path)

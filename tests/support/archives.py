@@ -1,0 +1,37 @@
+"""Writes and damages archives, without Lhotse."""
+
+import contextlib
+import os
+
+from lhotse_chunkstore.archive.keys import parse_key
+from lhotse_chunkstore.archive.writing import ArchiveWriter
+from lhotse_chunkstore.codec.encoding import encode_array, rows_of
+from lhotse_chunkstore.codec.layout import plan
+
+
+@contextlib.contextmanager
+def open_writer(path, keep=False):
+    with contextlib.closing(ArchiveWriter(str(path))) as writer:
+        writer.begin(keep)
+        yield writer
+
+
+def put(writer, array, name="", tick_power=-5):
+    layout = plan(array.dtype, array.shape, tick_power)
+    return writer.append(name, layout, encode_array(layout, rows_of(array)))
+
+
+def store(path, arrays, keep=False, tick_power=-5):
+    with open_writer(path, keep) as writer:
+        return [put(writer, array, f"array-{i}", tick_power) for i, array in enumerate(arrays)]
+
+
+def flip(path, offset, bit=0):
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1 << bit]), offset)
+
+
+def damage(path, key):
+    """Flips a bit in the middle of the key's record."""
+    key = parse_key(key)
+    flip(path, key.offset + key.size // 2)
