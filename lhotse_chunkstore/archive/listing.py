@@ -114,13 +114,16 @@ class Archive:
 
     def read(self, key: str, start: int | None = None, stop: int | None = None) -> Array:
         """Returns ``array[start:stop]``. ``key`` is a storage key, or a name that one record has."""
-        parsed = parse_key(key)
-        if parsed is None:
-            named = list(islice((record for record in self if record.name == key), 2))
-            if len(named) != 1:
-                raise StaleKeyError(
-                    f"{self.path}: {'several records are' if named else 'no record is'} named {key!r}. "
-                    "Use a key; `lhotse-chunkstore ls` lists them."
-                )
-            key = named[0].key
-        return read_array(self.path, key, start, stop)
+        return read_array(self.path, key_for(self, key), start, stop)
+
+
+def key_for(archive: Archive, key_or_name: str) -> str:
+    if parse_key(key_or_name):
+        return key_or_name
+    named = list(islice((record for record in archive if record.name == key_or_name), 2))
+    if len(named) == 1:
+        return named[0].key
+    raise StaleKeyError(
+        f"{archive.path}: {'several records are' if named else 'no record is'} named {key_or_name!r}. "
+        "Use a key; `lhotse-chunkstore ls` lists them."
+    )

@@ -4,7 +4,7 @@ import errno
 
 from ..errors import ArchiveIOError, MissingArchiveError
 
-_FULL = "Free some space, and run the job again: an archive opened with mode='a' carries on."
+_FULL = "Free some space, and run the job again."
 _REMEDIES = {
     errno.ENOSPC: _FULL,
     errno.EDQUOT: _FULL,

@@ -68,12 +68,17 @@ class ArchiveWriter:
                 self._write([format.pack_file_header()])
             self.begun = True
 
-    def append(self, name: str, layout: Layout, slabs: Iterable[Slab]) -> str:
-        """Returns the key once the record is with the OS. After any error the archive is as it was."""
+    def append(self, name: str, layout: Layout, slabs: Iterable[Slab], unless: Key | None = None) -> str:
+        """Returns the key once the record is with the OS. After any error the archive is as it was.
+
+        If the array turns out to be the one that ``unless`` names, that key is returned instead.
+        """
         with contextlib.closing(StagedArray(layout, self._folder)) as staged:
             for slab in slabs:
                 staged.add(slab)
             staged.finish()
+            if unless and unless.tag == staged.tag:
+                return str(unless)
             with self._lock:
                 if self.closed:
                     raise ValueError(f"{self.path}: this writer is closed. Open another with mode='a'.")
@@ -125,7 +130,8 @@ class ArchiveWriter:
                 if sum(map(len, batch)) >= _WRITE_SIZE:
                     sink.append(batch)
                     batch.clear()
-            sink.append(batch)
+            if batch:
+                sink.append(batch)
         except BaseException as error:
             # Ctrl-C can land between a write and the count of it.
             if sink.end != self._sound_end or not isinstance(error, Exception):

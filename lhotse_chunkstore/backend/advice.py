@@ -5,11 +5,8 @@ import warnings
 import numpy as np
 
 from ..codec.layout import Array
+from ..codec.precision import is_coarse, spread
 from ..errors import ChunkStoreWarning
-
-#: Values that span no more ticks than this keep 6 bits at best.
-_FEW_TICKS = 64
-_SAMPLE = 128
 
 
 class Advisor:
@@ -18,14 +15,11 @@ class Advisor:
         self._said_coarse = self._said_not_finite = False
 
     def check_spread(self, array: Array) -> None:
-        if self._said_coarse or array.size < 16:
-            return
-        limit = _FEW_TICKS * 2.0**self._tick_power
-        if _spread(array.flat[:: array.size // _SAMPLE | 1]) <= limit and 0 < _spread(array) <= limit:
+        if not self._said_coarse and is_coarse(array, self._tick_power):
             self._said_coarse = True
             self._warn(
                 f"tick_power={self._tick_power} is coarse for an array whose values span only "
-                f"{_spread(array):.3g}: each may be off by {2.0**self._tick_power / 2:.3g}. Lower "
+                f"{spread(array):.3g}: each may be off by {2.0**self._tick_power / 2:.3g}. Lower "
                 "tick_power, or use chunkstore_lossless."
             )
 
@@ -39,7 +33,3 @@ class Advisor:
 
     def _warn(self, message: str) -> None:
         warnings.warn(f"{self._path}: {message}", ChunkStoreWarning, stacklevel=4)
-
-
-def _spread(values: Array) -> float:
-    return float(values.max()) - float(values.min())

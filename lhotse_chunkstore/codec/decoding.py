@@ -72,13 +72,16 @@ def decode_rows(
     return out
 
 
-def decode_slab(layout: Layout, slab: Slab, first: int) -> Array:
-    """Decodes frames that have not been stored yet, and start at chunk ``first``."""
+def decode_slab(layout: Layout, slab: Slab, first: int, last_rows: int | None = None) -> Array:
+    """Decodes frames that have not been stored yet, and start at chunk ``first``.
+
+    ``last_rows`` keeps only so many rows, for one chunk that is too large to hold.
+    """
     data, index = slab.data + bytes(frames.SLACK), frames.build_index(slab.sizes)
     engine.seal(data, index, 0, first)
     start = first * layout.chunk_rows
     stop = min(start + len(slab.sizes) * layout.chunk_rows, layout.rows)
-    return decode_rows(layout, data, index, 0, first, start, stop)
+    return decode_rows(layout, data, index, 0, first, max(start, stop - (last_rows or stop)), stop)
 
 
 def _decode_exact(frame: memoryview, number: int, dtype: np.dtype[Any], count: int) -> Array:

@@ -24,6 +24,20 @@ def rows_of(array: Array) -> RowReader:
     return lambda start, stop: array[start:stop] if array.ndim else array
 
 
+def rows_from(blocks: Iterator[Array]) -> RowReader:
+    """Serves consecutive requests from consecutive blocks of other lengths."""
+    held: list[Array] = []
+
+    def read(start: int, stop: int) -> Array:
+        while sum(map(len, held)) < stop - start:
+            held.append(np.atleast_1d(next(blocks)))
+        rows = held[0] if len(held) == 1 else np.concatenate(held)
+        held[:] = [rows[stop - start :]]
+        return rows[: stop - start]
+
+    return read
+
+
 def encode_array(
     layout: Layout, read_rows: RowReader, on_refused: Callable[[Array], None] | None = None
 ) -> Iterator[Slab]:

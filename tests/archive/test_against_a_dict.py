@@ -7,7 +7,14 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from lhotse_chunkstore import Archive, ChunkStoreError, ChunkStoreReader, ChunkStoreWriter, close_handles, set_max_open_files
+from lhotse_chunkstore import (
+    Archive,
+    ChunkStoreError,
+    ChunkStoreReader,
+    ChunkStoreWriter,
+    close_handles,
+    set_max_open_files,
+)
 
 from ..support.data import assert_within_half_tick
 

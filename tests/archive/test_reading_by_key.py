@@ -6,7 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from lhotse_chunkstore import Archive, ChunkStoreWarning, MissingArchiveError, StaleKeyError, UnsupportedFormatError
+from lhotse_chunkstore import (
+    Archive,
+    ChunkStoreWarning,
+    MissingArchiveError,
+    StaleKeyError,
+    UnsupportedFormatError,
+)
 from lhotse_chunkstore.archive.keys import MAX_OFFSET, MAX_RECORD_SIZE, Key, parse_key
 from lhotse_chunkstore.archive.reading import read_array
 from lhotse_chunkstore.codec.layout import DTYPES, MAX_ROWS

@@ -1,0 +1,46 @@
+"""The ``lhotse-chunkstore`` command."""
+
+import warnings
+from concurrent.futures import BrokenExecutor
+from typing import Any
+
+import click
+
+from ..errors import ChunkStoreError
+from . import info, ls, migrate, relocate, show, verify
+from .output import FAILED, INTERRUPTED, complain
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: complain(f"Warning: {message}")
+                return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly, as under `| head`
+        except (ChunkStoreError, OSError, BrokenExecutor) as error:
+            complain(f"Error: {error}")
+            ctx.exit(FAILED)
+        except KeyboardInterrupt:
+            complain("Interrupted.")
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="lhotse-chunkstore")
+def main() -> None:
+    """Move Lhotse features into chunkstore archives, and look after them.
+
+    \b
+    Exit status:
+      0    all is well
+      1    it finished, and found damage or left cuts out
+      2    it could not do the job
+      3    verify found nothing but an unfinished record at the end of an archive
+      130  interrupted
+    """
+
+
+for _module in (migrate, verify, info, ls, show, relocate):
+    main.add_command(_module.command)

@@ -1,0 +1,45 @@
+"""How the commands print, and their exit statuses."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+
+import click
+
+FOUND_PROBLEMS, FAILED, ONLY_UNFINISHED, INTERRUPTED = 1, 2, 3, 130
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not be able to steer a terminal or fake a line."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def say(text: str) -> None:
+    click.echo(printable(text))
+
+
+def complain(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}" if size < 999.5 else f"{size:.0f} {unit}"
+        size /= 1000
+    return f"{size:.2f} TB"
+
+
+@contextlib.contextmanager
+def json_list() -> Iterator[Callable[[object], None]]:
+    """Prints a JSON list as it grows, an item to a line, with no newline after it."""
+    separator = ""
+
+    def add(item: object) -> None:
+        nonlocal separator
+        click.echo(f"{separator}\n{json.dumps(item)}", nl=False)
+        separator = ","
+
+    click.echo("[", nl=False)
+    yield add
+    click.echo("\n]" if separator else "]", nl=False)

@@ -1,0 +1,32 @@
+import click
+
+from ..manifests.formats import format_of
+from ..manifests.writing import same_file
+from ..upkeep import exporting
+from .output import printable, say
+
+
+@click.command("show")
+@click.argument("source")
+@click.argument("name")
+@click.option("-o", "--output", metavar="FILE", required=True, help="A .png for a spectrogram, or a .npy for the values.")
+@click.option("--start", type=int, metavar="FRAME", help="The first frame to take.")
+@click.option("--stop", type=int, metavar="FRAME", help="The frame to stop before.")
+def command(source: str, name: str, output: str, start: int | None, stop: int | None) -> None:
+    """Draw one array or cut, or save its values.
+
+    SOURCE is an archive, and NAME a key or a name from `ls`. Or SOURCE is a manifest, and NAME a
+    cut's id. Drawing needs lhotse-chunkstore[plot].
+
+    \b
+    Example:
+      lhotse-chunkstore show cuts.jsonl.gz 103-1240-0000 -o cut.png
+    """
+    if not output.lower().endswith((".png", ".npy")) or same_file(source, output):
+        raise click.UsageError("--output must be a .png or a .npy, and not SOURCE itself.")
+    selection = (exporting.from_manifest if format_of(source) else exporting.from_archive)(source, name).window(start, stop)
+    if output.lower().endswith(".npy"):
+        exporting.save_npy(selection, output)
+    else:
+        exporting.save_png(selection, output, printable(name))
+    say(f"Wrote {output}: {selection.dtype.name}, shape {selection.shape}.")

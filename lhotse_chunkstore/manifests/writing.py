@@ -1,0 +1,111 @@
+"""Writes a manifest, which appears under its name only when it is complete."""
+
+import contextlib
+import gzip
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO
+
+from ..archive.sinks import sync_folder
+from ..errors import ManifestError
+from .formats import checked_format
+from .reading import Item
+
+
+def same_file(a: str, b: str) -> bool:
+    try:
+        return os.path.samefile(a, b)
+    except OSError:
+        return os.path.realpath(a) == os.path.realpath(b)
+
+
+def check_output(path: str, inputs: Iterable[str]) -> None:
+    """Fails before any work is done."""
+    checked_format(path)
+    if os.path.isdir(path):
+        raise ManifestError(f"{path}: it is a folder. Name a file for the output.")
+    for each in inputs:
+        if same_file(path, each):
+            raise ManifestError(f"{path}: writing it would overwrite {each}. Choose another name for the output.")
+
+
+@contextlib.contextmanager
+def _restated(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ManifestError(
+            f"{path}: cannot write it: {error.strerror or error}. Check its folder and the free space."
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
+    """Gives a function that writes. The file takes its name if the block ends without an error."""
+    target = os.path.realpath(path)
+    partial = os.path.join(os.path.dirname(target), f".{os.path.basename(target)}.partial")
+
+    def write(data: bytes) -> None:
+        with _restated(path):
+            stream.write(data)
+
+    with _restated(path):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        file = open(partial, "wb")  # noqa: SIM115
+    stream: IO[bytes] | gzip.GzipFile = file
+    try:
+        if path.lower().endswith(".gz"):
+            stream = gzip.GzipFile("", "wb", 6, file, mtime=0)
+        yield write
+        with _restated(path):
+            if stream is not file:
+                stream.close()
+            file.flush()
+            os.fsync(file.fileno())
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(path + ".idx")  # Lhotse 2 would trust this index of the old content
+            os.replace(partial, target)
+            sync_folder(target)
+    finally:
+        for close in (stream.close, file.close, lambda: os.remove(partial)):
+            with contextlib.suppress(OSError, ValueError):
+                close()
+
+
+@contextlib.contextmanager
+def write_manifest(path: str) -> Iterator[Callable[[Item], None]]:
+    """Gives a function that adds one item, in the format that the name says."""
+    form, count = checked_format(path), 0
+
+    def add(item: Item) -> None:
+        nonlocal count
+        if form == "yaml":
+            text = _as_yaml(item)
+        else:
+            try:
+                text = json.dumps(item, ensure_ascii=False)
+            except (TypeError, ValueError) as error:
+                raise ManifestError(
+                    f"{path}: cut {item.get('id')!r} cannot be written as JSON ({error}). Name a .yaml output."
+                ) from None
+            text = text + "\n" if form == "jsonl" else (",\n" if count else "[\n") + text
+        write(text.encode(errors="backslashreplace"))  # half a surrogate pair becomes its JSON escape again
+        count += 1
+
+    with replacing(path) as write:
+        yield add
+        if form != "jsonl" and not count:
+            write(b"[]\n")
+        elif form == "json":
+            write(b"\n]\n")
+
+
+def _as_yaml(item: Item) -> str:
+    import yaml
+
+    class Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+        def ignore_aliases(self, data: object) -> bool:
+            return True  # items are dumped one by one, and their anchors would clash
+
+    return str(yaml.dump([item], Dumper=Dumper, allow_unicode=True, sort_keys=False))

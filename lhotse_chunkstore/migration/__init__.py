@@ -1,0 +1,1 @@
+"""Copies the arrays of a manifest, from any backend, into archives."""

@@ -1,0 +1,59 @@
+"""Gives every track of a cut a features manifest, so that Lhotse's own frame arithmetic applies. No I/O."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lhotse import Features
+from lhotse.cut import MixedCut, PaddingCut
+from lhotse.utils import compute_num_frames, fastcopy
+
+from ..errors import FeaturesUnavailableError
+from .extractors import Kind, default_extractor
+
+#: The storage type of features that exist only as a plan.
+NOT_STORED = "not-stored"
+
+
+class NoSource(FeaturesUnavailableError):
+    """The cut has neither usable features nor usable audio."""
+
+
+def leaves(cut: Any) -> Iterator[Any]:
+    if isinstance(cut, MixedCut):
+        for track in cut.tracks:
+            yield from leaves(track.cut)
+    else:
+        yield cut
+
+
+def with_planned_features(cut: Any, extractor: Any) -> Any:
+    """Returns the cut itself when every track has features."""
+    parts = list(leaves(cut))
+    if all(part.has_features for part in parts):
+        return cut
+    sounding = [part for part in parts if not isinstance(part, PaddingCut)]
+    for part in sounding:
+        if not part.has_features and not part.has_recording:
+            track = "" if part is cut else f" in its track {part.id!r}"
+            raise NoSource(f"Cut {cut.id!r} has neither features nor audio{track}. Attach a recording, or filter it out.")
+    kind = next((Kind.of(part.features) for part in sounding if part.has_features), None)
+    if kind is None:
+        rate = parts[0].sampling_rate
+        extractor = extractor or default_extractor(rate)
+        kind = Kind(extractor.name, extractor.feature_dim(rate), extractor.frame_shift, rate)
+    return _planned(cut, kind)
+
+
+def _planned(cut: Any, kind: Kind) -> Any:
+    if isinstance(cut, MixedCut):
+        return fastcopy(cut, tracks=[fastcopy(track, cut=_planned(track.cut, kind)) for track in cut.tracks])
+    if cut.has_features:
+        return cut
+    rate = cut.sampling_rate
+    frames = compute_num_frames(cut.duration, kind.frame_shift, rate)
+    sizes = {"num_frames": frames, "num_features": kind.num_features, "frame_shift": kind.frame_shift}
+    if isinstance(cut, PaddingCut):
+        return fastcopy(cut, **sizes)
+    storage = {"storage_type": NOT_STORED, "storage_path": "", "storage_key": ""}
+    features = Features(type=kind.type, sampling_rate=rate, start=cut.start, duration=cut.duration, **sizes, **storage)
+    return fastcopy(cut, features=features)

@@ -1,0 +1,94 @@
+"""Reads a cut's stored features into its place in a batch, or says why it cannot."""
+
+import math
+from typing import Any
+
+import numpy as np
+from lhotse.features.io import get_reader
+from lhotse.utils import compute_num_frames
+
+from .. import storage_types
+from ..archive.reading import read_array
+from ..backend.reader import first_row
+from ..codec.layout import Array
+from ..errors import ChunkStoreError, FeaturesUnavailableError
+from .mixing import LOG_MEL
+
+#: No logarithm of an energy is this large. A damaged lilcom stream soon is.
+_LARGEST_LOG = 1000
+
+
+class FailedRead(Exception):
+    def __init__(self, cause: str, detail: object) -> None:
+        super().__init__(cause, detail)
+        self.cause, self.detail = cause, str(detail)
+
+
+def place(values: Array, out: Array) -> bool:
+    """Copies ``values`` to ``out``, mending a difference of one frame as Lhotse's cuts do."""
+    frames = min(len(values), len(out))
+    if values.shape[1:] != out.shape[1:] or abs(len(values) - len(out)) > 1 or frames == 0 < len(out):
+        return False
+    if values is not out:
+        out[:frames] = values[:frames]
+        out[frames:] = values[frames - 1 : frames] if frames else 0
+    return True
+
+
+def read_stored(cut: Any, out: Array) -> None:
+    features = cut.features
+    if cut.start < features.start - 1e-3:
+        raise FailedRead("mismatched", f"the cut starts at {cut.start} s, and its features at {features.start} s")
+    values = _read_ours(cut, out) if features.storage_type in storage_types.OURS else _read_other(cut)
+    if values.ndim > 2:
+        raise FeaturesUnavailableError(
+            f"Cut {cut.id!r} has features of shape {values.shape}, and a batch takes frames by bins. Pick one channel."
+        )
+    if values is not out and (values.ndim < 2 or not place(values, out)):
+        raise FailedRead("mismatched", f"{features.storage_path} gave shape {values.shape} instead of {out.shape}")
+
+
+def _read_ours(cut: Any, out: Array) -> Array:
+    """The same frames as ``Features.load``, which has no way to pass a destination."""
+    features, start = cut.features, 0
+    if not math.isclose(cut.start, features.start):
+        start = compute_num_frames(cut.start - features.start, features.frame_shift, features.sampling_rate)
+
+    def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return out if shape == out.shape and dtype == out.dtype else np.empty(shape, dtype)
+
+    try:
+        return read_array(str(features.storage_path), features.storage_key, first_row(start), start + len(out), allocate)
+    except ChunkStoreError as error:
+        raise FailedRead(_cause(error), error) from error
+
+
+def _read_other(cut: Any) -> Array:
+    features = cut.features
+    reader = get_reader(features.storage_type)
+    if reader is None:
+        raise FeaturesUnavailableError(
+            f"Cut {cut.id!r} has storage_type {features.storage_type!r}, for which no reader is registered. "
+            "Import its module in every worker."
+        )
+    # Bad bytes make Lhotse's readers raise all sorts. From a user's reader, the other sorts are bugs.
+    lhotses = reader.__module__.startswith("lhotse.")
+    try:
+        values: Array = features.load(start=cut.start, duration=cut.duration)
+    except Exception as error:
+        if isinstance(error, ImportError) or not (lhotses or isinstance(error, (OSError, EOFError, KeyError, ValueError))):
+            raise
+        raise FailedRead(_cause(error), f"{features.storage_path}: {error!r:.300}") from error
+    if "lilcom" in features.storage_type and values.size:
+        limit = _LARGEST_LOG if features.type in LOG_MEL else math.inf
+        if not -limit < values.min() <= values.max() < limit:
+            raise FailedRead("damaged", f"{features.storage_path}: the values have blown up")
+    return values
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "missing"
+    if isinstance(error, KeyError):
+        return "overwritten"
+    return "unreadable" if isinstance(error, OSError) and error.errno else "damaged"

@@ -1,0 +1,1 @@
+"""Looking after archives and their manifests: what the commands do, without their printing."""

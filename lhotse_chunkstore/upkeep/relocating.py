@@ -1,0 +1,65 @@
+"""Rewrites a manifest's storage paths after the data has moved."""
+
+import os
+
+from .. import storage_types
+from ..archive.handles import open_source
+from ..archive.paths import is_remote
+from ..archive.reading import StoredArray, checked_key
+from ..errors import ChunkStoreError, ManifestError
+from ..manifests.reading import Item, place, read_manifest
+from ..manifests.references import incomplete, references
+from ..manifests.writing import check_output, write_manifest
+from ..migration.locating import Locator
+from ..progress import progress_bar
+
+
+def relocate(source: str, output: str, old: str, new: str, check: bool, progress: bool) -> tuple[int, int]:
+    """Returns how many references moved, and how many there are. On any error there is no output."""
+    check_output(output, [source])
+    locator, moved, total, example = Locator(), 0, 0, None
+    with write_manifest(output) as add, progress_bar("Relocating", " cuts", progress) as bar:
+        for entry in read_manifest(source):
+            where = place(source, entry.line, entry.label)
+            found = references(entry.item)
+            if problem := entry.problem or next(filter(None, map(incomplete, found)), ""):
+                raise ManifestError(f"{where}: {problem}.")
+            for reference in found:
+                total, example = total + 1, example or reference["storage_path"]
+                if (path := _moved(reference["storage_path"], old, new)) is not None:
+                    reference["storage_path"], moved = path, moved + 1
+                    if check and (problem := _unresolved(reference, locator)):
+                        raise ManifestError(
+                            f"{where}: the new path does not resolve. {problem}. Nothing was written; "
+                            "--no-check writes the manifest regardless."
+                        )
+            add(entry.item)
+            bar.update()
+        if not moved:
+            hint = f"Its first is {example!r}." if example else "It has none."
+            raise ManifestError(f"{source}: no storage path starts with {old!r}. {hint} Nothing was written.")
+    return moved, total
+
+
+def _moved(path: str, old: str, new: str) -> str | None:
+    """Matches whole parts of the path. A prefix of "." matches every relative one."""
+    path, old = (each if is_remote(each) else os.path.normpath(each) for each in (path, old))
+    if old == ".":
+        return None if os.path.isabs(path) or is_remote(path) else os.path.join(new, path)
+    if path == old.rstrip("/"):
+        return new
+    prefix = old.rstrip("/") + "/"
+    return os.path.join(new, path[len(prefix) :]) if path.startswith(prefix) else None
+
+
+def _unresolved(reference: Item, locator: Locator) -> str:
+    kind, path, key = reference["storage_type"], reference["storage_path"], reference["storage_key"]
+    if kind not in storage_types.OURS:
+        return locator.locate(kind, path, key).problem
+    try:
+        with open_source(path) as source:
+            if not StoredArray(source, checked_key(path, key)).has_sound_footer():
+                return f"{path}: the record with key {key} is damaged"
+    except ChunkStoreError as error:
+        return str(error).rstrip(".")
+    return ""

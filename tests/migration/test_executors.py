@@ -1,0 +1,83 @@
+import os
+import signal
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+
+import pytest
+
+from lhotse_chunkstore import Archive
+from lhotse_chunkstore.migration import planning, worker
+
+from ..support.cuts import feature_cuts
+from ..support.manifests import assert_migrated, cli, save
+
+
+@pytest.fixture
+def cuts(tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "TASK_ARRAYS", 4)
+    kinds = ["lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_files"]
+    parts = [feature_cuts(tmp_path / f"old-{i}", kind, [120] * 10, seed=10 * i) for i, kind in enumerate(kinds)]
+    cuts = [cut for trio in zip(*parts, strict=True) for cut in trio]
+    save(tmp_path / "in.jsonl", cuts)
+    return cuts
+
+
+class Twice(ThreadPoolExecutor):
+    """Runs each task twice at the same moment, as a cluster does when it wrongly gives a worker up."""
+
+    def submit(self, *call):
+        super().submit(*call)
+        return super().submit(*call)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: ThreadPoolExecutor(3), lambda: ProcessPoolExecutor(2, get_context("spawn")), lambda: Twice(4)]
+)
+def test_any_executor(tmp_path, run, cuts, make):
+    with make() as executor:
+        assert run(executor=executor).copied == 30
+    assert_migrated(cuts, tmp_path / "out.jsonl")
+    assert len(list((tmp_path / "new").glob("*.lcs"))) <= 4
+    cli("verify", tmp_path / "new")
+
+
+def test_a_full_archive_is_followed_by_another(tmp_path, run, cuts, monkeypatch):
+    monkeypatch.setattr(worker, "ARCHIVE_SIZE", 100_000)
+    run()
+    assert len(list((tmp_path / "new").glob("*.lcs"))) > 2
+    assert_migrated(cuts, tmp_path / "out.jsonl")
+
+
+def die_once_inside_a_write(marker):
+    """Runs on a Dask worker. The first process to reach its seventh write leaves half of it, and is killed."""
+    real, writes = os.pwrite, []
+
+    def pwrite(descriptor, data, offset):
+        writes.append(time.sleep(0.02))
+        if len(writes) == 7:
+            try:
+                os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
+            except FileExistsError:
+                return real(descriptor, data, offset)
+            real(descriptor, data[: len(data) // 2], offset)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(descriptor, data, offset)
+
+    os.pwrite = pwrite
+
+
+@pytest.mark.parametrize("through", ["executor", "scheduler"])
+def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, cluster.get_client() as client:
+        client.run(die_once_inside_a_write, str(tmp_path / "died"))
+        if through == "executor":
+            run(executor=client)
+        else:
+            cli("migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "--scheduler", cluster.scheduler_address)
+    assert (tmp_path / "died").exists()
+    assert_migrated(cuts, tmp_path / "out.jsonl")
+    assert sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs")) == 30
+    cli("verify", tmp_path / "new")

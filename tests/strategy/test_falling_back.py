@@ -1,0 +1,271 @@
+import copy
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from lhotse import CutSet, Fbank, FbankConfig, Mfcc, MonoCut
+from lhotse.dataset import K2SpeechRecognitionDataset, PrecomputedFeatures, VadDataset
+from lhotse.features import io as lhotse_io
+from lhotse.supervision import AlignmentItem
+from lhotse.utils import fastcopy
+
+from lhotse_chunkstore import (
+    CorruptArchiveError,
+    FeaturesUnavailableError,
+    LosslessChunkStoreWriter,
+    PrecomputedWithFallback,
+)
+from lhotse_chunkstore.strategy import monitor
+
+from ..support.archives import damage, store
+from ..support.data import ROOT, logmel
+from ..support.processes import python
+
+
+def batch(strategy, *cuts):
+    return strategy(CutSet.from_cuts(cuts))
+
+
+def counted(strategy):
+    return {cause: count for cause, count in strategy.counts().items() if count}
+
+
+def broken(cut):
+    damage(cut.features.storage_path, cut.features.storage_key)
+    return cut
+
+
+def lost(cut):
+    return fastcopy(cut, features=fastcopy(cut.features, storage_path=cut.features.storage_path + ".gone"))
+
+
+def needing(method):
+    return pytest.mark.skipif(not hasattr(MonoCut, method), reason=f"this Lhotse has no {method}")
+
+
+@pytest.mark.parametrize(
+    ("cause", "spoil"),
+    [
+        ("absent", lambda cut: cut.drop_features()),
+        ("perturbed", lambda cut: cut.perturb_volume(3)),
+        pytest.param("stale", lambda cut: cut.clip_amplitude(True, 20, oversampling=None), marks=needing("clip_amplitude")),
+        pytest.param("stale", lambda cut: MonoCut.from_dict(cut.compress("vorbis").to_dict()), marks=needing("compress")),
+        ("missing", lost),
+        ("damaged", broken),
+        ("damaged", lambda cut: os.truncate(cut.features.storage_path, 500) or cut),
+        ("overwritten", lambda cut: store(cut.features.storage_path, [logmel(900)]) and cut),
+        ("mismatched", lambda cut: fastcopy(cut, features=fastcopy(cut.features, storage_key=store(cut.features.storage_path, [logmel(1)])[0]))),
+        ("unreadable", lambda cut: os.remove(cut.features.storage_path) or os.mkdir(cut.features.storage_path) or cut),
+    ],
+)
+def test_each_cause_is_computed_counted_and_named(extract, caplog, cause, spoil):
+    (sound,), (cut,) = extract("sound", 1, seed=1), extract("other", 1)
+    cut, strategy = spoil(cut), PrecomputedWithFallback()
+    caplog.clear()
+    features, lengths = batch(strategy, sound, cut)
+    assert counted(strategy) == {"stored": 1, cause: 1}
+    assert np.array_equal(features[0, : lengths[0]], sound.load_features())
+    assert np.array_equal(features[1, : lengths[1]], cut.compute_features(Fbank()))
+    assert torch.equal(batch(strategy, cut)[0][0], features[1, : lengths[1]])
+    (warning,) = [record.message for record in caplog.records if record.name == "lhotse_chunkstore"]
+    assert cut.id in warning and cause in warning
+
+
+def test_warnings_return_after_a_while(extract, caplog, monkeypatch):
+    monkeypatch.setattr(monitor, "WARNING_INTERVAL", 0)
+    batch(PrecomputedWithFallback(), *map(lost, extract()))
+    assert len(caplog.records) == 3 and "3 so far" in caplog.records[-1].message
+
+
+@pytest.mark.parametrize("backend", ["lilcom_chunky", "lilcom_files", "lilcom_hdf5", "numpy_files", "numpy_hdf5"])
+def test_other_backends_fall_back_too(tmp_path, extract, backend):
+    (tmp_path / "old").mkdir()
+    (cut,) = extract("old/feats", 1, lhotse_io.get_writer(backend))
+    for path in (tmp_path / "old").rglob("*.*"):
+        os.truncate(path, path.stat().st_size // 2)
+    strategy = PrecomputedWithFallback()
+    assert np.array_equal(batch(strategy, cut, fastcopy(lost(cut), id="gone"))[0][0], cut.compute_features(Fbank()))
+    assert counted(strategy) == {"damaged": 1, "missing": 1}
+
+
+def test_a_lilcom_stream_that_blows_up_without_an_error(tmp_path, extract):
+    import lilcom
+
+    (cut,) = extract("feats", 1, lhotse_io.LilcomFilesWriter)
+    (tmp_path / "feats" / cut.features.storage_key).write_bytes(lilcom.compress(cut.load_features() * 1e4, -5))
+    strategy = PrecomputedWithFallback()
+    assert batch(strategy, cut)[0].abs().max() < 30 and counted(strategy) == {"damaged": 1}
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_recomputed_track_is_mixed_like_a_stored_one(extract, which):
+    tracks = extract(count=2, writer=LosslessChunkStoreWriter)
+    expected = batch(PrecomputedFeatures(), tracks[0].mix(tracks[1], 0.25, snr=10))[0]
+    for spoil in (MonoCut.drop_features, lost):
+        speech, noise = (spoil(track) if i == which else track for i, track in enumerate(tracks))
+        strategy = PrecomputedWithFallback()
+        torch.testing.assert_close(batch(strategy, speech.mix(noise, 0.25, snr=10))[0], expected, rtol=0, atol=1e-3)
+        assert strategy.counts()["stored"] == 1
+
+
+def test_a_transform_of_the_whole_mix_is_computed_from_the_mixed_audio(extract):
+    from lhotse.augmentation import Volume
+
+    a, b, long = extract(count=2) + extract("long", 1, seconds=(4, 5), seed=1)
+    cut, strategy = fastcopy(a.mix(b, snr=10), transforms=[Volume(4).to_dict()]), PrecomputedWithFallback()
+    features, lengths = batch(strategy, cut, long)
+    assert np.array_equal(features[0, : lengths[0]], cut.compute_features(Fbank()))
+    assert counted(strategy) == {"stored": 1, "stale": 1}
+
+
+@needing("clip_amplitude")
+def test_features_extracted_after_clipping_can_be_trusted(extract):
+    strategy = PrecomputedWithFallback(recompute_stale=False)
+    batch(strategy, extract()[0].clip_amplitude())
+    assert counted(strategy) == {"stored": 1}
+
+
+@pytest.mark.parametrize(
+    ("make", "rate"),
+    [(lambda: Fbank(FbankConfig(num_filters=40, frame_shift=0.02, sampling_rate=8000)), 8000), (Mfcc, 16000)],
+)
+def test_the_extractor_is_built_from_the_manifest(extract, make, rate):
+    (cut,) = extract(count=1, extractor=make(), rate=rate, writer=LosslessChunkStoreWriter)
+    assert np.array_equal(batch(PrecomputedWithFallback(), lost(cut))[0][0], cut.load_features())
+
+
+def test_with_nothing_to_go_by_it_is_80_bin_fbank_at_the_cuts_rate(extract, caplog):
+    extractor = Fbank(FbankConfig(sampling_rate=8000))
+    (cut,) = extract(count=1, extractor=extractor, rate=8000)
+    unknown = fastcopy(cut, features=fastcopy(cut.features, type="home-made"))
+    for each in (cut.drop_features(), lost(unknown)):
+        assert np.array_equal(batch(PrecomputedWithFallback(), each)[0][0], cut.compute_features(extractor))
+    assert "No extractor can be built for stored features of type 'home-made'" in caplog.text
+
+
+@pytest.mark.parametrize("config", [{"num_filters": 40}, {"frame_shift": 0.02}])
+def test_an_extractor_that_disagrees_fails_on_the_first_batch(extract, config):
+    with pytest.raises(FeaturesUnavailableError, match="rec-0-0.*width 80 and frame shift 0.01, but"):
+        batch(PrecomputedWithFallback(Fbank(FbankConfig(**config)), fault_tolerant=True), *extract())
+
+
+def test_a_default_of_another_width_than_the_batch_is_a_clear_error(extract):
+    a, b = extract(count=2, extractor=Fbank(FbankConfig(num_filters=40)))
+    with pytest.raises(FeaturesUnavailableError, match="width 40.*width 80. Pass the extractor"):
+        batch(PrecomputedWithFallback(), a, b.drop_features())
+
+
+def test_strict_raises_at_the_first_failed_read(extract):
+    a, b, _ = extract()
+    strategy = PrecomputedWithFallback(strict=True, fault_tolerant=True)
+    assert len(batch(strategy, a.drop_features())[0]) == 1
+    with pytest.raises(CorruptArchiveError, match=f"{b.id}.*feats.lcs"):
+        batch(strategy, a, broken(b))
+
+
+def test_the_limit_counts_only_failed_reads_and_notices_a_late_loss(extract, monkeypatch):
+    monkeypatch.setattr(monitor, "RECENT_READS", 20)
+    cuts, strategy = extract(), PrecomputedWithFallback(max_failure_rate=0.25, min_reads=20)
+    batch(strategy, *map(lost, cuts))
+    for _ in range(3):
+        batch(strategy, *(cut.drop_features() for cut in cuts))
+    for _ in range(100):
+        batch(strategy, *cuts)
+    batch(strategy, *map(lost, cuts))
+    with pytest.raises(FeaturesUnavailableError, match="6 of the last 20 reads.*feats.lcs.gone"):
+        batch(strategy, *map(lost, cuts))
+
+
+def test_bugs_in_user_code_are_not_swallowed(extract, monkeypatch):
+    class BuggyExtractor(Fbank):
+        def extract(self, *_):
+            raise OSError("a bug in the extractor")
+
+    class BuggyReader:
+        def __init__(self, path):
+            raise AttributeError("a bug in the reader")
+
+    (cut,) = extract(count=1)
+    strategy = PrecomputedWithFallback(BuggyExtractor(), fault_tolerant=True)
+    with pytest.raises(OSError, match="a bug in the extractor"):
+        batch(strategy, lost(cut))
+    cut.features.storage_type = "buggy"
+    with pytest.raises(FeaturesUnavailableError, match="no reader is registered"):
+        batch(strategy, cut)
+    monkeypatch.setitem(lhotse_io.READER_BACKENDS, "buggy", BuggyReader)
+    with pytest.raises(AttributeError, match="a bug in the reader"):
+        batch(strategy, cut)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda cut: fastcopy(cut, features=None, recording=None),
+        lambda cut: fastcopy(lost(cut), recording=None),
+        lambda cut: os.remove(cut.recording.sources[0].source) or lost(cut),
+    ],
+)
+def test_neither_features_nor_audio(extract, spoil):
+    *sound, longest = sorted(extract(), key=lambda cut: cut.duration)
+    bad = spoil(longest)
+    with pytest.raises(FeaturesUnavailableError, match=bad.id):
+        batch(PrecomputedWithFallback(), *sound, bad)
+    strategy = PrecomputedWithFallback(fault_tolerant=True)
+    features, lengths, kept = batch(strategy, sound[0], bad, sound[1])
+    assert list(kept) == sound and (strategy.counts()["stored"], strategy.counts()["dropped"]) == (2, 1)
+    torch.testing.assert_close((features, lengths), batch(PrecomputedFeatures(), *sound), rtol=0, atol=0)
+    with pytest.raises(FeaturesUnavailableError, match=f"No cut is left.*{bad.id}"):
+        batch(strategy, bad)
+
+
+def test_in_lhotses_datasets_with_word_alignments(extract):
+    cuts = [cut.drop_features() for cut in extract()]
+    for cut in cuts:
+        cut.supervisions[0].alignment = {"word": [AlignmentItem("A", 0.2, 0.3)]}
+    strategy = eval("PrecomputedWithFallback")()  # as icefall builds it
+    result = K2SpeechRecognitionDataset(input_strategy=strategy)[CutSet.from_cuts(cuts)]
+    assert result["supervisions"]["word_start"] == [[20]] * 3
+    result = VadDataset(input_strategy=strategy)[CutSet.from_cuts(cuts)]
+    assert result["is_voice"].shape == result["inputs"].shape[:2]
+
+
+def test_a_copy_counts_for_itself(extract):
+    strategy, cuts = PrecomputedWithFallback(num_workers=2), extract()
+    batch(strategy, *cuts)
+    for twin in (pickle.loads(pickle.dumps(strategy)), copy.deepcopy(strategy)):
+        batch(twin, *cuts)
+        assert (twin.counts()["stored"], strategy.counts()["stored"]) == (6, 3)
+
+
+TRAINING = """
+import json, pathlib, sys
+sys.path.insert(0, sys.argv[1])
+import train_example as example
+from tests.support.archives import flip
+
+folder = pathlib.Path(sys.argv[2])
+example.prepare(folder)
+module = example.AsrDataModule(folder, workers=2, start_method=sys.argv[3])
+loader, model, epochs = module.train_dataloader(), example.TinyModel(), []
+for epoch in range(2):
+    epochs.append([sorted(example.train_epoch(model, loader, 0)[1]), module.input_strategy.counts()])
+    if epoch == 0:
+        for offset in range(5000, (folder / "speech-0.lcs").stat().st_size, 50000):
+            flip(folder / "speech-0.lcs", offset)
+        (folder / "speech-1.lcs").unlink()
+print(json.dumps(epochs))
+"""
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_training_survives_a_damaged_and_a_deleted_archive(tmp_path, start_method):
+    import json
+
+    done = python(TRAINING, ROOT / "scripts", tmp_path, start_method)
+    (shapes, before), (shapes_after, after) = json.loads(done.stdout.splitlines()[-1])
+    assert shapes == shapes_after and len(shapes) > 3
+    assert before["stored"] == sum(before.values()) > 24
+    assert after["damaged"] > 0 and after["missing"] == 8 and after["stored"] > before["stored"]
+    assert "falls back to its audio" in done.stderr
