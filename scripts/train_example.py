@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from lhotse import CutSet, Fbank, combine, load_manifest, load_manifest_lazy
+from lhotse.cut import Cut
 from lhotse.dataset import CutMix, DynamicBucketingSampler, K2SpeechRecognitionDataset, SpecAugment
 from speech import load_cuts, synthesise
 from torch.utils.data import DataLoader
@@ -23,7 +24,8 @@ def prepare(folder: Path) -> None:
 
     parts = load_cuts(synthesise(folder / "speech", 24, (2, 5))).split(3)
     combine(extract(part, f"speech-{i}") for i, part in enumerate(parts)).to_file(folder / "cuts_train.jsonl.gz")
-    extract(load_cuts(synthesise(folder / "noise", 4, (6, 7), seed=1)), "noise").to_file(folder / "cuts_noise.jsonl.gz")
+    noise = load_cuts(synthesise(folder / "noise", 4, (6, 7), seed=1)).drop_supervisions().to_eager()
+    extract(noise, "noise").to_file(folder / "cuts_noise.jsonl.gz")
 
 
 class AsrDataModule:
@@ -33,9 +35,12 @@ class AsrDataModule:
         self.folder, self.workers, self.start_method = folder, workers, start_method
         self.input_strategy = PrecomputedWithFallback(Fbank(), max_failure_rate=0.5)
 
+    def is_long_enough(self, cut: Cut) -> bool:
+        return self.input_strategy.num_frames(cut) >= 100
+
     def train_dataloader(self) -> DataLoader[None]:
         cuts = load_manifest_lazy(self.folder / "cuts_train.jsonl.gz")
-        cuts = cuts.filter(lambda cut: self.input_strategy.num_frames(cut) >= 100)
+        cuts = cuts.filter(self.is_long_enough)
         noise = load_manifest(self.folder / "cuts_noise.jsonl.gz")
         dataset = K2SpeechRecognitionDataset(
             input_strategy=self.input_strategy,

@@ -84,7 +84,9 @@ class StoredArray:
             yield join_frames(bytes(frame_at(data, index, place)[:-4]) + bytes(4) for place in places)
 
     def has_sound_footer(self) -> bool:
-        return self._bytes(self.key.size - FOOTER_SIZE, FOOTER_SIZE) == format.pack_footer(self.key.size)
+        """Checks the bytes that no read depends on. In an empty array, they include the index."""
+        expected = bytes(0 if self.layout.chunks else INDEX_ENTRY) + format.pack_footer(self.key.size)
+        return self._bytes(self.key.size - len(expected), len(expected)) == expected
 
     def _decoded_runs(self) -> Iterator[tuple[Bytes, Bytes, Array]]:
         layout = self.layout

@@ -83,8 +83,8 @@ def bucket(server):
 
 def new_bucket(server):
     name = f"bucket-{next(_BUCKETS)}"
-    server.files.mkdir(name, region_name="eu-west-1")
     server.failures = 0
+    server.files.mkdir(name, region_name="eu-west-1")
     return f"s3://{name}"
 
 

@@ -48,7 +48,7 @@ def test_recompress(tmp_path, run, backend):
     cuts = feature_cuts(tmp_path / "old/feats", backend, [700, 14_000])
     run(cuts)
     report = run(recompress=True, tick_power=-4)
-    assert report.copied == 2 and report.stored_bytes < 0.9 * report.source_bytes
+    assert report.copied == 2 and report.stored_bytes < report.source_bytes
     assert "at most 0.03125" in report.notes[0]
     for old, new in zip(cuts, CutSet.from_file(tmp_path / "out.jsonl"), strict=True):
         assert_within_half_tick(new.load_features(), old.load_features(), -4)

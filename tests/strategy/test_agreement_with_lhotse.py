@@ -98,7 +98,9 @@ PADS_LEFT = "pad_direction" in PrecomputedFeatures.__call__.__code__.co_varnames
     left=st.booleans(),
 )
 def test_without_mixing_it_is_exact(pool, recipes, threads, left):
-    options = {"pad_direction": "left"} if left and PADS_LEFT else {}
+    # Lhotse pads on the left by mixing, which for a cut with padding of its own is a mix of three.
+    padded = any(step[0] == "pad" for _, steps in recipes for step in steps)
+    options = {"pad_direction": "left"} if left and PADS_LEFT and not padded else {}
     assert_agrees(try_building(pool, recipes), 0, PrecomputedWithFallback(num_workers=threads), **options)
 
 
