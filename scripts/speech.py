@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
-from lhotse import CutSet, Recording, SupervisionSegment
+from lhotse import CutSet, MonoCut, Recording, SupervisionSegment
 
 RATE = 16000
 
@@ -33,11 +33,11 @@ def _wander(rng: np.random.Generator, length: int, low: float, high: float, ever
     return np.asarray(np.interp(np.arange(length), knots, rng.uniform(low, high, len(knots))))
 
 
-def load_cuts(folder: Path) -> CutSet:
+def load_cuts(folder: Path, most: int | None = None) -> CutSet:
     """A cut for the first channel of each audio file, at 16 kHz."""
-    cuts = []
+    cuts: list[MonoCut] = []
     for number, path in enumerate(sorted(folder.rglob("*"))):
-        if path.suffix.lower() in (".flac", ".wav", ".ogg", ".mp3"):
+        if len(cuts) != most and path.suffix.lower() in (".flac", ".wav", ".ogg", ".mp3"):
             cut = Recording.from_file(path, recording_id=f"{path.stem}-{number}").to_cut()
             cut = cut.to_mono()[0] if cut.num_channels > 1 else cut
             cut = cut if cut.sampling_rate == RATE else cut.resample(RATE)
