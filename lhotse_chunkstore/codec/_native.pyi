@@ -1,4 +1,4 @@
-"""The C codec. ``fallback`` has the same first five functions.
+"""The C codec. ``fallback`` has the same first six functions.
 
 A *run* is ``data`` (framed chunks), ``index`` (their offsets, and the end of the last), the array's
 ``tag``, and the number of the ``first`` chunk. A bad chunk raises ``ValueError(number, reason)``,
@@ -40,6 +40,9 @@ def encode(
     values: NDArray[Any], itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int, /
 ) -> tuple[bytearray, list[int]]:
     """Returns unsealed frames and their sizes. A chunk that lilcom cannot hold has size 0."""
+
+def restart_table(stream: _Bytes, rows: int, cols: int, /) -> bytes:
+    """The table for a lilcom stream. Empty if there is none to give, as for an invalid stream."""
 
 def kernels() -> list[str]:
     """The kernels that this processor can run, fastest first."""

@@ -86,7 +86,7 @@ def decode_slab(layout: Layout, slab: Slab, first: int, last_rows: int | None = 
 
 def _decode_exact(frame: memoryview, number: int, dtype: np.dtype[Any], count: int) -> Array:
     method = frame[0]
-    if method > frames.LILCOM_FUSED:
+    if method not in frames.METHODS:
         raise BadChunk(number, "method")
     values = lossless.decode_chunk(method, frame[1:-4], dtype, count) if method <= frames.PCODEC else None
     if values is None:

@@ -56,11 +56,11 @@ def _choose() -> None:
         )
 
 
-_FUNCTIONS = ("crc32c", "check", "seal", "decode", "encode")
+_FUNCTIONS = ("crc32c", "check", "seal", "decode", "encode", "restart_table")
 
 if TYPE_CHECKING:
     crc32c, check, seal = _backend.crc32c, _backend.check, _backend.seal
-    decode, encode = _backend.decode, _backend.encode
+    decode, encode, restart_table = _backend.decode, _backend.encode, _backend.restart_table
 else:
 
     def __getattr__(name: str) -> object:

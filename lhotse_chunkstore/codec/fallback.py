@@ -54,11 +54,11 @@ def decode(
     others = []
     for place, low in enumerate(range(0, rows, chunk_rows)):
         frame, high = frames.frame_at(data, index, place), min(low + chunk_rows, rows)
-        if frame[0] not in (frames.LILCOM_PLAIN, frames.LILCOM_FUSED):
+        if frame[0] not in frames.METHODS[frames.LILCOM_PLAIN :]:
             others.append(place)
         elif low < stop and high > start:
             try:
-                values = _decode_chunk(bytes(frame[1:-4]), frame[0] == frames.LILCOM_FUSED, high - low, cols)
+                values = _decode_chunk(frame, high - low, cols)
             except ValueError:
                 raise ValueError(first + place, "stream") from None
             wanted = values.reshape(-1, cols)[max(start - low, 0) : stop - low]
@@ -66,13 +66,20 @@ def decode(
     return others
 
 
-def _decode_chunk(chunk: bytes, fused: bool, rows: int, cols: int) -> Array:
+def _decode_chunk(frame: memoryview, rows: int, cols: int) -> Array:
+    entries = (rows * cols - 1) // frames.SEGMENT if frame[0] >= frames.PLAIN_WITH_RESTARTS else 0
+    chunk = bytes(frame[1 : -4 - entries * frames.RESTART_ENTRY])
+    fused = frame[0] in (frames.LILCOM_FUSED, frames.FUSED_WITH_RESTARTS)
     shape = lilcom_stream.read_header(chunk).shape
     if (shape[0], math.prod(shape[1:])) != (rows, cols):
         raise ValueError
     if fused != lilcom_stream.machine_is_fused():
         return lilcom_stream.decode(chunk, fused)
     return np.asarray(lilcom.decompress(chunk))
+
+
+def restart_table(stream: Bytes, rows: int, cols: int) -> bytes:
+    return b""
 
 
 def encode(
@@ -91,8 +98,7 @@ def _encode_chunk(values: Array, tick_power: int) -> bytes:
         # astype copies, which matters: lilcom overwrites its input.
         chunk = lilcom_extension.compress_float(values.astype(np.float32), [tick_power, *coefficients])
         if np.abs(lilcom.decompress(chunk) - exact).max() <= tick / 2:
-            fused = lilcom_stream.machine_is_fused()
-            return frames.frame(frames.LILCOM_FUSED if fused else frames.LILCOM_PLAIN, chunk)
+            return frames.lilcom_frame(chunk, lilcom_stream.machine_is_fused())
     return b""
 
 

@@ -1,13 +1,15 @@
 """A chunk's frame (method, payload, checksum), and the index of a run of frames."""
 
+import struct
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
-
-import numpy as np
 
 Bytes = bytes | bytearray | memoryview
 
-RAW, PCODEC, LILCOM_PLAIN, LILCOM_FUSED = range(4)
+RAW, PCODEC, LILCOM_PLAIN, LILCOM_FUSED, PLAIN_WITH_RESTARTS, FUSED_WITH_RESTARTS = METHODS = range(6)
+#: A restart table has an entry of 4 bytes after each 512 values but the last.
+SEGMENT, RESTART_ENTRY = 512, 4
 FRAME_OVERHEAD = 5
 INDEX_ENTRY = 5
 #: The vector decoder needs this many bytes after a run's last chunk. Without them it is slower.
@@ -25,15 +27,21 @@ def frame(method: int, payload: Bytes) -> bytes:
     return b"".join((bytes([method]), payload, bytes(4)))
 
 
+def lilcom_frame(stream: bytes, fused: bool, restarts: bytes = b"") -> bytes:
+    return frame((PLAIN_WITH_RESTARTS if restarts else LILCOM_PLAIN) + fused, stream + restarts)
+
+
 def join_frames(frames: Iterable[Bytes]) -> Slab:
     frames = list(frames)
     return Slab(bytearray().join(frames), [len(each) for each in frames])
 
 
 def build_index(sizes: Sequence[int]) -> bytes:
-    offsets = np.zeros(len(sizes) + 1, "<u8")
-    offsets[1:] = sizes
-    return offsets.cumsum(dtype="<u8").view(np.uint8).reshape(-1, 8)[:, :INDEX_ENTRY].tobytes()
+    index = bytearray((len(sizes) + 1) * INDEX_ENTRY)
+    wide = struct.pack(f"<{len(sizes) + 1}Q", *accumulate(sizes, initial=0))
+    for byte in range(INDEX_ENTRY):
+        index[byte::INDEX_ENTRY] = wide[byte::8]
+    return bytes(index)
 
 
 def index_entry(index: Bytes, place: int) -> int:

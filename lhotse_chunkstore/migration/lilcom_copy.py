@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..codec import frames
+from ..codec import engine, frames
 from ..codec.decoding import decode_slab
 from ..codec.encoding import slab_chunks
 from ..codec.frames import Slab
@@ -18,7 +18,7 @@ from .sources import Chunks
 _BLOWN_UP = 2
 #: No sound chunk gets this many ticks from zero, in powers of two. Codes have 32 bits.
 _IMPOSSIBLE_TICKS = 44
-_LARGE_CHUNK = 1 << 22
+_SHORT_CHUNK, _LARGE_CHUNK = 1 << 13, 1 << 22
 
 
 class LilcomArray:
@@ -31,7 +31,7 @@ class LilcomArray:
         if self._layout.chunks != count:
             raise ValueError("its last chunk is longer than its first")
         self._step = slab_chunks(self._layout)
-        self._first_slab = chunks.read(0, min(self._step, count))
+        self._first_slab = self._with_restarts(0)
         self._first_peaks: dict[bool, float] = {}
         self.source_bytes = 0
 
@@ -57,11 +57,19 @@ class LilcomArray:
             yield values
 
     def _slabs(self, fused: bool) -> Iterator[tuple[int, Slab]]:
-        count = self._chunks.number
-        for first in range(0, count, self._step):
-            chunks = self._chunks.read(first, min(first + self._step, count)) if first else self._first_slab
-            self.source_bytes += sum(map(len, chunks))
+        for first in range(0, self._layout.chunks, self._step):
+            chunks = self._with_restarts(first) if first else self._first_slab
+            self.source_bytes += sum(len(stream) for stream, _ in chunks)
             yield first, _framed(chunks, fused)
+
+    def _with_restarts(self, first: int) -> list[tuple[bytes, bytes]]:
+        """A slab's streams. Those of long chunks get a restart table, which makes them fast to read."""
+        layout, result = self._layout, []
+        wanted = len(layout.shape) == 2 and layout.chunk_rows * layout.cols > _SHORT_CHUNK
+        for number, stream in enumerate(self._chunks.read(first, min(first + self._step, layout.chunks)), first):
+            rows = min(layout.chunk_rows, layout.rows - number * layout.chunk_rows)
+            result.append((stream, engine.restart_table(stream, rows, layout.cols) if wanted else b""))
+        return result
 
     def _peak(self, slab: Slab, first: int) -> float:
         # An error grows down a chunk, so the end of a very long one tells as much as all of it.
@@ -73,9 +81,8 @@ class LilcomArray:
             raise ValueError(f"its values blow up to {peak:.3g}, as they do after damage to a lilcom stream")
 
 
-def _framed(chunks: list[bytes], fused: bool) -> Slab:
-    method = frames.LILCOM_FUSED if fused else frames.LILCOM_PLAIN
-    return frames.join_frames(frames.frame(method, chunk) for chunk in chunks)
+def _framed(chunks: list[tuple[bytes, bytes]], fused: bool) -> Slab:
+    return frames.join_frames(frames.lilcom_frame(stream, fused, restarts) for stream, restarts in chunks)
 
 
 def _magnitude(values: Array) -> float:

@@ -1,5 +1,7 @@
 """Between bare lilcom chunks and the codec's runs."""
 
+import math
+
 import lilcom
 import numpy as np
 
@@ -9,14 +11,20 @@ from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.codec.layout import LILCOM, Layout, plan
 
 
-def decode(chunks, shape, chunk_rows, window=None, fused=None, slack=8):
+def decode(chunks, shape, chunk_rows, window=None, fused=None, slack=8, tables=None):
     """By default in the arithmetic of this machine's lilcom, which is then the oracle."""
     fused = lilcom_stream.machine_is_fused() if fused is None else fused
-    data, sizes = frames.join_frames(frames.frame(frames.LILCOM_PLAIN + fused, chunk) for chunk in chunks)
+    data, sizes = frames.join_frames(
+        frames.lilcom_frame(chunk, fused, tables[i] if tables else b"") for i, chunk in enumerate(chunks))
     index = frames.build_index(sizes)
     engine.seal(data, index, 5, 0)
     layout = Layout(np.dtype("f4"), shape, LILCOM, 0, chunk_rows)
     return decode_rows(layout, data + bytes(slack), index, 5, 0, *(window or (0, shape[0])))
+
+
+def restart_tables(chunks):
+    shapes = [lilcom_stream.read_header(chunk).shape for chunk in chunks]
+    return [engine.restart_table(chunk, shape[0], math.prod(shape[1:])) for chunk, shape in zip(chunks, shapes, strict=True)]
 
 
 def oracle(chunks):

@@ -47,9 +47,12 @@ class EmulatedCodec:
     def decode(self, data, index, tag, first, rows, cols, chunk_rows, start, stop, out):
         values = self._ask(3, data, index, tag, first, (rows, cols, chunk_rows), (start, stop))[1]
         out[...] = np.frombuffer(values, np.float32).reshape(out.shape)
-        return [i for i in range(-(-rows // chunk_rows)) if frames.frame_at(data, index, i)[0] not in (2, 3)]
+        return [i for i in range(-(-rows // chunk_rows)) if frames.frame_at(data, index, i)[0] not in range(2, 6)]
 
     def encode(self, values, itemsize, rows, cols, chunk_rows, tick_power):
         out = self._ask(4, values.tobytes(), shape=(rows, cols, chunk_rows), tick_power=tick_power)[1]
         sizes = np.frombuffer(out, "<u8", -(-rows // chunk_rows)).tolist()
         return bytearray(out[8 * len(sizes) :][: sum(sizes)]), sizes
+
+    def restart_table(self, stream, rows, cols):
+        return self._ask(5, stream, shape=(rows, cols, rows))[1]

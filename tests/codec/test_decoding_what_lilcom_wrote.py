@@ -7,7 +7,7 @@ from lhotse_chunkstore.codec import engine, lilcom_stream
 from lhotse_chunkstore.codec.decoding import BadChunk
 
 from ..support.data import ROUNDS, assert_same_bits, logmel, shared
-from .chunks import decode, oracle
+from .chunks import decode, oracle, restart_tables
 
 
 def split(array, rows):
@@ -49,6 +49,24 @@ def test_the_widest_codes(kernel, peak):
     assert_same_bits(decode(chunks, array.shape, 4), oracle(chunks))
 
 
+def test_long_chunks_with_restart_tables_sound_or_not(kernel):
+    rng = np.random.default_rng(3)
+    for round in range(60 * ROUNDS):
+        shape = int(rng.integers(1, 1500)), int(rng.choice([1, 23, 64, 80]))
+        array, rows = logmel(*shape, seed=round) * 2.0 ** rng.integers(-8, 20), int(rng.choice([64, 500, 1500]))
+        array[rng.integers(shape[0]) :][: rng.integers(800)] = 0
+        coefficients = [[0, 0], [120, 130], [251, 191]][round % 3]
+        chunks = [lilcom_extension.compress_float(part, [-5, *coefficients]) for part in split(array, rows)]
+        expected, tables = oracle(chunks), restart_tables(chunks)
+        assert len(tables[0]) == (0 if kernel == engine.FALLBACK else (min(rows, shape[0]) * shape[1] - 1) // 512 * 4)
+        if round % 2 and tables[0]:
+            tables[0] = bytearray(tables[0])
+            tables[0][rng.integers(len(tables[0]))] ^= 1 << int(rng.integers(8))
+        start, stop = sorted(rng.choice(shape[0] + 1, 2, replace=False).tolist())
+        assert_same_bits(decode(chunks, shape, rows, tables=tables, slack=0), expected)
+        assert_same_bits(decode(chunks, shape, rows, (start, stop), tables=tables), expected[start:stop])
+
+
 def test_very_long_zero_runs(kernel):
     array = np.zeros((4000, 100), np.float32)
     array[1500, 3] = 1
@@ -62,6 +80,7 @@ def test_real_files_in_both_arithmetics(kernel, machine, fused, copies):
     chunks = [(shared("lilcom") / f"written-on-{machine}.llc").read_bytes()] * copies
     expected = np.tile(np.load(shared("lilcom") / f"written-on-{machine}.npy"), (copies, 1))
     assert_same_bits(decode(chunks, expected.shape, 500, fused=fused), expected)
+    assert_same_bits(decode(chunks, expected.shape, 500, fused=fused, tables=restart_tables(chunks)), expected)
     assert not np.allclose(decode(chunks, expected.shape, 500, fused=not fused), expected, atol=1)
 
 

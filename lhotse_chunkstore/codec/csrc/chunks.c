@@ -82,7 +82,7 @@ lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape sh
         for (; chunk < end && count < kernel->lanes; chunk++) {
             uint8_t method = lcs_method(run, chunk);
             if (!lcs_is_lilcom(method)) continue;
-            bool fused = method == METHOD_LILCOM_FUSED;
+            bool fused = method == METHOD_FUSED || method == METHOD_FUSED_RESTARTS;
             if (count && fused != jobs[0].fused) break;
             size_t top = chunk * shape.chunk_rows, from = MAX(start, top);
             jobs[count] = (decode_job){
@@ -95,13 +95,20 @@ lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape sh
                 .out = out + (from - start) * shape.cols,
                 .fused = fused,
             };
+            if (method >= METHOD_LILCOM_RESTARTS) {
+                size_t table = restart_entries(jobs[count].rows * shape.cols) * RESTART_ENTRY;
+                jobs[count].size -= MIN(table, jobs[count].size); /* an empty stream is invalid */
+                jobs[count].has_restarts = table > 0; /* an entry and the checksum are slack enough */
+            }
             rows += jobs[count].stop;
             places[count++] = chunk;
         }
         size_t in_lanes = count;
         while (in_lanes && frame_start(run, places[in_lanes - 1] + 1) - 4 + LANE_SLACK > run->size) in_lanes--;
-        /* A vector step costs about as much as two scalar ones, however few lanes are busy. */
-        bool worthwhile = in_lanes > 1 && rows >= 2 * jobs[0].rows && fits_lanes(kernel, shape);
+        /* A vector step costs about as much as two scalar ones, however few lanes are busy. A
+         * chunk with restarts can fill the lanes by itself, at about twice the cost for each value. */
+        bool worthwhile = in_lanes > 1 && fits_lanes(kernel, shape) &&
+                          rows >= (jobs[0].has_restarts ? kernel->lanes / 2 : 2) * jobs[0].rows;
         uint32_t finished = worthwhile ? kernel->decode_lanes(jobs, in_lanes) : 0;
         for (size_t k = 0; k < count; k++) {
             lcs_status status = finished >> k & 1 ? LCS_OK : kernel->decode(&jobs[k]);

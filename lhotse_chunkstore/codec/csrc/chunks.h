@@ -9,7 +9,7 @@
 #define FRAME_OVERHEAD 5 /* the method before a payload, the checksum after it */
 #define MAX_CHUNK_VALUES ((size_t)1 << 30)
 
-enum { METHOD_LILCOM = 2, METHOD_LILCOM_FUSED = 3 };
+enum { METHOD_LILCOM = 2, METHOD_FUSED = 3, METHOD_LILCOM_RESTARTS = 4, METHOD_FUSED_RESTARTS = 5 };
 
 /* `count` consecutive chunks of one array. None of it is trusted. */
 typedef struct {
@@ -39,7 +39,7 @@ lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape sh
 /* After lcs_check: the method byte of a chunk. */
 uint8_t lcs_method(const lcs_run *run, size_t chunk);
 
-static inline bool lcs_is_lilcom(uint8_t method) { return method == METHOD_LILCOM || method == METHOD_LILCOM_FUSED; }
+static inline bool lcs_is_lilcom(uint8_t method) { return method >= METHOD_LILCOM && method <= METHOD_FUSED_RESTARTS; }
 static inline size_t lcs_chunk_count(lcs_shape shape) { return (shape.rows - 1) / shape.chunk_rows + 1; }
 static inline size_t lcs_encoded_bound(lcs_shape shape) {
     return lcs_chunk_count(shape) * (encoded_bound(shape.chunk_rows * shape.cols) + FRAME_OVERHEAD);

@@ -24,6 +24,10 @@
 /* The vector decoder loads 8 bytes at a time, so this many must be readable after a stream. */
 #define LANE_SLACK 8
 
+/* A long stream can come with a table of its reader's state after each segment of its codes. */
+#define SEGMENT 512
+#define RESTART_ENTRY 4
+
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define LIKELY(x) __builtin_expect(!!(x), 1)
@@ -38,6 +42,7 @@ typedef struct {
     size_t start, stop;
     float *out;
     bool fused;
+    bool has_restarts; /* the table follows the stream, and LANE_SLACK bytes can be read there */
 } decode_job;
 
 /* One chunk to encode into `out`, which holds encoded_bound() bytes. `size` comes back as 0
@@ -58,6 +63,8 @@ typedef struct {
     void (*crc)(uint32_t *states, const uint8_t *const *bytes, const size_t *sizes);
     lcs_status (*decode)(const decode_job *job);
     lcs_status (*encode)(encode_job *job);
+    /* Fills restart_entries() entries. False if the stream is invalid. */
+    bool (*find_restarts)(const decode_job *job, uint8_t *table);
     /* The vector paths take up to `lanes` jobs at once. Each returns a bit for every job that it
      * finished; the others go to the functions above, which alone judge a stream invalid. */
     size_t lanes;
@@ -71,6 +78,8 @@ extern const lcs_kernel lcs_avx512, lcs_avx2, lcs_neon, lcs_portable;
 
 /* A number takes at most 34 bits, and the bit writer stores 8 bytes at a time. */
 static inline size_t encoded_bound(size_t values) { return values * 5 + 64; }
+
+static inline size_t restart_entries(size_t values) { return (values - 1) / SEGMENT; }
 
 static inline uint64_t load_u64(const uint8_t *bytes) {
     uint64_t word;

@@ -46,5 +46,5 @@ static bool supported(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("fma");
 }
 
-const lcs_kernel lcs_avx2 = {"avx2", supported, crc_streams, decode_scalar, encode_scalar, LANES, decode_lanes, encode_lanes};
+const lcs_kernel lcs_avx2 = KERNEL("avx2", LANES, decode_lanes, encode_lanes);
 #endif

@@ -68,5 +68,5 @@ static bool supported(void) {
            __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512cd");
 }
 
-const lcs_kernel lcs_avx512 = {"avx512", supported, crc_streams, decode_scalar, encode_scalar, LANES, decode_lanes, encode_lanes};
+const lcs_kernel lcs_avx512 = KERNEL("avx512", LANES, decode_lanes, encode_lanes);
 #endif

@@ -9,11 +9,15 @@
 #include "stream_read.h"
 #include "stream_write.h"
 
+#include "restarts.h"
+
 #include "scalar_decode.h"
 #include "scalar_encode.h"
 
 #ifdef LANES
 #include "lanes.h"
+
+#include "lanes_read.h"
 
 #include "lanes_decode.h"
 #include "lanes_encode.h"
@@ -38,3 +42,5 @@ FUNCTION void crc_streams(uint32_t *states, const uint8_t *const *bytes, const s
         states[k] = state[k];
     }
 }
+
+#define KERNEL(name, ...) {name, supported, crc_streams, decode_scalar, encode_scalar, find_restarts, __VA_ARGS__}

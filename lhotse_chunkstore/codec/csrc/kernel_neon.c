@@ -80,5 +80,5 @@ static bool supported(void) {
 #endif
 }
 
-const lcs_kernel lcs_neon = {"neon", supported, crc_streams, decode_scalar, encode_scalar, LANES, decode_lanes, encode_lanes};
+const lcs_kernel lcs_neon = KERNEL("neon", LANES, decode_lanes, encode_lanes);
 #endif

@@ -28,7 +28,7 @@ INLINE uint32_t crc_word(uint32_t state, uint64_t word) {
 
 static bool supported(void) { return true; }
 
-const lcs_kernel lcs_portable = {"portable", supported, crc_streams, decode_scalar, encode_scalar, 1, NULL, NULL};
+const lcs_kernel lcs_portable = KERNEL("portable", 1, NULL, NULL);
 
 const lcs_kernel *const lcs_kernels[] = {
 #if defined(__x86_64__)

@@ -133,6 +133,26 @@ static PyObject *py_encode(PyObject *Py_UNUSED(self), PyObject *args) {
     return result;
 }
 
+static PyObject *py_restart_table(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer stream;
+    Py_ssize_t rows, cols;
+    if (!PyArg_ParseTuple(args, "y*nn", &stream, &rows, &cols)) return NULL;
+    PyObject *table = NULL;
+    lcs_shape shape;
+    if (make_shape(rows, cols, rows, &shape))
+        table = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(restart_entries(shape.rows * shape.cols) * RESTART_ENTRY));
+    if (table) {
+        decode_job job = {.bytes = stream.buf, .size = (size_t)stream.len, .rows = shape.rows, .cols = shape.cols};
+        bool valid;
+        Py_BEGIN_ALLOW_THREADS
+        valid = kernel->find_restarts(&job, (uint8_t *)PyBytes_AS_STRING(table));
+        Py_END_ALLOW_THREADS
+        if (!valid) Py_SETREF(table, PyBytes_FromStringAndSize(NULL, 0));
+    }
+    PyBuffer_Release(&stream);
+    return table;
+}
+
 static PyObject *py_crc32c(PyObject *Py_UNUSED(self), PyObject *bytes) {
     Py_buffer data;
     if (PyObject_GetBuffer(bytes, &data, PyBUF_SIMPLE)) return NULL;
@@ -168,6 +188,7 @@ static PyMethodDef methods[] = {
     {"check", py_check, METH_VARARGS, NULL},
     {"seal", py_seal, METH_VARARGS, NULL},
     {"encode", py_encode, METH_VARARGS, NULL},
+    {"restart_table", py_restart_table, METH_VARARGS, NULL},
     {"crc32c", py_crc32c, METH_O, NULL},
     {"kernels", py_kernels, METH_NOARGS, NULL},
     {"use_kernel", py_use_kernel, METH_VARARGS, NULL},

@@ -34,16 +34,23 @@ INLINE void rebuild_rows(float *block, size_t rows, size_t cols, float up, float
 
 FUNCTION lcs_status decode_matrix(const decode_job *job, stream_reader *in, const stream_header *header) {
     size_t cols = job->cols, most = MIN(job->rows, SKEWED_ROWS) * cols;
-    float *above = malloc((cols + 2 * most) * sizeof(float));
+    float *above = malloc((cols + 2 * most + READ_AHEAD) * sizeof(float));
     if (!above) return LCS_NO_MEMORY;
     float *block = above + cols;
-    int32_t *codes = (int32_t *)(block + most);
+    code_supply supply = {
+        .in = *in,
+        .table = job->bytes + job->size,
+        .entries = job->has_restarts ? restart_entries(job->rows * cols) : 0,
+        .total = job->stop * cols,
+        .buffer = (int32_t *)(block + most),
+    };
     float up = header->coefficient[0], left = header->coefficient[1], tick = header->tick;
     memset(above, 0, cols * sizeof(float));
     bool valid = true;
     for (size_t row = 0; row < job->stop; row += SKEWED_ROWS) {
         size_t rows = MIN(job->stop - row, SKEWED_ROWS), count = rows * cols;
-        if (!(valid = read_numbers(in, codes, count))) break;
+        const int32_t *codes = next_codes(&supply, count);
+        if (!(valid = codes != NULL)) break;
         for (size_t i = 0; i < count; i++) block[i] = (float)codes[i] * tick;
         if (job->fused)
             rebuild_rows(block, rows, cols, up, left, true);
@@ -53,7 +60,7 @@ FUNCTION lcs_status decode_matrix(const decode_job *job, stream_reader *in, cons
         memcpy(above, block + count - cols, cols * sizeof(float));
     }
     free(above);
-    return valid && (job->stop < job->rows || at_end(in)) ? LCS_OK : LCS_BAD_STREAM;
+    return valid && (job->stop < job->rows || at_end(&supply.in)) ? LCS_OK : LCS_BAD_STREAM;
 }
 
 FUNCTION lcs_status decode_any_axes(const decode_job *job, stream_reader *in, const stream_header *header) {

@@ -10,7 +10,7 @@ import lilcom
 import numpy as np
 
 from lhotse_chunkstore import Archive
-from lhotse_chunkstore.codec import frames
+from lhotse_chunkstore.codec import engine, frames
 from lhotse_chunkstore.codec.layout import DTYPES, LILCOM, Layout
 from tests.support.archives import open_writer, put
 from tests.support.data import logmel
@@ -32,7 +32,7 @@ with open_writer(path) as writer:
         put(writer, (np.arange(200) % 7).astype(dtype), f"pcodec {name}", None)
         put(writer, np.array([1, 0]).astype(dtype), f"raw {name}", None)
     for fused, name in enumerate(["copied plain", "copied fused"]):
-        chunks = [lilcom.compress(logmel(rows, 20), -5) for rows in (20, 7)]
-        slab = frames.join_frames(frames.frame(frames.LILCOM_PLAIN + fused, chunk) for chunk in chunks)
-        writer.append(name, Layout(np.dtype("f4"), (27, 20), LILCOM + fused, -5, 20), [slab])
+        long, short = (lilcom.compress(logmel(rows, 20), -5) for rows in (90, 7))
+        chunks = [frames.lilcom_frame(long, fused, engine.restart_table(long, 90, 20)), frames.lilcom_frame(short, fused)]
+        writer.append(name, Layout(np.dtype("f4"), (97, 20), LILCOM + fused, -5, 90), [frames.join_frames(chunks)])
 np.savez_compressed(path.with_suffix(".npz"), **{f"{r.key} {r.name}": r.read() for r in Archive(path)})

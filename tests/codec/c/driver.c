@@ -5,7 +5,7 @@
 
 #include "chunks.h"
 
-enum { CRC, CHECK, SEAL, DECODE, ENCODE };
+enum { CRC, CHECK, SEAL, DECODE, ENCODE, RESTARTS };
 
 static uint8_t *receive(size_t size) {
     uint8_t *bytes = malloc(size + 1);
@@ -27,6 +27,7 @@ int main(int argc, char **argv) {
         lcs_shape shape = {in.rows, in.cols, MIN(in.chunk_rows, in.rows)};
         size_t bad = 0, size = in.operation == SEAL ? in.data_size : (in.stop - in.start) * in.cols * 4;
         if (in.operation == ENCODE) size = lcs_chunk_count(shape) * 8 + lcs_encoded_bound(shape);
+        if (in.operation == RESTARTS) size = restart_entries(in.rows * in.cols) * RESTART_ENTRY;
         uint8_t *out = calloc(size + 1, 1);
         lcs_status status = LCS_OK;
         if (in.operation == CRC) bad = lcs_crc32c(*each, data, in.data_size);
@@ -37,6 +38,8 @@ int main(int argc, char **argv) {
         if (in.operation == ENCODE)
             status = lcs_encode(*each, data, in.data_size == in.rows * in.cols * 8, shape, (int)in.tick_power,
                                 out + lcs_chunk_count(shape) * 8, (uint64_t *)out);
+        decode_job job = {.bytes = data, .size = in.data_size, .rows = in.rows, .cols = in.cols};
+        if (in.operation == RESTARTS && !(*each)->find_restarts(&job, out)) size = 0;
         uint64_t reply[] = {status, bad, size};
         fwrite(reply, sizeof reply, 1, stdout), fwrite(out, 1, size, stdout), fflush(stdout);
         free(data), free(index), free(out);

@@ -32,7 +32,7 @@ static float *decode_everywhere(lcs_run run, lcs_shape shape, size_t start, size
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     if (size < 16) return 0;
-    lcs_shape shape = {1 + input[0] % 100, 1 + input[1] % 24, 1 + input[2] % 12};
+    lcs_shape shape = {1 + input[0] % 100, 1 + input[1] % 48, 1 + input[2] % 12};
     shape.chunk_rows = MIN(shape.chunk_rows, shape.rows);
     size_t start = input[3] % shape.rows, stop = start + 1 + input[4] % (shape.rows - start);
     size_t slack = input[5] % 16, style = input[6] % 4, edits = input[7] % 8;
@@ -79,13 +79,32 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     }
     free(decode_everywhere(run, shape, start, stop));
 
+    /* Then all the values as one long chunk with a restart table, whole and edited. */
+    lcs_shape whole = {shape.rows, shape.cols, shape.rows};
+    size_t table = restart_entries(count) * RESTART_ENTRY;
+    uint8_t *single = malloc(lcs_encoded_bound(whole) + table), ends[2 * INDEX_ENTRY] = {0};
+    assert(lcs_encode(&lcs_portable, values, false, whole, tick_power, single, sizes) == LCS_OK);
+    if (sizes[0]) {
+        decode_job job = {.bytes = single + 1, .size = sizes[0] - FRAME_OVERHEAD, .rows = whole.rows, .cols = whole.cols};
+        assert(lcs_portable.find_restarts(&job, single + 1 + job.size));
+        single[0] = METHOD_LILCOM_RESTARTS;
+        single = realloc(single, sizes[0] + table);
+        set_entry(ends, 1, sizes[0] + table);
+        for (size_t k = 0; k <= edits && k < left / 2; k++) {
+            decoded = decode_everywhere((lcs_run){single, sizes[0] + table, ends, 1, 0, 0}, whole, start, stop);
+            assert(decoded || k);
+            free(decoded);
+            single[sizes[0] + table - 1 - (size_t)rest[2 * k] * rest[2 * k] % (sizes[0] + table - 1)] ^= rest[2 * k + 1];
+        }
+    }
+    free(single);
+
     /* Then the input itself as one chunk, which reaches headers that the encoder never writes. */
-    uint8_t *frame = calloc(left + 7, 1), ends[2 * INDEX_ENTRY];
-    frame[0] = METHOD_LILCOM + slack % 2, frame[1] = 'L';
+    uint8_t *frame = calloc(left + 7, 1);
+    frame[0] = METHOD_LILCOM + slack % 4, frame[1] = 'L';
     memcpy(frame + 3, rest, left);
-    set_entry(ends, 0, 0), set_entry(ends, 1, left + 7);
-    shape.chunk_rows = shape.rows;
-    free(decode_everywhere((lcs_run){frame, left + 7, ends, 1, 0, 0}, shape, start, stop));
+    set_entry(ends, 1, left + 7);
+    free(decode_everywhere((lcs_run){frame, left + 7, ends, 1, 0, 0}, whole, start, stop));
 
     free(frame), free(data), free(index), free(again), free(encoded), free(values);
     return 0;
