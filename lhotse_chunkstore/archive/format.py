@@ -1,5 +1,6 @@
 """The bytes of docs/format.md, packed and parsed. No I/O."""
 
+import functools
 import struct
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ HEAD_SIZE = 2048
 _FILE_HEADER = struct.Struct("<8sII")
 _HEADER = struct.Struct("<4sBBHQQQII")
 _DESCRIPTOR = struct.Struct("<4sBbBI")
+_AXES_AT = 6
 _SHAPES = [struct.Struct(f"<{axes}Q") for axes in range(MAX_AXES + 1)]
 _DTYPES = {name.encode().ljust(4, b"\0"): dtype for name, dtype in DTYPES.items()}
 
@@ -78,7 +80,7 @@ def parse_header(data: Bytes, offset: int) -> Header | None:
     """The header at the start of ``data``, if it is a sound one that was written at ``offset``."""
     if len(data) < HEADER_SIZE:
         return None
-    header = Header._make(_HEADER.unpack_from(data))
+    header = tuple.__new__(Header, _HEADER.unpack_from(data))
     if (
         header.marker == MARKER
         and header.offset == offset
@@ -111,18 +113,25 @@ def parse_layout(head: bytes, header: Header) -> Layout:
     descriptor = head[HEADER_SIZE : HEADER_SIZE + header.descriptor_size]
     if engine.crc32c(descriptor) != header.descriptor_checksum:
         raise Malformed("its descriptor fails its checksum")
+    axes = descriptor[_AXES_AT] if len(descriptor) > _AXES_AT else 0
+    layout, least = _unpack_layout(descriptor[: _DESCRIPTOR.size + 8 * axes])
+    if least + header.descriptor_size > header.size or HEADER_SIZE + header.descriptor_size > HEAD_SIZE:
+        raise Malformed(f"its descriptor, for shape {layout.shape}, does not fit in it")
+    return layout
+
+
+@functools.lru_cache(2048)  # a corpus has about one layout for each length of utterance
+def _unpack_layout(packed: bytes) -> tuple[Layout, int]:
+    """Also returns the least size of a record with this layout, less its descriptor."""
     try:
-        dtype, codec, tick_power, axes, chunk_rows = _DESCRIPTOR.unpack_from(descriptor)
+        dtype, codec, tick_power, axes, chunk_rows = _DESCRIPTOR.unpack_from(packed)
         if dtype not in _DTYPES or codec >= len(CODEC_NAMES):
             raise TooNew(f"dtype {dtype!r} with codec {codec}")
-        shape = _SHAPES[axes].unpack_from(descriptor, _DESCRIPTOR.size)
+        shape = _SHAPES[axes].unpack_from(packed, _DESCRIPTOR.size)
         layout = Layout(_DTYPES[dtype], shape, codec, tick_power, chunk_rows)
     except (struct.error, IndexError, ValueError) as error:
         raise Malformed(f"its descriptor is impossible ({error})") from None
-    least = record_size(header.descriptor_size, layout.chunks, layout.chunks * FRAME_OVERHEAD)
-    if least > header.size or HEADER_SIZE + header.descriptor_size > HEAD_SIZE:
-        raise Malformed(f"its descriptor, for shape {shape}, does not fit in it")
-    return layout
+    return layout, record_size(0, layout.chunks, layout.chunks * FRAME_OVERHEAD)
 
 
 def parse_name(head: bytes, header: Header, layout: Layout) -> str:

@@ -25,4 +25,4 @@ def parse_key(text: object) -> Key | None:
     if match is None:
         return None
     offset, size, rows, tag = match.groups()
-    return Key(int(offset, 16), int(size, 16), int(rows, 16), int(tag, 16))
+    return tuple.__new__(Key, (int(offset, 16), int(size, 16), int(rows, 16), int(tag, 16)))  # Key() is slower

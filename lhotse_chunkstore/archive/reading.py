@@ -6,7 +6,7 @@ import numpy as np
 
 from ..codec.decoding import Allocator, BadChunk, decode_rows
 from ..codec.encoding import slab_chunks
-from ..codec.frames import INDEX_ENTRY, SLACK, Bytes, Slab, frame_at, index_entry, join_frames
+from ..codec.frames import INDEX_ENTRY, SLACK, Bytes, Slab, frame_at, join_frames
 from ..codec.layout import Array, Layout
 from . import diagnosis, format
 from .format import FOOTER_SIZE, HEAD_SIZE, HEADER_SIZE
@@ -42,10 +42,11 @@ class StoredArray:
     __slots__ = ("_chunks_at", "_head", "_index_at", "_source", "header", "key", "layout")
 
     def __init__(self, source: Source, key: Key, whole: bool = False) -> None:
-        wanted = key.size if whole else min(key.size, HEAD_SIZE)
-        head = source.read(key.offset, max(wanted, HEADER_SIZE))
-        header = format.parse_header(head, key.offset)
-        if header is None or header.tag != key.tag or header.size != key.size:
+        offset, size, rows, tag = key
+        wanted = size if whole or size < HEAD_SIZE else HEAD_SIZE
+        head = source.read(offset, wanted if wanted > HEADER_SIZE else HEADER_SIZE)
+        header = format.parse_header(head, offset)
+        if header is None or header.tag != tag or header.size != size:
             raise diagnosis.wrong_header(source, key, head)
         if len(head) < wanted:
             raise diagnosis.cut_short(source, key)
@@ -53,7 +54,7 @@ class StoredArray:
             self.layout: Layout = format.parse_layout(head, header)
         except (format.Malformed, format.TooNew) as problem:
             raise diagnosis.bad_record(source.path, key.offset, problem) from None
-        if self.layout.rows != key.rows:
+        if self.layout.rows != rows:
             raise diagnosis.wrong_header(source, key, head)
         self._source, self._head, self.key, self.header = source, head, key, header
         self._index_at = HEADER_SIZE + header.descriptor_size
@@ -100,7 +101,7 @@ class StoredArray:
     def _run(self, first: int, end: int) -> tuple[Bytes, Bytes]:
         """The frames of chunks [first, end), and their slice of the index."""
         index = self._bytes(self._index_at + first * INDEX_ENTRY, (end - first + 1) * INDEX_ENTRY)
-        low, high = index_entry(index, 0), index_entry(index, end - first)
+        low, high = int.from_bytes(index[:INDEX_ENTRY], "little"), int.from_bytes(index[-INDEX_ENTRY:], "little")
         if not low < high <= self.key.size - FOOTER_SIZE - self._chunks_at:
             raise diagnosis.bad_record(self._source.path, self.key.offset, BadChunk(first, "index"))
         # The footer is as long as the slack, so this stays inside the record.

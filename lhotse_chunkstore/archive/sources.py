@@ -32,10 +32,12 @@ class LocalFile:
             raise restate(error, "find its size", self.path) from error
 
     def read(self, offset: int, count: int) -> bytes:
+        first = count
         if count > _LARGE_READ:
             count = max(0, min(count, self.size() - offset))
+            first = min(count, 1 << 30)
         try:
-            data = os.pread(self.descriptor, min(count, 1 << 30), offset)
+            data = os.pread(self.descriptor, first, offset)
             if len(data) == count:
                 return data
             parts, done = [data], len(data)
