@@ -19,7 +19,9 @@ class Workers(NamedTuple):
     #: Asked each time, since a cluster grows and shrinks.
     count_now: Callable[[], int]
 
-    def map(self, function: Callable[[_Task], _Result], tasks: Iterable[_Task], ordered: bool) -> Generator[_Result, None, None]:
+    def map(
+        self, function: Callable[[_Task], _Result], tasks: Iterable[_Task], ordered: bool
+    ) -> Generator[_Result, None, None]:
         if self.executor is None:
             yield from map(function, tasks)
             return

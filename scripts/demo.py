@@ -26,19 +26,27 @@ def command(folder: Path, *words: str) -> None:
 
 def demo(audio: CutSet, folder: Path) -> None:
     print(f"1. Extracting 80-bin fbank from {len(audio)} files, {sum(cut.duration for cut in audio) / 60:.1f} minutes.")
-    cuts = audio.compute_and_store_features(Fbank(), folder / "feats", storage_type=ChunkStoreWriter, progress_bar=False)
+    cuts = audio.compute_and_store_features(
+        Fbank(), folder / "feats", storage_type=ChunkStoreWriter, progress_bar=False
+    )
     command(folder, "info", "feats.lcs")
 
     print("\n2. Reading batches in two DataLoader workers.")
     strategy = PrecomputedWithFallback()
-    dataset, sampler = K2SpeechRecognitionDataset(input_strategy=strategy), SimpleCutSampler(cuts, max_duration=200)
+    dataset, sampler = (
+        K2SpeechRecognitionDataset(input_strategy=strategy),
+        SimpleCutSampler(cuts, max_duration=200),
+    )
     for batch in torch.utils.data.DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=2):
         print("   batch of shape", tuple(batch["inputs"].shape))
     print(f"   {strategy.counts()['stored']} cuts came from the archive.")
 
     arrays = [cut.compute_features(Fbank()) for cut in audio]
     stored = {name: store(folder / name, name, arrays) for name in ("chunkstore", "lilcom_chunky", "numpy_files")}
-    spent, values = race({name: reading(each) for name, each in stored.items()}, 5), sum(each.size for each in arrays)
+    spent, values = (
+        race({name: reading(each) for name, each in stored.items()}, 5),
+        sum(each.size for each in arrays),
+    )
     rows = [[name, f"{size_of(folder / name) * 8 / values:.2f}", spent[name]] for name in stored]
     table("3. Beside two of Lhotse's backends.", ["backend", "bits a value", "microseconds a read"], rows)
 

@@ -20,7 +20,9 @@ def prepare(folder: Path) -> None:
     """What a recipe's compute_fbank_*.py does."""
 
     def extract(cuts: CutSet, name: str) -> CutSet:
-        return cuts.compute_and_store_features(Fbank(), folder / name, storage_type=ChunkStoreWriter, progress_bar=False)
+        return cuts.compute_and_store_features(
+            Fbank(), folder / name, storage_type=ChunkStoreWriter, progress_bar=False
+        )
 
     parts = load_cuts(synthesise(folder / "speech", 24, (2, 5))).split(3)
     combine(extract(part, f"speech-{i}") for i, part in enumerate(parts)).to_file(folder / "cuts_train.jsonl.gz")
@@ -66,7 +68,7 @@ class TinyModel(torch.nn.Sequential):
 
 def train_epoch(model: TinyModel, loader: DataLoader[None], epoch: int) -> tuple[float, list[list[int]]]:
     """Returns the mean CTC loss, and the shape of each batch."""
-    loader.sampler.set_epoch(epoch)  # type: ignore[union-attr]
+    loader.sampler.set_epoch(epoch)  # type: ignore[attr-defined]
     losses, shapes = [], []
     for batch in loader:
         labels = batch["supervisions"]

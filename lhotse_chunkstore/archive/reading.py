@@ -101,7 +101,10 @@ class StoredArray:
     def _run(self, first: int, end: int) -> tuple[Bytes, Bytes]:
         """The frames of chunks [first, end), and their slice of the index."""
         index = self._bytes(self._index_at + first * INDEX_ENTRY, (end - first + 1) * INDEX_ENTRY)
-        low, high = int.from_bytes(index[:INDEX_ENTRY], "little"), int.from_bytes(index[-INDEX_ENTRY:], "little")
+        low, high = (
+            int.from_bytes(index[:INDEX_ENTRY], "little"),
+            int.from_bytes(index[-INDEX_ENTRY:], "little"),
+        )
         if not low < high <= self.key.size - FOOTER_SIZE - self._chunks_at:
             raise diagnosis.bad_record(self._source.path, self.key.offset, BadChunk(first, "index"))
         # The footer is as long as the slack, so this stays inside the record.

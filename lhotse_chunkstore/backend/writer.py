@@ -66,7 +66,7 @@ class ChunkStoreWriter(FeaturesWriter):
         return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._reset()
 
     @property

@@ -29,14 +29,24 @@ def command(archives: tuple[str, ...], as_json: bool, quiet: bool) -> None:
                 summary.add(item)
                 bar.update()
     codecs = [
-        {"codec": codec, "dtype": dtype, "tick_power": tick, "max_error": 0 if tick is None else 2.0**tick / 2, "arrays": count}
+        {
+            "codec": codec,
+            "dtype": dtype,
+            "tick_power": tick,
+            "max_error": 0 if tick is None else 2.0**tick / 2,
+            "arrays": count,
+        }
         for (codec, tick, dtype), count in summary.codecs.most_common()
     ]
     if as_json:
         extra = {"codecs": codecs, "bits_per_value": summary.bits_per_value, "kernel": kernel_name()}
         click.echo(json.dumps(vars(summary) | extra, indent=2))
     else:
-        rows = [("archives", f"{summary.archives:,}"), ("arrays", f"{summary.arrays:,}"), ("frames", f"{summary.frames:,}")]
+        rows = [
+            ("archives", f"{summary.archives:,}"),
+            ("arrays", f"{summary.arrays:,}"),
+            ("frames", f"{summary.frames:,}"),
+        ]
         rows.append(("size", size_text(summary.bytes)))
         rows.append(("bits a value", f"{summary.bits_per_value:.2f}" if summary.values else "-"))
         for each in codecs:

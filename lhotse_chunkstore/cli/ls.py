@@ -21,7 +21,9 @@ def command(archive: str, as_json: bool) -> None:
             if not isinstance(item, Record):
                 damaged |= not item.unfinished
                 state = "an unfinished record" if item.unfinished else "damaged"
-                complain(f"{path}: {item.size} bytes at byte {item.offset} are {state}. Run `lhotse-chunkstore verify`.")
+                complain(
+                    f"{path}: {item.size} bytes at byte {item.offset} are {state}. Run `lhotse-chunkstore verify`."
+                )
             elif add:
                 add(vars(item) | {"dtype": item.dtype.name})
             else:

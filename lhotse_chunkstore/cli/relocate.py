@@ -8,7 +8,13 @@ from .output import say
 @click.command("relocate")
 @click.argument("input_manifest")
 @click.argument("output_manifest")
-@click.option("--from", "old", metavar="PREFIX", required=True, help="The old folder or URL; '.' for all relative paths.")
+@click.option(
+    "--from",
+    "old",
+    metavar="PREFIX",
+    required=True,
+    help="The old folder or URL; '.' for all relative paths.",
+)
 @click.option("--to", "new", metavar="PREFIX", required=True, help="The new folder or URL.")
 @click.option("--no-check", is_flag=True, help="Do not look for the arrays, as when they are on another machine.")
 @options.quiet

@@ -9,7 +9,13 @@ from .output import printable, say
 @click.command("show")
 @click.argument("source")
 @click.argument("name")
-@click.option("-o", "--output", metavar="FILE", required=True, help="A .png for a spectrogram, or a .npy for the values.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    required=True,
+    help="A .png for a spectrogram, or a .npy for the values.",
+)
 @click.option("--start", type=int, metavar="FRAME", help="The first frame to take.")
 @click.option("--stop", type=int, metavar="FRAME", help="The frame to stop before.")
 def command(source: str, name: str, output: str, start: int | None, stop: int | None) -> None:
@@ -24,7 +30,9 @@ def command(source: str, name: str, output: str, start: int | None, stop: int | 
     """
     if not output.lower().endswith((".png", ".npy")) or same_file(source, output):
         raise click.UsageError("--output must be a .png or a .npy, and not SOURCE itself.")
-    selection = (exporting.from_manifest if format_of(source) else exporting.from_archive)(source, name).window(start, stop)
+    selection = (exporting.from_manifest if format_of(source) else exporting.from_archive)(source, name).window(
+        start, stop
+    )
     if output.lower().endswith(".npy"):
         exporting.save_npy(selection, output)
     else:

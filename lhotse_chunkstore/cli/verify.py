@@ -61,7 +61,10 @@ def command(paths: tuple[str, ...], jobs: int, sound: str | None, bad: str | Non
 def _check(files: list[str], jobs: int, progress: bool) -> Iterator[Checked]:
     size = sum(PathSource(each).size() for each in files if not format_of(each))
     by_size = not any(map(format_of, files))
-    with open_workers(jobs) as workers, progress_bar("Verifying", "B" if by_size else " items", progress, size if by_size else None) as bar:
+    with (
+        open_workers(jobs) as workers,
+        progress_bar("Verifying", "B" if by_size else " items", progress, size if by_size else None) as bar,
+    ):
         for path in files:
             for checked in (verify_manifest if format_of(path) else verify_archive)(path, workers):
                 bar.update(checked.size if by_size else 1)
@@ -76,7 +79,9 @@ def _reporting(as_json: bool) -> Iterator[Callable[[Finding], None]]:
             yield lambda finding: add(finding._asdict())
     else:
         yield lambda finding: say(
-            f"{finding.kind}: " + (f"array {finding.name!r}: " if finding.name and not finding.manifest else "") + finding.message
+            f"{finding.kind}: "
+            + (f"array {finding.name!r}: " if finding.name and not finding.manifest else "")
+            + finding.message
         )
 
 
@@ -85,8 +90,11 @@ def _conclude(totals: Counter[str], as_json: bool) -> None:
         click.echo(", " + json.dumps({name: totals[name] for name in _TOTALS})[1:])
     else:
         cuts = f"; {totals['bad_cuts']:,} of {totals['cuts']:,} cuts affected" if totals["cuts"] else ""
-        say(f"Checked {totals['arrays']:,} arrays: {totals['problems']:,} problems, {totals['unfinished']:,} unfinished{cuts}.")
+        say(
+            f"Checked {totals['arrays']:,} arrays: {totals['problems']:,} problems, "
+            f"{totals['unfinished']:,} unfinished{cuts}."
+        )
         if totals["unchecked_arrays"]:
-            say(f"{totals['unchecked_arrays']:,} arrays in other backends were not checked. `migrate` reads those through.")
+            say(f"{totals['unchecked_arrays']:,} arrays in other backends were not checked.")
     if totals["problems"] or totals["unfinished"]:
         raise SystemExit(FOUND_PROBLEMS if totals["problems"] else ONLY_UNFINISHED)

@@ -50,9 +50,7 @@ class Layout:
         self.cols = cols = math.prod(shape[1:])
         spread = cols or math.prod(length or 1 for length in shape[1:])
         if len(shape) > MAX_AXES or rows > MAX_ROWS or spread > MAX_ROW_VALUES or rows * spread >> 56:
-            raise ValueError(
-                f"shape {shape} is over the limit of {MAX_AXES} axes, 2^36 rows or 2^28 values a row"
-            )
+            raise ValueError(f"shape {shape} is over the limit of {MAX_AXES} axes, 2^36 rows or 2^28 values a row")
         if not 0 < self.chunk_rows * (cols or 1) <= MAX_CHUNK_VALUES:
             raise ValueError(f"a chunk of {self.chunk_rows} x {cols} values is empty or over the limit of 2^30")
         if self.codec != LOSSLESS and not (is_lossy_dtype(self.dtype) and self.tick_power in TICK_POWERS):

@@ -15,7 +15,7 @@ def encode_chunk(values: Array) -> bytes:
     """Returns an unsealed frame."""
     from pcodec import ChunkConfig, standalone
 
-    flat = np.require(values, values.dtype.newbyteorder("<"), "CA").reshape(-1)
+    flat = np.require(values, values.dtype.newbyteorder("<"), ["C", "A"]).reshape(-1)
     numbers = flat.view(_number_type(flat.dtype))
     config = ChunkConfig(compression_level=_LEVEL, delta_spec=_choose_delta(numbers), enable_8_bit=True)
     packed = standalone.simple_compress(numbers, config)

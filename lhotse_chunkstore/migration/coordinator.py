@@ -48,7 +48,9 @@ def migrate(
     if jobs < 1 or arithmetic not in ("auto", "plain", "fused") or (scheduler and executor is not None):
         raise ValueError("Give jobs of 1 or more, arithmetic of auto, plain or fused, and one scheduler or executor.")
     if is_remote(folder):
-        raise MigrationError(f"{folder}: migrate into a mounted folder, upload it, then run `lhotse-chunkstore relocate`.")
+        raise MigrationError(
+            f"{folder}: migrate into a mounted folder, upload it, then run `lhotse-chunkstore relocate`."
+        )
     check_tick_power(tick_power)
     check_output(output, [source])
     next(read_manifest(source), None)  # a wrong path must not leave a folder behind
@@ -82,7 +84,9 @@ def _restated(folder: str) -> Iterator[None]:
     except ChunkStoreError:
         raise
     except (sqlite3.OperationalError, OSError) as error:
-        raise MigrationError(f"{folder}: cannot work here: {error}. Check its space and permissions. {CARRY_ON}") from error
+        raise MigrationError(
+            f"{folder}: cannot work here: {error}. Check its space and permissions. {CARRY_ON}"
+        ) from error
     except sqlite3.DatabaseError as error:
         raise MigrationError(
             f"{os.path.join(folder, NAME)}: the journal is damaged ({error}). Remove it: the archives stay valid, "
@@ -103,7 +107,10 @@ def _open_state(folder: str, variant: str, dry_run: bool) -> Iterator[tuple[Jour
             home = folder
             stack.enter_context(lock_folder(folder))
         journal = stack.enter_context(contextlib.closing(Journal(os.path.join(home, NAME), folder, variant)))
-        yield journal, stack.enter_context(contextlib.closing(WorkList(os.path.join(home, ".migration.work"))))
+        yield (
+            journal,
+            stack.enter_context(contextlib.closing(WorkList(os.path.join(home, ".migration.work")))),
+        )
 
 
 @contextlib.contextmanager
@@ -121,5 +128,3 @@ def _connected(scheduler: str | None, executor: Any) -> Iterator[Any]:
         raise MigrationError(f"{scheduler}: cannot reach a Dask scheduler ({error}). Check the address.") from error
     with contextlib.closing(client):
         yield client
-
-

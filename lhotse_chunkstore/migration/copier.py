@@ -37,7 +37,9 @@ def _blaming_source(wanted: Wanted) -> Iterator[None]:
         if isinstance(error, ChunkStoreError) and cause.startswith(wanted.path):
             raise Unreadable(cause) from error
         file = file_of(wanted.storage_type, wanted.location or wanted.path, wanted.key)
-        remedy = "" if isinstance(error, (ImportError, ChunkStoreError)) else ". Restore the file, or extract the cut again"
+        remedy = (
+            "" if isinstance(error, (ImportError, ChunkStoreError)) else ". Restore the file, or extract the cut again"
+        )
         raise Unreadable(f"{file}: cannot copy array {wanted.key[:80]!r}: {cause}{remedy}") from error
 
 
@@ -58,7 +60,13 @@ class Copier:
                 layout, slabs = self._from_archive(opened)
                 if layout is opened.layout and os.path.dirname(wanted.path) == self._settings.folder:
                     deque(slabs, maxlen=0)
-                    return Copied(wanted.id, os.path.basename(wanted.path), wanted.key, layout.codec == LOSSLESS, written=False)
+                    return Copied(
+                        wanted.id,
+                        os.path.basename(wanted.path),
+                        wanted.key,
+                        layout.codec == LOSSLESS,
+                        written=False,
+                    )
             elif isinstance(opened, Values):
                 layout, slabs = self._from_values(opened)
             else:
@@ -73,7 +81,15 @@ class Copier:
         archive, written = os.path.basename(self._writer.path), self._writer.size > size
         if wanted.earlier_archive and key == wanted.earlier_key:
             archive = wanted.earlier_archive
-        return Copied(wanted.id, archive, key, layout.codec == LOSSLESS, self._source_bytes, written, tuple(self._remarks))
+        return Copied(
+            wanted.id,
+            archive,
+            key,
+            layout.codec == LOSSLESS,
+            self._source_bytes,
+            written,
+            tuple(self._remarks),
+        )
 
     def _from_archive(self, stored: StoredArray) -> tuple[Layout, Iterator[Slab]]:
         layout = stored.layout
@@ -112,7 +128,9 @@ class Copier:
         if self._settings.recompress_tick_power is None:
             slabs = array.slabs(fused, trusted)
         else:
-            layout, slabs = self._from_values(Values(layout.dtype, layout.shape, rows_from(array.blocks(fused, trusted)), 0))
+            layout, slabs = self._from_values(
+                Values(layout.dtype, layout.shape, rows_from(array.blocks(fused, trusted)), 0)
+            )
 
         def counted() -> Iterator[Slab]:
             yield from slabs

@@ -85,7 +85,9 @@ class Journal:
 
     def source(self, source: int) -> tuple[str, str, str]:
         """Its type, its path and its witness."""
-        kind, path, witness = self._db.execute("SELECT type, path, witness FROM sources WHERE id = ?", (source,)).fetchone()
+        kind, path, witness = self._db.execute(
+            "SELECT type, path, witness FROM sources WHERE id = ?", (source,)
+        ).fetchone()
         return kind, path, witness
 
     def offer_witness(self, source: int, key: str, values: int) -> None:

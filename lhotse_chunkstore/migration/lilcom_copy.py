@@ -18,7 +18,7 @@ from .sources import Chunks
 _BLOWN_UP = 2
 #: No sound chunk gets this many ticks from zero, in powers of two. Codes have 32 bits.
 _IMPOSSIBLE_TICKS = 44
-_SHORT_CHUNK, _LARGE_CHUNK = 1 << 13, 1 << 22
+_SHORT_CHUNK = 1 << 13
 
 
 class LilcomArray:
@@ -39,7 +39,7 @@ class LilcomArray:
         return replace(self._layout, codec=LILCOM_FUSED) if fused else self._layout
 
     def first_peak(self, fused: bool) -> float:
-        """The largest magnitude in the first few megabytes."""
+        """The largest magnitude in the first slab."""
         if fused not in self._first_peaks:
             self._first_peaks[fused] = self._peak(_framed(self._first_slab, fused), 0)
         return self._first_peaks[fused]
@@ -72,9 +72,8 @@ class LilcomArray:
         return result
 
     def _peak(self, slab: Slab, first: int) -> float:
-        # An error grows down a chunk, so the end of a very long one tells as much as all of it.
-        long = self._layout.chunk_rows * self._layout.cols > _LARGE_CHUNK
-        return _magnitude(decode_slab(self._layout, slab, first, 64 if long else None))
+        # An error grows down a chunk, so its last rows tell as much as all of it, in little memory.
+        return _magnitude(decode_slab(self._layout, slab, first, 64 if len(slab.sizes) == 1 else None))
 
     def _check(self, peak: float, trusted: bool) -> None:
         if not trusted and peak > 2.0 ** (self._layout.tick_power + _IMPOSSIBLE_TICKS):

@@ -47,7 +47,9 @@ class Run:
             for entry in read_manifest(self.source):
                 self.report.cuts += 1
                 if problem := self.planner.add(entry):
-                    self._leave_out(entry.line, entry.label, problem, ManifestError if entry.problem else MigrationError)
+                    self._leave_out(
+                        entry.line, entry.label, problem, ManifestError if entry.problem else MigrationError
+                    )
                 bar.update()
 
     def copy(self, workers: Workers, settings: Settings) -> None:

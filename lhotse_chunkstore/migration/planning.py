@@ -66,7 +66,8 @@ class Planner:
     def _locate(self, kind: str, source: int, path: str, key: str) -> tuple[str, Located]:
         if kind not in BUILT_IN and not self._find_reader(kind):
             return "", Located(
-                problem=f"no reader is registered for storage_type {kind!r}. Import its module first, or name it with --import"
+                problem=f"no reader is registered for storage_type {kind!r}. "
+                "Import its module first, or name it with --import"
             )
         found = self._locator.locate(kind, path, key)
         if kind != KALDI or not path.endswith(".scp") or found.problem:

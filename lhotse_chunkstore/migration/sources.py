@@ -87,9 +87,10 @@ class Sources(contextlib.ExitStack):
     def _hdf5(self, kind: str, path: str, key: str) -> Chunks | Values:
         import h5py
 
-        dataset = self._held(path, lambda: h5py.File(path, "r"))[key]
+        file = self._held(path, lambda: h5py.File(path, "r"))
         if kind == "lilcom_hdf5":
-            return _one_chunk(dataset[()].tobytes())
+            return _one_chunk(_opaque_bytes(file, key))
+        dataset = file[key]
         if kind == "numpy_hdf5":
             if dataset.nbytes <= _SMALL_FILE:
                 return whole(np.asarray(dataset[()]))
@@ -101,6 +102,19 @@ class Sources(contextlib.ExitStack):
 
 def _one_chunk(chunk: bytes) -> Chunks:
     return Chunks(1, lambda first, end: [chunk])
+
+
+def _opaque_bytes(file: Any, key: str) -> bytes:
+    """``file[key][()].tobytes()``, which takes as long as decoding the bytes does."""
+    from h5py import h5d, h5s, h5t
+
+    dataset = h5d.open(file.id, key.encode())
+    kind = dataset.get_type()
+    if kind.get_class() != h5t.OPAQUE or dataset.get_space().get_simple_extent_npoints() != 1:
+        return bytes(file[key][()].tobytes())
+    data = np.empty((), f"V{kind.get_size()}")
+    dataset.read(h5s.ALL, h5s.ALL, data, kind)
+    return data.tobytes()
 
 
 def _read_file(path: str) -> bytes:

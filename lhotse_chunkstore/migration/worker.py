@@ -31,7 +31,10 @@ def run_task(task: Task) -> Outcome:
     """Everything in the outcome has been synced."""
     outcome = Outcome()
     try:
-        with contextlib.closing(ArchiveWriter(_own_archive(task.settings))) as writer, Sources(task.readers) as sources:
+        with (
+            contextlib.closing(ArchiveWriter(_own_archive(task.settings))) as writer,
+            Sources(task.readers) as sources,
+        ):
             writer.begin(keep=True)
             copier = Copier(task.settings, sources, writer)
             for wanted in task.arrays:
@@ -53,5 +56,3 @@ def _own_archive(settings: Settings) -> str:
     stem = os.path.join(settings.folder, run_prefix(settings.run) + _threads.label)
     paths = (f"{stem}-{number}{SUFFIX}" for number in itertools.count())
     return next(path for path in paths if not os.path.exists(path) or os.path.getsize(path) < ARCHIVE_SIZE)
-
-

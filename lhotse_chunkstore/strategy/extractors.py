@@ -37,7 +37,11 @@ def extractor_like(kind: Kind) -> Any:
     bins, timing = kind.num_features, {"frame_shift": kind.frame_shift, "sampling_rate": kind.sampling_rate}
     if kind.type == "fbank" and is_module_available("torchaudio"):
         return lhotse.TorchaudioFbank(lhotse.TorchaudioFbankConfig(num_mel_bins=bins, frame_shift=kind.frame_shift))
-    if kind.type in ("kaldi-fbank", "fbank", "kaldifeat-fbank"):  # three implementations of Kaldi's filter bank
+    if kind.type in (
+        "kaldi-fbank",
+        "fbank",
+        "kaldifeat-fbank",
+    ):  # three implementations of Kaldi's filter bank
         return lhotse.Fbank(lhotse.FbankConfig(num_filters=bins, **timing))
     if kind.type == "kaldi-mfcc":
         return lhotse.Mfcc(lhotse.MfccConfig(num_ceps=bins, num_filters=max(bins, 23), **timing))

@@ -87,5 +87,6 @@ class Monitor:
             if failures > limit * max(reads, self._min_reads):
                 raise FeaturesUnavailableError(
                     f"{failures} of the last {reads} reads of stored features failed, which is over "
-                    f"max_failure_rate={limit}. Check the storage. The latest was cut {latest.cut_id!r}: {latest.detail}"
+                    f"max_failure_rate={limit}. Check the storage. "
+                    f"The latest was cut {latest.cut_id!r}: {latest.detail}"
                 )

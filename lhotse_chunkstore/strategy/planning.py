@@ -35,7 +35,9 @@ def with_planned_features(cut: Any, extractor: Any) -> Any:
     for part in sounding:
         if not part.has_features and not part.has_recording:
             track = "" if part is cut else f" in its track {part.id!r}"
-            raise NoSource(f"Cut {cut.id!r} has neither features nor audio{track}. Attach a recording, or filter it out.")
+            raise NoSource(
+                f"Cut {cut.id!r} has neither features nor audio{track}. Attach a recording, or filter it out."
+            )
     kind = next((Kind.of(part.features) for part in sounding if part.has_features), None)
     if kind is None:
         rate = parts[0].sampling_rate

@@ -89,7 +89,9 @@ class PrecomputedWithFallback(PrecomputedFeatures):
             events += [event for each in outcomes if _was_dropped(each) for event in each]
             rows = [row for row, each in zip(rows, outcomes, strict=True) if not _was_dropped(each)]
         self._monitor.record(events)
-        raise FeaturesUnavailableError(f"No cut is left in the batch. {events[-1].detail if events else 'It was empty.'}")
+        raise FeaturesUnavailableError(
+            f"No cut is left in the batch. {events[-1].detail if events else 'It was empty.'}"
+        )
 
     def supervision_intervals(self, cuts: CutSet, *args: Any, **kwargs: Any) -> Any:
         return super().supervision_intervals(self._planned(cuts), *args, **kwargs)
@@ -119,7 +121,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
             if row.planned.num_features != width:
                 raise FeaturesUnavailableError(
                     f"Cut {rows[0].cut.id!r} has features of width {width}, and cut {row.cut.id!r} of width "
-                    f"{row.planned.num_features}. Pass the extractor that made the stored ones to PrecomputedWithFallback."
+                    f"{row.planned.num_features}. Pass the extractor that made the stored ones."
                 )
         batch = torch.empty((len(rows), max(row.frames for row in rows), width), dtype=torch.float32, device="cpu")
 

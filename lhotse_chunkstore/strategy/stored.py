@@ -58,7 +58,9 @@ def _read_ours(cut: Any, out: Array) -> Array:
         return out if shape == out.shape and dtype == out.dtype else np.empty(shape, dtype)
 
     try:
-        return read_array(str(features.storage_path), features.storage_key, first_row(start), start + len(out), allocate)
+        return read_array(
+            str(features.storage_path), features.storage_key, first_row(start), start + len(out), allocate
+        )
     except ChunkStoreError as error:
         raise FailedRead(_cause(error), error) from error
 
@@ -76,7 +78,9 @@ def _read_other(cut: Any) -> Array:
     try:
         values: Array = features.load(start=cut.start, duration=cut.duration)
     except Exception as error:
-        if isinstance(error, ImportError) or not (lhotses or isinstance(error, (OSError, EOFError, KeyError, ValueError))):
+        if isinstance(error, ImportError) or not (
+            lhotses or isinstance(error, (OSError, EOFError, KeyError, ValueError))
+        ):
             raise
         raise FailedRead(_cause(error), f"{features.storage_path}: {error!r:.300}") from error
     if "lilcom" in features.storage_type and values.size:

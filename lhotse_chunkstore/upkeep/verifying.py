@@ -62,7 +62,9 @@ class Checked(NamedTuple):
 
 def verify_archive(path: str, workers: Workers) -> Iterator[Checked]:
     try:
-        for batch in workers.map(functools.partial(_check_stretches, path), _batches(records_and_gaps(path)), ordered=True):
+        for batch in workers.map(
+            functools.partial(_check_stretches, path), _batches(records_and_gaps(path)), ordered=True
+        ):
             yield from batch
     except UnsupportedFormatError as error:
         yield Checked([Finding("unsupported", str(error), path)], 0)
@@ -114,7 +116,7 @@ def _describe_gap(path: str, gap: Gap) -> Finding:
         return Finding("corrupt", str(error), path, gap.offset)
     message = (
         f"{path}: it ends {gap.size} bytes into a record, at byte {gap.offset}. A writer that is running or was "
-        "killed leaves this, and mode='a' removes it. So does a copy that stopped early: verify the manifest to be sure."
+        "killed leaves this, and mode='a' removes it. So does a copy that stopped early: verify the manifest."
     )
     return Finding(UNFINISHED, message, path, gap.offset)
 
@@ -128,7 +130,9 @@ def _check_entries(path: str, entries: list[Entry]) -> list[Checked]:
         for each in ours:
             problem = incomplete(each)
             findings.append(
-                Finding("manifest", f"{problem}.") if problem else _check_shared(each["storage_path"], each["storage_key"])
+                Finding("manifest", f"{problem}.")
+                if problem
+                else _check_shared(each["storage_path"], each["storage_key"])
             )
         where = place(path, entry.line, entry.label)
         named = [

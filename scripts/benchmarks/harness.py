@@ -96,12 +96,18 @@ def race(trials: Mapping[_Key, Callable[[], float]], rounds: int) -> dict[_Key, 
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [list(header), *([f"{each:,.0f}" if isinstance(each, float) else str(each) for each in row] for row in rows)]
+    cells = [
+        list(header),
+        *([f"{each:,.0f}" if isinstance(each, float) else str(each) for each in row] for row in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     print(f"\n{title}\n")
     for row in cells:
-        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |", flush=True)
+        print(
+            "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |",
+            flush=True,
+        )
 
 
 def times(ratio: float) -> str:

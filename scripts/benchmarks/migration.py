@@ -45,7 +45,15 @@ def run(bench: Bench) -> None:
         manifest = many_files(bench.folder / "many", "lilcom_hdf5", speech, files, count, 20)
         seconds, peak, _ = measure(_MIGRATE, manifest)
         theirs = measure(_COPY_FEATS, manifest)[1] if files <= 100 else "not run"
-        rows.append([f"{files * count:,} in {files:,} files", f"{seconds:.1f}", seconds / (files * count) * 1e6, peak, theirs])
+        rows.append(
+            [
+                f"{files * count:,} in {files:,} files",
+                f"{seconds:.1f}",
+                seconds / (files * count) * 1e6,
+                peak,
+                theirs,
+            ]
+        )
         shutil.rmtree(manifest.parent)
     header = ["cuts", "seconds", "microseconds a cut", "peak RSS, MB", "of `copy-feats`"]
     table("Scale: cuts of 0.2 s in `lilcom_hdf5`", header, rows)
@@ -59,11 +67,25 @@ def utterances(bench: Bench, arrays: list[np.ndarray]) -> None:
         distinct = (np.roll(arrays[i % len(arrays)], i // len(arrays), axis=0) for i in range(count))
         cuts, size = store(folder, backend, distinct), size_of(folder)
         CutSet.from_cuts(cuts).to_file(folder / "cuts.jsonl")
-        runs = [(measure(_COPY_FEATS, folder / "cuts.jsonl"), measure(_MIGRATE, folder / "cuts.jsonl")) for _ in range(3)]
+        runs = [
+            (measure(_COPY_FEATS, folder / "cuts.jsonl"), measure(_MIGRATE, folder / "cuts.jsonl")) for _ in range(3)
+        ]
         theirs, ours = sorted(runs, key=lambda pair: pair[0][0] / pair[1][0])[1]
-        rows.append([f"`{backend}`", f"{theirs[0]:.1f}", f"{ours[0]:.1f}", times(theirs[0] / ours[0]), f"{ours[2] / size:.3f}x"])
+        rows.append(
+            [
+                f"`{backend}`",
+                f"{theirs[0]:.1f}",
+                f"{ours[0]:.1f}",
+                times(theirs[0] / ours[0]),
+                f"{ours[2] / size:.3f}x",
+            ]
+        )
         shutil.rmtree(folder)
-    table(f"{count:,} utterances, one job: seconds", ["source", "`copy-feats`", "`migrate`", "gain", "size"], rows)
+    table(
+        f"{count:,} utterances, one job: seconds",
+        ["source", "`copy-feats`", "`migrate`", "gain", "size"],
+        rows,
+    )
 
 
 def long_matrix(bench: Bench, speech: np.ndarray) -> None:

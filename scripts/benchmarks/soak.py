@@ -21,10 +21,12 @@ _THREADS = """
 import json, resource, sys, threading, psutil
 from lhotse_chunkstore import Archive
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-places = [(each["storage_path"], each["storage_key"]) for each in (json.loads(line)["features"] for line in open(sys.argv[1]))]
+features = [json.loads(line)["features"] for line in open(sys.argv[1])]
+places = [(each["storage_path"], each["storage_key"]) for each in features]
 expected, right = Archive(places[0][0]).read(places[0][1]), []
 def read(turn):
-    right.append(all((Archive(path).read(key) == expected).all() for path, key in places[turn * 250:] + places[:turn * 250]))
+    order = places[turn * 250:] + places[:turn * 250]
+    right.append(all((Archive(path).read(key) == expected).all() for path, key in order))
 before = psutil.Process().memory_info().rss
 threads = [threading.Thread(target=read, args=[turn]) for turn in range(8)]
 [each.start() for each in threads], [each.join() for each in threads]
@@ -73,7 +75,14 @@ def run(bench: Bench) -> None:
             growth = max(each[1] for each in samples if each[0] >= warm[0]) - warm[1]
             peak_descriptors = max(each[2] for each in samples)
             rows.append([f"`{backend}`", number, samples[0][1], warm[1], f"{growth:.1f}", peak_descriptors])
-    header = ["backend", "worker", "MB at the first batch", "after one epoch", "growth after that", "descriptors"]
+    header = [
+        "backend",
+        "worker",
+        "MB at the first batch",
+        "after one epoch",
+        "growth after that",
+        "descriptors",
+    ]
     table(f"{total:,} reads in {EPOCHS} epochs: private memory", header, rows)
     if bench.charts:
         charts.soak(bench.charts / "soak.png", series)

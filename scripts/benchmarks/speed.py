@@ -111,7 +111,9 @@ def compare_backends(bench: Bench, arrays: list[np.ndarray], stored: Stored) -> 
 def batches(bench: Bench, stored: Stored) -> None:
     def half_mixed(cuts: list[MonoCut]) -> list[Any]:
         longest = max(cuts, key=lambda cut: cut.duration)
-        return [cut.mix(longest.truncate(duration=cut.duration), snr=15) if i % 2 else cut for i, cut in enumerate(cuts)]
+        return [
+            cut.mix(longest.truncate(duration=cut.duration), snr=15) if i % 2 else cut for i, cut in enumerate(cuts)
+        ]
 
     entrants = {
         f"`PrecomputedFeatures` on `{BASELINE}`": (PrecomputedFeatures(), BASELINE),
@@ -120,8 +122,11 @@ def batches(bench: Bench, stored: Stored) -> None:
         "with 2 threads": (PrecomputedWithFallback(num_workers=2), "chunkstore"),
     }
     rows = []
-    for label, prepare in {"plain": list, "half mixed with noise": half_mixed}.items():
-        trials = {name: batching(strategy, prepare(stored[backend])) for name, (strategy, backend) in entrants.items()}
+    for label, mixed in [("plain", False), ("half mixed with noise", True)]:
+        trials = {
+            name: batching(strategy, half_mixed(stored[backend]) if mixed else stored[backend])
+            for name, (strategy, backend) in entrants.items()
+        }
         spent = list(race(trials, bench.scaled(21)).values())
         rows.append([label, *spent, times(spent[0] / spent[2])])
     table("Batches: microseconds a cut", ["batch", *entrants, "one thread's gain"], rows)
@@ -137,13 +142,24 @@ def other_features(bench: Bench) -> None:
     rows = []
     for label, extract in cases.items():
         arrays, names = extract(), (BASELINE, "numpy_files", "chunkstore")
-        spent = race({name: reading(store(bench.folder / label / name, name, arrays)) for name in names}, bench.scaled(21))
+        spent = race(
+            {name: reading(store(bench.folder / label / name, name, arrays)) for name in names},
+            bench.scaled(21),
+        )
         rows.append([label, *spent.values(), times(spent[BASELINE] / spent["chunkstore"])])
-    table("Other features: microseconds a whole read", ["features", *(f"`{name}`" for name in names), "gain"], rows)
+    table(
+        "Other features: microseconds a whole read",
+        ["features", *(f"`{name}`" for name in names), "gain"],
+        rows,
+    )
 
 
 def ten_hours(bench: Bench, arrays: list[np.ndarray], short: list[MonoCut]) -> None:
-    (long,) = store(bench.folder / "long", "chunkstore", [np.resize(np.concatenate(arrays), (bench.scaled(3_600_000), 80))])
+    (long,) = store(
+        bench.folder / "long",
+        "chunkstore",
+        [np.resize(np.concatenate(arrays), (bench.scaled(3_600_000), 80))],
+    )
     spent = race({"short": reading(windows(short)), "long": reading(windows([long] * len(short)))}, bench.scaled(101))
     header = ["of an utterance", f"of {long.duration / 3600:.3g} hours", "ratio"]
     table("A 2 s window: microseconds", header, [[*spent.values(), times(spent["long"] / spent["short"])]])
@@ -160,7 +176,11 @@ def migrated(bench: Bench, stored: Stored) -> None:
         spent = race({"source": reading(stored[name]), "copy": reading(copies)}, bench.scaled(21))
         size = size_of(folder / "new") / size_of(bench.folder / name)
         rows.append([f"`{name}`", *spent.values(), times(spent["source"] / spent["copy"]), f"{size:.3f}x"])
-    table("Chunks that migration copied: microseconds a whole read", ["source", "before", "after", "gain", "size"], rows)
+    table(
+        "Chunks that migration copied: microseconds a whole read",
+        ["source", "before", "after", "gain", "size"],
+        rows,
+    )
 
 
 def threads(bench: Bench, cuts: list[MonoCut]) -> None:
@@ -172,7 +192,11 @@ def threads(bench: Bench, cuts: list[MonoCut]) -> None:
             return (time.perf_counter() - started) / (count * 10 * len(cuts))
 
         spent = race({count: functools.partial(trial, count) for count in (1, 2)}, bench.scaled(21))
-    table("Threads: microseconds a whole read", ["one", "two", "throughput"], [[*spent.values(), times(spent[1] / spent[2])]])
+    table(
+        "Threads: microseconds a whole read",
+        ["one", "two", "throughput"],
+        [[*spent.values(), times(spent[1] / spent[2])]],
+    )
 
 
 def kernels(bench: Bench, arrays: list[np.ndarray], stored: Stored) -> None:
@@ -181,7 +205,9 @@ def kernels(bench: Bench, arrays: list[np.ndarray], stored: Stored) -> None:
         return trial()
 
     chosen, columns = engine.kernel_name(), []
-    entrants = dict.fromkeys(engine.available_kernels(), "chunkstore") | {name: name for name in (BASELINE, "numpy_files")}
+    entrants = dict.fromkeys(engine.available_kernels(), "chunkstore") | {
+        name: name for name in (BASELINE, "numpy_files")
+    }
     makers: list[Callable[[str], Callable[[], float]]] = [
         lambda backend: writing(bench.folder / "scratch", backend, arrays),
         lambda backend: reading(stored[backend]),

@@ -39,7 +39,12 @@ class StoreAgainstDict(RuleBasedStateMachine):
         self.writers[file] = ChunkStoreWriter(f"{self.folder.name}/{file}", mode=mode)
         return self.writers[file]
 
-    @rule(file=FILES, seed=st.integers(0, 5), rows=st.sampled_from([0, 1, 40, 300]), dtype=st.sampled_from(["f4", "i2"]))
+    @rule(
+        file=FILES,
+        seed=st.integers(0, 5),
+        rows=st.sampled_from([0, 1, 40, 300]),
+        dtype=st.sampled_from(["f4", "i2"]),
+    )
     def write(self, file, seed, rows, dtype):
         writer = self.writers.get(file) or self.reopen(file, "a")
         array = (np.random.default_rng(seed).normal(size=(rows, 20)) * 9).astype(dtype)

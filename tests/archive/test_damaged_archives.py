@@ -40,7 +40,7 @@ class Stored:
                 try:
                     assert_same_bits(read_array(self.path, key, *window), values[slice(*window)])
                 except ChunkStoreError as error:
-                    assert self.path in str(error) and "byte" in str(error) or "does not start as" in str(error)
+                    assert (self.path in str(error) and "byte" in str(error)) or "does not start as" in str(error)
                     if window == (None, None):
                         failed[i] = type(error)
         return failed
@@ -123,7 +123,9 @@ def test_keys_into_an_archive_cut_short_and_appended_to(tmp_path):
     assert stored.failures() == {1: StaleKeyError, 2: StaleKeyError}
 
 
-@pytest.mark.parametrize("key", ["", "0,10,20", "abc.llc", b"10-20-30", None, 5, "10-a-1-" + "0" * 17, "١٠-a-1-" + "0" * 16])
+@pytest.mark.parametrize(
+    "key", ["", "0,10,20", "abc.llc", b"10-20-30", None, 5, "10-a-1-" + "0" * 17, "\u0661\u0660-a-1-" + "0" * 16]
+)
 def test_malformed_keys(small, key):
     with pytest.raises(StaleKeyError, match="a.lcs: .* is not a chunkstore key"):
         read_array(small.path, key)
@@ -190,6 +192,10 @@ def test_what_a_later_release_may_write_asks_for_an_upgrade(tmp_path, kernel, ne
 
 def test_a_later_file_version_asks_for_an_upgrade(small):
     small.rewrite(format.pack_file_header(2) + b"whatever comes next" * 20)
-    for attempt in (Archive, lambda path: read_array(path, small.keys[0]), lambda path: store(path, [], keep=True)):
+    for attempt in (
+        Archive,
+        lambda path: read_array(path, small.keys[0]),
+        lambda path: store(path, [], keep=True),
+    ):
         with pytest.raises(UnsupportedFormatError, match="format version 2.*Upgrade"):
             attempt(small.path)

@@ -90,7 +90,13 @@ def test_an_archive_is_a_sequence_of_records(tmp_path):
     archive = Archive(tmp_path / "a")
     assert len(archive) == 5 and [record.key for record in archive][:4] == keys
     last = archive[-1]
-    assert (last.name, last.shape, last.dtype, last.codec, last.tick_power) == ("é" * 512, (9, 80), "f4", "lilcom", -5)
+    assert (last.name, last.shape, last.dtype, last.codec, last.tick_power) == (
+        "é" * 512,
+        (9, 80),
+        "f4",
+        "lilcom",
+        -5,
+    )
     assert archive[1].read(1, 3).tolist() == archive.read("två", 1, 3).tolist() == [1, 2]
     assert archive.read(keys[3]).tolist() == list(range(6))
     for position in (5, -6):

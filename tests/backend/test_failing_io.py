@@ -130,5 +130,9 @@ except OSError as error:
 
 
 def test_bad_input_on_a_writing_thread_surfaces_at_exit(tmp_path):
-    with pytest.raises(TypeError, match="dtype"), ChunkStoreWriter(tmp_path / "a") as writer, ThreadPoolExecutor(1) as pool:
+    with (
+        pytest.raises(TypeError, match="dtype"),
+        ChunkStoreWriter(tmp_path / "a") as writer,
+        ThreadPoolExecutor(1) as pool,
+    ):
         pool.submit(writer.write, "name", np.array(["text"]))

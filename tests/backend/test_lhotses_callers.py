@@ -52,7 +52,7 @@ def test_extraction_with_jobs_and_the_environment_variable(tmp_path, monkeypatch
 def test_feat_extract_with_two_jobs(tmp_path):
     audio = RecordingSet.from_recordings(recordings(tmp_path, 12))
     audio.to_file(tmp_path / "recordings.jsonl")
-    options = "--storage-type chunkstore -j 2 -t -7".split()
+    options = ["--storage-type", "chunkstore", "-j", "2", "-t", "-7"]
     run(program("lhotse"), "feat", "extract", *options, tmp_path / "recordings.jsonl", tmp_path / "out")
     features = FeatureSet.from_file(tmp_path / "out/feature_manifest.json.gz")
     assert len(features) == 12 and len({each.storage_path for each in features}) <= 2
@@ -109,7 +109,9 @@ def test_copy_feats_stores_a_shared_recording_once(tmp_path):
 def test_copy_feats_into_the_folder_of_its_own_input_loses_nothing(tmp_path):
     # Sorted by path, the HDF5 file is copied to feats-0.lcs, and that archive to feats-1.lcs.
     parts = [("a", "lilcom_hdf5"), ("feats-0", "chunkstore"), ("feats-2", "chunkstore")]
-    cuts = [c for i, (name, kind) in enumerate(parts) for c in feature_cuts(tmp_path / name, kind, [90, 99], seed=9 * i)]
+    cuts = [
+        c for i, (name, kind) in enumerate(parts) for c in feature_cuts(tmp_path / name, kind, [90, 99], seed=9 * i)
+    ]
     CutSet.from_cuts(cuts).to_file(tmp_path / "in.jsonl")
     before = {cut.id: cut.load_features() for cut in cuts}
     copied = copy_feats(tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path)

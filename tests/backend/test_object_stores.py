@@ -36,7 +36,11 @@ class Store:
     """Counts requests, and answers the next few with an error that s3fs does not itself retry."""
 
     def __init__(self):
-        self.app, self.requests, self.failures = moto.DomainDispatcherApplication(moto.create_backend_app), [], 0
+        self.app, self.requests, self.failures = (
+            moto.DomainDispatcherApplication(moto.create_backend_app),
+            [],
+            0,
+        )
 
     def __call__(self, environ, respond):
         self.requests.append((environ["REQUEST_METHOD"], environ.get("HTTP_RANGE")))
@@ -55,7 +59,9 @@ def server():
     server = make_server("127.0.0.1", 0, Store(), threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy")]:
+        for name in [
+            name for name in os.environ if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy")
+        ]:
             patch.delenv(name)
         settings = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
@@ -159,7 +165,11 @@ def test_a_failed_upload_surfaces_and_keeps_the_old_object(server, bucket):
 def test_damage_and_truncation(server, bucket):
     first = stored(f"{bucket}/a", logmel(50))
     data = server.files.cat_file(f"{bucket}/a.lcs")
-    for content, kind in [(data[:999], TruncatedArchiveError), (data[:9], TruncatedArchiveError), (data[:999] + bytes(9) + data[1008:], CorruptArchiveError)]:
+    for content, kind in [
+        (data[:999], TruncatedArchiveError),
+        (data[:9], TruncatedArchiveError),
+        (data[:999] + bytes(9) + data[1008:], CorruptArchiveError),
+    ]:
         server.files.pipe_file(f"{bucket}/a.lcs", content)
         with pytest.raises(kind):
             first.load_features()

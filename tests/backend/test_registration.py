@@ -17,7 +17,9 @@ def test_the_hook_imports_only_itself():
     added = set(python(code).stdout.split()) - set(python(code, env=NO_HOOK).stdout.split())
     assert not added and "lhotse_chunkstore" not in python(code).stdout.split()
     code = "import sys; sys.path[:0] = ['']; import os; old = set(sys.modules); import _lhotse_chunkstore_hook; "
-    assert run(sys.executable, "-S", "-c", code + "print(*set(sys.modules) - old)").stdout == "_lhotse_chunkstore_hook\n"
+    assert (
+        run(sys.executable, "-S", "-c", code + "print(*set(sys.modules) - old)").stdout == "_lhotse_chunkstore_hook\n"
+    )
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,13 @@ def writer(tmp_path):
 
 @pytest.mark.parametrize(
     ("given", "made"),
-    [("a", "a.lcs"), ("a.lcs", "a.lcs"), ("a.v1.2", "a.v1.2.lcs"), ("new/deep/a", "new/deep/a.lcs"), ("dir/", "dir.lcs")],
+    [
+        ("a", "a.lcs"),
+        ("a.lcs", "a.lcs"),
+        ("a.v1.2", "a.v1.2.lcs"),
+        ("new/deep/a", "new/deep/a.lcs"),
+        ("dir/", "dir.lcs"),
+    ],
 )
 def test_the_suffix_is_appended_once(tmp_path, given, made):
     (tmp_path / "dir").mkdir()
@@ -104,8 +110,16 @@ def test_the_lossless_writer_is_exact_and_compresses(tmp_path):
 
 @pytest.mark.parametrize(
     "value",
-    [np.array(["a"]), np.array([b"a"]), np.array([{}]), np.zeros(2, "M8[s]"), np.zeros(2, "i4,f4"), None, [[1], []],
-     np.ma.masked_all(3)],
+    [
+        np.array(["a"]),
+        np.array([b"a"]),
+        np.array([{}]),
+        np.zeros(2, "M8[s]"),
+        np.zeros(2, "i4,f4"),
+        None,
+        [[1], []],
+        np.ma.masked_all(3),
+    ],
 )
 def test_unsupported_arrays_leave_the_archive_as_it_was(tmp_path, writer, value):
     writer.write("good", np.arange(3))
@@ -136,7 +150,12 @@ def test_ordinary_features_and_silence_bring_no_warning(writer):
     sparse[7, 7] = 50
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for array in (logmel(100), np.full((100, 80), -23.0), sparse, np.random.default_rng(0).normal(size=(50, 9))):
+        for array in (
+            logmel(100),
+            np.full((100, 80), -23.0),
+            sparse,
+            np.random.default_rng(0).normal(size=(50, 9)),
+        ):
             writer.write("name", array)
     assert not caught
 

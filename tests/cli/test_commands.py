@@ -56,14 +56,22 @@ def test_verify_tells_an_unfinished_tail_from_corruption(cuts):
 
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_verify_names_and_splits_the_cuts(tmp_path, cuts, jobs):
-    gone, other = feature_cuts(tmp_path / "gone", "chunkstore", [50])[0], feature_cuts(tmp_path / "other", "numpy_files", [50])[0]
+    gone, other = (
+        feature_cuts(tmp_path / "gone", "chunkstore", [50])[0],
+        feature_cuts(tmp_path / "other", "numpy_files", [50])[0],
+    )
     os.remove(gone.features.storage_path)
     damage("data/a.lcs", cuts[1].features.storage_key)
     save(tmp_path / "cuts.jsonl", [*cuts[:3], cuts[3].mix(cuts[1], preserve_id="left"), gone, other])
     result = cli("verify", "cuts.jsonl", "--sound", "ok.jsonl", "--bad", "redo.jsonl", "-j", jobs, status=1)
     assert [line["id"] for line in lines(tmp_path / "ok.jsonl")] == ["a-0", "a-2", "other-0"]
     assert [line["id"] for line in lines(tmp_path / "redo.jsonl")] == ["a-1", "a-3", "gone-0"]
-    for text in ("corrupt: cuts.jsonl, line 2, cut 'a-1'", "missing: cuts.jsonl, line 5", "3 of 6 cuts", "1 arrays in other"):
+    for text in (
+        "corrupt: cuts.jsonl, line 2, cut 'a-1'",
+        "missing: cuts.jsonl, line 5",
+        "3 of 6 cuts",
+        "1 arrays in other",
+    ):
         assert text in result.stdout
 
 
@@ -71,9 +79,20 @@ def test_info_and_ls(cuts):
     store("data/b.lcs", [np.arange(40)])
     info = json.loads(cli("info", "data", "--json").stdout)
     size = os.path.getsize("data/a.lcs") + os.path.getsize("data/b.lcs")
-    assert (info["arrays"], info["frames"], info["bytes"], info["kernel"]) == (5, 500, size, engine.kernel_name())
+    assert (info["arrays"], info["frames"], info["bytes"], info["kernel"]) == (
+        5,
+        500,
+        size,
+        engine.kernel_name(),
+    )
     assert info["bits_per_value"] == size * 8 / (460 * 80 + 40)
-    assert info["codecs"][0] == {"codec": "lilcom", "dtype": "float32", "tick_power": -5, "max_error": 1 / 64, "arrays": 4}
+    assert info["codecs"][0] == {
+        "codec": "lilcom",
+        "dtype": "float32",
+        "tick_power": -5,
+        "max_error": 1 / 64,
+        "arrays": 4,
+    }
     assert "lossless, int64, exact: 1 arrays" in cli("info", "data").stdout
     listed = json.loads(cli("ls", "data/a.lcs", "--json").stdout)
     assert [(each["name"], each["key"], each["shape"]) for each in listed] == [
@@ -94,7 +113,11 @@ def test_names_cannot_steer_the_terminal(tmp_path):
 
 def test_show_saves_values_and_pictures(cuts):
     image = pytest.importorskip("matplotlib.image")
-    for source, name in [("data/a.lcs", "a-1"), ("data/a.lcs", cuts[1].features.storage_key), ("cuts.jsonl", "a-1")]:
+    for source, name in [
+        ("data/a.lcs", "a-1"),
+        ("data/a.lcs", cuts[1].features.storage_key),
+        ("cuts.jsonl", "a-1"),
+    ]:
         cli("show", source, name, "-o", "out.npy", "--start", 5, "--stop", 90)
         assert_same_bits(np.load("out.npy"), cuts[1].load_features()[5:90])
         cli("show", source, name, "-o", "out.png")
@@ -158,7 +181,8 @@ def test_commands_import_neither_torch_nor_lhotse(tmp_path, cuts):
     code = """
 import sys
 from lhotse_chunkstore.cli import main
-for line in ["info data", "ls data/a.lcs", "verify data cuts.jsonl", "show data/a.lcs a-0 -o x.npy", "migrate cuts.jsonl x.jsonl new"]:
+for line in ["info data", "ls data/a.lcs", "verify data cuts.jsonl", "show data/a.lcs a-0 -o x.npy",
+             "migrate cuts.jsonl x.jsonl new"]:
     main(line.split(), standalone_mode=False)
 print({"torch", "lhotse"} & set(sys.modules))
 """

@@ -15,7 +15,8 @@ def decode(chunks, shape, chunk_rows, window=None, fused=None, slack=8, tables=N
     """By default in the arithmetic of this machine's lilcom, which is then the oracle."""
     fused = lilcom_stream.machine_is_fused() if fused is None else fused
     data, sizes = frames.join_frames(
-        frames.lilcom_frame(chunk, fused, tables[i] if tables else b"") for i, chunk in enumerate(chunks))
+        frames.lilcom_frame(chunk, fused, tables[i] if tables else b"") for i, chunk in enumerate(chunks)
+    )
     index = frames.build_index(sizes)
     engine.seal(data, index, 5, 0)
     layout = Layout(np.dtype("f4"), shape, LILCOM, 0, chunk_rows)
@@ -24,7 +25,9 @@ def decode(chunks, shape, chunk_rows, window=None, fused=None, slack=8, tables=N
 
 def restart_tables(chunks):
     shapes = [lilcom_stream.read_header(chunk).shape for chunk in chunks]
-    return [engine.restart_table(chunk, shape[0], math.prod(shape[1:])) for chunk, shape in zip(chunks, shapes, strict=True)]
+    return [
+        engine.restart_table(chunk, shape[0], math.prod(shape[1:])) for chunk, shape in zip(chunks, shapes, strict=True)
+    ]
 
 
 def oracle(chunks):

@@ -16,7 +16,16 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64-static"
 def build(folder):
     sources = ROOT / "lhotse_chunkstore/codec/csrc"
     files = [ROOT / "tests/codec/c/driver.c", sources / "chunks.c", *sources.glob("kernel_*.c")]
-    flags = "-O3 -static -Wall -Wextra -Werror -ffp-contract=off -fno-math-errno -fno-strict-aliasing".split()
+    flags = [
+        "-O3",
+        "-static",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+    ]
     run(COMPILER, *flags, f"-I{sources}", *files, "-lm", "-o", folder / "driver")
     return folder / "driver"
 

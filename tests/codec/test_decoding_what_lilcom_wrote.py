@@ -1,3 +1,5 @@
+import itertools
+
 import lilcom
 import lilcom_extension
 import numpy as np
@@ -25,14 +27,19 @@ def test_any_axes_coefficients_zero_runs_and_wide_codes(kernel):
     rng = np.random.default_rng(1)
     for _ in range(300 * ROUNDS):
         axes = rng.choice([1, 2, 2, 2, 3, 4, 15])
-        shape = (int(rng.integers(1, 120)), *(int(n) for n in rng.integers(1, {2: 40, 15: 2}.get(axes, 5), axes - 1)))
+        shape = (
+            int(rng.integers(1, 120)),
+            *(int(n) for n in rng.integers(1, {2: 40, 15: 2}.get(axes, 5), axes - 1)),
+        )
         tick_power, rows = int(rng.integers(-20, 21)), int(rng.integers(1, 20))
         array = rng.normal(size=shape) * 2.0 ** (tick_power + rng.integers(-2, 26))
         for _ in range(rng.integers(4)):
             start = rng.integers(array.size)
             array.flat[start : start + rng.integers(array.size)] = 0
         chunks = [
-            lilcom_extension.compress_float(part, [tick_power, *(rng.integers(-256, 257, axes) * rng.integers(2)).tolist()])
+            lilcom_extension.compress_float(
+                part, [tick_power, *(rng.integers(-256, 257, axes) * rng.integers(2)).tolist()]
+            )
             for part in split(array, rows)
         ]
         start, stop = sorted(rng.choice(shape[0] + 1, 2, replace=False).tolist())
@@ -53,7 +60,10 @@ def test_long_chunks_with_restart_tables_sound_or_not(kernel):
     rng = np.random.default_rng(3)
     for round in range(60 * ROUNDS):
         shape = int(rng.integers(1, 1500)), int(rng.choice([1, 23, 64, 80]))
-        array, rows = logmel(*shape, seed=round) * 2.0 ** rng.integers(-8, 20), int(rng.choice([64, 500, 1500]))
+        array, rows = (
+            logmel(*shape, seed=round) * 2.0 ** rng.integers(-8, 20),
+            int(rng.choice([64, 500, 1500])),
+        )
         array[rng.integers(shape[0]) :][: rng.integers(800)] = 0
         coefficients = [[0, 0], [120, 130], [251, 191]][round % 3]
         chunks = [lilcom_extension.compress_float(part, [-5, *coefficients]) for part in split(array, rows)]
@@ -65,6 +75,19 @@ def test_long_chunks_with_restart_tables_sound_or_not(kernel):
         start, stop = sorted(rng.choice(shape[0] + 1, 2, replace=False).tolist())
         assert_same_bits(decode(chunks, shape, rows, tables=tables, slack=0), expected)
         assert_same_bits(decode(chunks, shape, rows, (start, stop), tables=tables), expected[start:stop])
+
+
+def test_a_restart_table_gives_the_bits_of_each_segment(kernel):
+    if kernel == engine.FALLBACK:
+        pytest.skip("the lilcom package has no use for restart tables")
+    array = logmel(200)
+    array[50:80] = 0
+    chunk = lilcom_extension.compress_float(array, [-5, 0, 256])
+    stream = lilcom_stream._Numbers(chunk)
+    positions = [stream.bit for _ in itertools.islice(stream, 6 + array.size)][5:-1:512]
+    bits, states = np.frombuffer(engine.restart_table(chunk, 200, 80), "<u2").reshape(-1, 2).T
+    assert bits.tolist() == np.diff(positions).tolist()
+    assert states[8:11].tolist() == [states[8], states[8] - 512, states[8] - 1024] and states[10] > 0x8000
 
 
 def test_very_long_zero_runs(kernel):

@@ -80,7 +80,9 @@ class RampReader(lhotse_io.FeaturesReader):
         self.width = int(storage_path)
 
     def read(self, key, left_offset_frames=0, right_offset_frames=None):
-        return np.arange(int(key) * self.width, dtype="f4").reshape(-1, self.width)[left_offset_frames:right_offset_frames]
+        return np.arange(int(key) * self.width, dtype="f4").reshape(-1, self.width)[
+            left_offset_frames:right_offset_frames
+        ]
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -95,7 +97,14 @@ def test_any_registered_reader(tmp_path, run, monkeypatch, jobs):
 
 
 @pytest.mark.parametrize(
-    "name", ["ami/cuts.json", "libri/cuts.json", "ljspeech/cuts.json", "libri/feature_manifest.json.gz", "dummy_feats/feature_manifest.json"]
+    "name",
+    [
+        "ami/cuts.json",
+        "libri/cuts.json",
+        "ljspeech/cuts.json",
+        "libri/feature_manifest.json.gz",
+        "dummy_feats/feature_manifest.json",
+    ],
 )
 def test_manifests_in_old_spellings(tmp_path, monkeypatch, name):
     monkeypatch.chdir(shared("legacy"))
@@ -109,7 +118,13 @@ def test_manifests_in_old_spellings(tmp_path, monkeypatch, name):
 
 def cuts_of_files(folder, names, frames=500):
     return [
-        MonoCut(name, 0, frames / 100, 0, features=Features("fbank", frames, 80, 0.01, 16000, 0, frames / 100, "lilcom_files", str(folder), name))
+        MonoCut(
+            name,
+            0,
+            frames / 100,
+            0,
+            features=Features("fbank", frames, 80, 0.01, 16000, 0, frames / 100, "lilcom_files", str(folder), name),
+        )
         for name in names
     ]
 
@@ -117,7 +132,10 @@ def cuts_of_files(folder, names, frames=500):
 @pytest.mark.parametrize("recompress", [False, True])
 def test_files_from_x86_and_from_arm_in_one_source(tmp_path, run, kernel, recompress):
     machines = ["x86", "arm"]
-    report = run(cuts_of_files(shared("lilcom"), [f"written-on-{each}.llc" for each in machines]), recompress=recompress)
+    report = run(
+        cuts_of_files(shared("lilcom"), [f"written-on-{each}.llc" for each in machines]),
+        recompress=recompress,
+    )
     assert report.notes[0].startswith("1 arrays were written with lilcom's")
     for machine, cut in zip(machines, CutSet.from_file(tmp_path / "out.jsonl"), strict=True):
         check = assert_within_half_tick if recompress else assert_same_bits
@@ -147,7 +165,18 @@ def test_the_arithmetic_can_be_overridden(tmp_path):
 def test_a_long_matrix_is_streamed(tmp_path, run, backend):
     array = np.tile(logmel(1000), (250, 1))
     with lhotse_io.get_writer(backend)(tmp_path / "old") as writer:
-        features = Features("fbank", len(array), 80, 0.01, 16000, 0, 2500, backend, writer.storage_path, writer.write("long", array.copy()))
+        features = Features(
+            "fbank",
+            len(array),
+            80,
+            0.01,
+            16000,
+            0,
+            2500,
+            backend,
+            writer.storage_path,
+            writer.write("long", array.copy()),
+        )
     cuts = [MonoCut(f"at-{start}", start, 3, 0, features=features) for start in (0, 1310, 2497)]
     tracemalloc.start()
     try:
@@ -163,7 +192,11 @@ def test_hdf5_files_are_closed_part_way_through_and_at_the_end(tmp_path, run, mo
 
     cuts, opened, real = feature_cuts(tmp_path / "old", "lilcom_hdf5", [20] * 10), [], h5py.File
     monkeypatch.setattr(planning, "TASK_ARRAYS", 4)
-    monkeypatch.setattr(h5py, "File", lambda *given: opened.append((any(opened_file for _, opened_file in opened), real(*given))) or opened[-1][1])
+    monkeypatch.setattr(
+        h5py,
+        "File",
+        lambda *given: opened.append((any(opened_file for _, opened_file in opened), real(*given))) or opened[-1][1],
+    )
     run(cuts)
     assert [(another_was_open, bool(file)) for another_was_open, file in opened] == [(False, False)] * 3
     assert sorted(os.listdir(tmp_path / "new"))[:2] == [".migration.lock", ".migration.sqlite"]

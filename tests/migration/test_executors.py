@@ -32,7 +32,8 @@ class Twice(ThreadPoolExecutor):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: ThreadPoolExecutor(3), lambda: ProcessPoolExecutor(2, get_context("spawn")), lambda: Twice(4)]
+    "make",
+    [lambda: ThreadPoolExecutor(3), lambda: ProcessPoolExecutor(2, get_context("spawn")), lambda: Twice(4)],
 )
 def test_any_executor(tmp_path, run, cuts, make):
     with make() as executor:
@@ -70,13 +71,27 @@ def die_once_inside_a_write(marker):
 @pytest.mark.parametrize("through", ["executor", "scheduler"])
 def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
     distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
-    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, cluster.get_client() as client:
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "scheduler_kwargs": {"dashboard": False},
+    }
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        cluster.get_client() as client,
+    ):
         client.run(die_once_inside_a_write, str(tmp_path / "died"))
         if through == "executor":
             run(executor=client)
         else:
-            cli("migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "--scheduler", cluster.scheduler_address)
+            cli(
+                "migrate",
+                tmp_path / "in.jsonl",
+                tmp_path / "out.jsonl",
+                tmp_path / "new",
+                "--scheduler",
+                cluster.scheduler_address,
+            )
     assert (tmp_path / "died").exists()
     assert_migrated(cuts, tmp_path / "out.jsonl")
     assert sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs")) == 30

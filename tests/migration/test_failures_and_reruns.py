@@ -54,7 +54,9 @@ main()
 def test_the_same_command_carries_on(tmp_path, run, cuts, jobs, victim, how, status):
     arguments = ["migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "-j", jobs]
     options = {"stderr": subprocess.PIPE, "start_new_session": True}
-    with start_python(SLOW, *arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options) as job:
+    with start_python(
+        SLOW, *arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options
+    ) as job:
         wait_until(lambda: stored_arrays(tmp_path) >= 14)
         workers = psutil.Process(job.pid).children()
         os.kill({"command": job.pid, "group": -job.pid, "worker": workers and workers[0].pid}[victim], how)
@@ -71,7 +73,13 @@ def test_the_same_command_carries_on(tmp_path, run, cuts, jobs, victim, how, sta
 @pytest.mark.parametrize("room", [1000, 30_000, 120_000])
 def test_a_full_disk(tmp_path, run, cuts, room):
     done = subprocess.run(
-        [program("lhotse-chunkstore"), "migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new"],
+        [
+            program("lhotse-chunkstore"),
+            "migrate",
+            tmp_path / "in.jsonl",
+            tmp_path / "out.jsonl",
+            tmp_path / "new",
+        ],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
         capture_output=True,
         text=True,
@@ -99,7 +107,10 @@ def test_a_changed_source_is_noticed_and_only_changed_arrays_are_stored(tmp_path
 def test_another_manifest_and_another_spelling_reuse_the_folder(tmp_path, run, cuts):
     run(cuts[:30])
     os.symlink(tmp_path, tmp_path / "link")
-    later = [fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{tmp_path}/link/./old.lca")) for cut in cuts[:19:-1]]
+    later = [
+        fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{tmp_path}/link/./old.lca"))
+        for cut in cuts[:19:-1]
+    ]
     report = run(later)
     assert (report.copied, report.reused, stored_arrays(tmp_path)) == (10, 10, 40)
     assert_migrated(later, tmp_path / "out.jsonl")
@@ -133,7 +144,11 @@ def test_losing_the_journal_harms_no_earlier_manifest(tmp_path, run, cuts):
 
 def spoil_source(cut, how):
     features = cut.features
-    file = os.path.join(features.storage_path, features.storage_key) if "files" in features.storage_type else features.storage_path
+    file = (
+        os.path.join(features.storage_path, features.storage_key)
+        if "files" in features.storage_type
+        else features.storage_path
+    )
     file = file.replace(".scp", ".ark")
     if how == "missing":
         os.remove(file)
@@ -150,7 +165,11 @@ def spoil_source(cut, how):
 
 @pytest.mark.parametrize(
     ("backend", "how"),
-    [(backend, how) for backend in ["lilcom_hdf5", "lilcom_chunky", "lilcom_files", "chunkstore"] for how in ["missing", "short", "zeroed"]]
+    [
+        (backend, how)
+        for backend in ["lilcom_hdf5", "lilcom_chunky", "lilcom_files", "chunkstore"]
+        for how in ["missing", "short", "zeroed"]
+    ]
     + [(backend, how) for backend in ["numpy_files", "numpy_hdf5", "kaldiio"] for how in ["missing", "short"]],
 )
 def test_a_bad_source_is_named_and_can_be_skipped(tmp_path, run, cuts, backend, how):
@@ -164,7 +183,11 @@ def test_a_bad_source_is_named_and_can_be_skipped(tmp_path, run, cuts, backend, 
     result = cli("migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "--skip-errors", status=1)
     assert_migrated(cuts[:3], tmp_path / "out.jsonl")
     listed = (tmp_path / "out.jsonl.skipped.txt").read_text().splitlines()
-    assert [line.split(": ")[0].split(", ", 1)[1] for line in listed] == ["line 3, cut 'bad-0'", "line 5, cut 'old-3'", "line 6"]
+    assert [line.split(": ")[0].split(", ", 1)[1] for line in listed] == [
+        "line 3, cut 'bad-0'",
+        "line 5, cut 'old-3'",
+        "line 6",
+    ]
     assert "3 cuts were left out" in result.output and listed[0] in result.output
     run(cuts[:2])
     assert not (tmp_path / "out.jsonl.skipped.txt").exists()

@@ -38,10 +38,15 @@ def test_every_reference_at_any_depth_is_copied_once(tmp_path, run):
         vector = writer.store_array("vector", np.linspace(0, 1, 16))
         channels = feature_cut("channels", logmel(50).reshape(50, 40, 2), writer).features
     a.supervisions = [SupervisionSegment("s", a.id, 0, 1, custom={"speaker_vector": vector})]
-    cuts = [a, b.mix(c, snr=10).append(a).pad(5), MultiCut("multi", 0, 0.5, [0, 1], features=channels), *audio_cuts(tmp_path, 1)]
+    cuts = [
+        a,
+        b.mix(c, snr=10).append(a).pad(5),
+        MultiCut("multi", 0, 0.5, [0, 1], features=channels),
+        *audio_cuts(tmp_path, 1),
+    ]
     report = run(cuts)
     assert (report.cuts, report.arrays, report.copied) == (4, 6, 6)
-    assert "hdf5" not in json.dumps([line for line in lines(tmp_path / "out.jsonl")]).replace(str(tmp_path), "")
+    assert "hdf5" not in json.dumps(lines(tmp_path / "out.jsonl")).replace(str(tmp_path), "")
     assert without_storage(lines(tmp_path / "out.jsonl")) == without_storage(lines(tmp_path / "in.jsonl"))
     new = list(CutSet.from_file(tmp_path / "out.jsonl"))
     for before, after in zip(cuts[:3], new, strict=False):
@@ -73,7 +78,9 @@ def test_any_format_to_any_other(tmp_path, cuts, source, output):
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: ("\n" + text.replace("\n", "\n  \n") + "\n\n").encode() if "{" in text else f"\n{text}\n\n".encode(),
+        lambda text: (
+            ("\n" + text.replace("\n", "\n  \n") + "\n\n").encode() if "{" in text else f"\n{text}\n\n".encode()
+        ),
         lambda text: text.rstrip().encode(),
         lambda text: gzip.compress(text.encode()),
     ],
@@ -86,7 +93,11 @@ def test_byte_order_marks_line_ends_and_blank_lines(tmp_path, cuts, name, resave
 
 def test_in_memory_data_and_yaml_anchors(tmp_path, cuts):
     shared = cuts[0].to_dict()
-    items = [shared, shared | {"id": "twin"}, fastcopy(cuts[1], features=cuts[1].features.move_to_memory()).to_dict()]
+    items = [
+        shared,
+        shared | {"id": "twin"},
+        fastcopy(cuts[1], features=cuts[1].features.move_to_memory()).to_dict(),
+    ]
     (tmp_path / "in.yaml").write_text(yaml.safe_dump(items))
     assert "*id001" in (tmp_path / "in.yaml").read_text()
     assert migrate(tmp_path / "in.yaml", tmp_path / "out.yaml", tmp_path / "new", progress=False).arrays == 1

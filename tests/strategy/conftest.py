@@ -12,6 +12,10 @@ def extract(tmp_path):
 
     def extract(name="feats", count=3, writer=ChunkStoreWriter, extractor=None, **options):
         cuts = audio_cuts(tmp_path / "audio", count, **options)
-        return list(cuts.compute_and_store_features(extractor or Fbank(), tmp_path / name, storage_type=writer, progress_bar=False))
+        return list(
+            cuts.compute_and_store_features(
+                extractor or Fbank(), tmp_path / name, storage_type=writer, progress_bar=False
+            )
+        )
 
     return extract

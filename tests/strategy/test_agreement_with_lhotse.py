@@ -18,7 +18,12 @@ SHARE = st.floats(0, 1)
 SNR = st.none() | st.floats(-10, 30)
 STEP = st.one_of(
     st.tuples(st.just("truncate"), SHARE, SHARE),
-    st.tuples(st.just("pad"), SHARE, st.sampled_from(["left", "right", "both"]), st.sampled_from([-23.025850929940457, -5.0])),
+    st.tuples(
+        st.just("pad"),
+        SHARE,
+        st.sampled_from(["left", "right", "both"]),
+        st.sampled_from([-23.025850929940457, -5.0]),
+    ),
     st.tuples(st.just("mix"), st.integers(0, 5), SHARE, SNR),
     st.tuples(st.just("append"), st.integers(0, 5), SNR),
     st.tuples(st.just("mix a mix"), st.integers(0, 5), SHARE, SNR),
@@ -45,12 +50,21 @@ def build(pool, first, steps):
             offset = round(given_values[0] * (cut.duration - 0.1), 4)
             cut = cut.truncate(offset=offset, duration=round(0.1 + given_values[1] * (cut.duration - offset - 0.1), 4))
         elif name == "pad":
-            cut = cut.pad(cut.duration + round(given_values[0], 4), direction=given_values[1], pad_feat_value=given_values[2])
+            cut = cut.pad(
+                cut.duration + round(given_values[0], 4),
+                direction=given_values[1],
+                pad_feat_value=given_values[2],
+            )
         elif name == "append":
             cut = cut.append(pool[given_values[0]], snr=given_values[1])
         else:
             other = pool[given_values[0]] if name == "mix" else pool[given_values[0]].mix(pool[0], 0.123, snr=5)
-            cut = cut.mix(other, offset_other_by=round(given_values[1] * cut.duration * 1.2, 4), allow_padding=True, snr=given_values[2])
+            cut = cut.mix(
+                other,
+                offset_other_by=round(given_values[1] * cut.duration * 1.2, 4),
+                allow_padding=True,
+                snr=given_values[2],
+            )
     return cut
 
 
@@ -68,7 +82,9 @@ def assert_agrees(cuts, tolerance, strategy, **options):
     torch.testing.assert_close(lengths, expected_lengths)
     assert strategy.counts()["stored"] == sum(strategy.counts().values())
     if any(cut.supervisions for cut in cuts):
-        intervals, expected = (each.supervision_intervals(cuts, **options) for each in (strategy, PrecomputedFeatures()))
+        intervals, expected = (
+            each.supervision_intervals(cuts, **options) for each in (strategy, PrecomputedFeatures())
+        )
         assert list(intervals) == list(expected)
         torch.testing.assert_close(intervals, expected)
 
@@ -82,13 +98,18 @@ def try_building(pool, recipes):
 
 @pytest.mark.filterwarnings("ignore:You are mixing cuts")
 @settings(max_examples=settings.default.max_examples * 6)
-@given(recipes=st.lists(st.tuples(st.integers(0, 5), st.lists(STEP, max_size=4)), min_size=1, max_size=4), left=st.booleans())
+@given(
+    recipes=st.lists(st.tuples(st.integers(0, 5), st.lists(STEP, max_size=4)), min_size=1, max_size=4),
+    left=st.booleans(),
+)
 def test_any_mix_is_within_a_thousandth(pool, recipes, left):
     options = {"pad_direction": "left"} if left and PADS_LEFT else {}
     assert_agrees(try_building(pool, recipes), 1e-3, PrecomputedWithFallback(), **options)
 
 
-UNMIXED = st.tuples(st.just("truncate"), SHARE, SHARE) | st.tuples(st.just("pad"), SHARE, st.just("right"), st.floats(-30, 0))
+UNMIXED = st.tuples(st.just("truncate"), SHARE, SHARE) | st.tuples(
+    st.just("pad"), SHARE, st.just("right"), st.floats(-30, 0)
+)
 PADS_LEFT = "pad_direction" in PrecomputedFeatures.__call__.__code__.co_varnames
 
 
@@ -114,7 +135,9 @@ def test_padding_cuts_muted_tracks_and_one_frame_differences(pool):
         muted,
         pool[3].mix(muted, snr=4),
     ]
-    torch.testing.assert_close(PrecomputedWithFallback()(batch_of(cuts)), PrecomputedFeatures()(batch_of(cuts)), rtol=0, atol=1e-3)
+    torch.testing.assert_close(
+        PrecomputedWithFallback()(batch_of(cuts)), PrecomputedFeatures()(batch_of(cuts)), rtol=0, atol=1e-3
+    )
 
 
 def test_other_feature_types_are_mixed_by_lhotse(extract):

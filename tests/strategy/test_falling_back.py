@@ -50,14 +50,31 @@ def needing(method):
     [
         ("absent", lambda cut: cut.drop_features()),
         ("perturbed", lambda cut: cut.perturb_volume(3)),
-        pytest.param("stale", lambda cut: cut.clip_amplitude(True, 20, oversampling=None), marks=needing("clip_amplitude")),
-        pytest.param("stale", lambda cut: MonoCut.from_dict(cut.compress("vorbis").to_dict()), marks=needing("compress")),
+        pytest.param(
+            "stale",
+            lambda cut: cut.clip_amplitude(True, 20, oversampling=None),
+            marks=needing("clip_amplitude"),
+        ),
+        pytest.param(
+            "stale",
+            lambda cut: MonoCut.from_dict(cut.compress("vorbis").to_dict()),
+            marks=needing("compress"),
+        ),
         ("missing", lost),
         ("damaged", broken),
         ("damaged", lambda cut: os.truncate(cut.features.storage_path, 500) or cut),
         ("overwritten", lambda cut: store(cut.features.storage_path, [logmel(900)]) and cut),
-        ("mismatched", lambda cut: fastcopy(cut, features=fastcopy(cut.features, storage_key=store(cut.features.storage_path, [logmel(1)])[0]))),
-        ("unreadable", lambda cut: os.remove(cut.features.storage_path) or os.mkdir(cut.features.storage_path) or cut),
+        (
+            "mismatched",
+            lambda cut: fastcopy(
+                cut,
+                features=fastcopy(cut.features, storage_key=store(cut.features.storage_path, [logmel(1)])[0]),
+            ),
+        ),
+        (
+            "unreadable",
+            lambda cut: os.remove(cut.features.storage_path) or os.mkdir(cut.features.storage_path) or cut,
+        ),
     ],
 )
 def test_each_cause_is_computed_counted_and_named(extract, caplog, cause, spoil):

@@ -32,7 +32,18 @@ def feature_cut(name, array, writer):
     frames, bins = array.shape[:2]
     key = writer.write(name, array.copy())
     features = Features(
-        "kaldi-fbank", frames, bins, 0.01, 16000, 0, frames / 100, writer.name, writer.storage_path, key, name, 0
+        "kaldi-fbank",
+        frames,
+        bins,
+        0.01,
+        16000,
+        0,
+        frames / 100,
+        writer.name,
+        writer.storage_path,
+        key,
+        name,
+        0,
     )
     return MonoCut(name, 0, frames / 100, 0, features=features)
 
@@ -41,6 +52,5 @@ def feature_cuts(path, storage_type, lengths, bins=80, seed=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     with get_writer(storage_type)(path) as writer:
         return CutSet.from_cuts(
-            feature_cut(f"{path.name}-{i}", logmel(frames, bins, seed + i), writer)
-            for i, frames in enumerate(lengths)
+            feature_cut(f"{path.name}-{i}", logmel(frames, bins, seed + i), writer) for i, frames in enumerate(lengths)
         )

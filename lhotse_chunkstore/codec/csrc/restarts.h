@@ -22,14 +22,50 @@ INLINE void resume(stream_reader *in, restart entry) {
     in->fell = in_run ? 0 : entry.state >> FELL_SHIFT & 1;
 }
 
+/* Passes over numbers in threes while their width is 3 to 15, and returns how many are left.
+ * Only their lengths matter, and each waits for the one before, so this is built for a short chain:
+ * a step's two bits pick a 16-bit field from a constant, and only low bytes are meaningful. */
+INLINE size_t skip_ordinary(stream_reader *in, size_t count) {
+    const uint64_t beyond_width = 0x0202010002010100; /* a field's high byte applies after a fall */
+    const uint64_t width_change = 0x0001000000FF0000, falls = 0x0000000000080000;
+    size_t byte = (size_t)(in->bit >> 3) + 7;
+    if (byte + 8 > in->size) return count;
+    uint64_t bits = load_u64(in->bytes + byte - 7) >> (in->bit & 7), held = 56 - (in->bit & 7);
+    uint64_t width = in->width, fell = 8 * in->fell;
+    for (; count >= 3 && (uint8_t)(width - 3) <= 12 && byte + 8 <= in->size; count -= 3) {
+        bits |= load_u64(in->bytes + byte) << (held & 63);
+        byte += (~held & 63) >> 3;
+        held |= 56;
+#pragma GCC unroll 3
+        for (int k = 0; k < 3; k++) {
+            uint64_t field = bits << 4, length = width + (beyond_width >> (fell & 63) >> (field & 63));
+            bits >>= length & 63;
+            held -= length;
+            width += width_change >> (field & 63);
+            fell = falls >> (field & 63);
+        }
+    }
+    in->bit = 8 * (uint64_t)byte - (held & 63), in->width = (uint8_t)width, in->fell = fell >> 3 & 1;
+    return count;
+}
+
+INLINE bool skip_numbers(stream_reader *in, size_t count) {
+    while ((count = skip_ordinary(in, count))) {
+        int32_t unused[32];
+        size_t few = MIN(count, in->run ? 32 : 2);
+        if (!read_numbers(in, unused, few)) return false;
+        count -= few;
+    }
+    return true;
+}
+
 FUNCTION bool find_restarts(const decode_job *job, uint8_t *table) {
     stream_reader in;
     stream_header header;
     if (!open_stream(job, &in, &header)) return false;
     for (size_t segment = 0; segment < restart_entries(job->rows * job->cols); segment++) {
-        int32_t codes[SEGMENT];
         uint64_t before = in.bit;
-        if (!read_numbers(&in, codes, SEGMENT)) return false;
+        if (!skip_numbers(&in, SEGMENT)) return false;
         uint64_t state = in.run ? IN_RUN + MIN(in.run, IN_RUN - 1) : in.width | in.fell << FELL_SHIFT;
         restart entry = {(uint16_t)(in.bit - before), (uint16_t)state};
         memcpy(table + segment * RESTART_ENTRY, &entry, RESTART_ENTRY);

@@ -33,6 +33,9 @@ with open_writer(path) as writer:
         put(writer, np.array([1, 0]).astype(dtype), f"raw {name}", None)
     for fused, name in enumerate(["copied plain", "copied fused"]):
         long, short = (lilcom.compress(logmel(rows, 20), -5) for rows in (90, 7))
-        chunks = [frames.lilcom_frame(long, fused, engine.restart_table(long, 90, 20)), frames.lilcom_frame(short, fused)]
+        chunks = [
+            frames.lilcom_frame(long, fused, engine.restart_table(long, 90, 20)),
+            frames.lilcom_frame(short, fused),
+        ]
         writer.append(name, Layout(np.dtype("f4"), (97, 20), LILCOM + fused, -5, 90), [frames.join_frames(chunks)])
 np.savez_compressed(path.with_suffix(".npz"), **{f"{r.key} {r.name}": r.read() for r in Archive(path)})
