@@ -1,5 +1,5 @@
 /* Serves the codec over standard input and output, so that tests can run it under an emulator.
- * A request is 11 numbers and two buffers; see ../emulated.py. */
+ * A request is 11 numbers and two buffers; see emulated.py. */
 #include <stdio.h>
 #include <stdlib.h>
 

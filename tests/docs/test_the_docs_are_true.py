@@ -1,0 +1,67 @@
+import os
+import re
+import shlex
+import sys
+
+import numpy as np
+import pytest
+from lhotse import CutSet, Fbank, LilcomHdf5Writer
+
+from lhotse_chunkstore import Archive
+from lhotse_chunkstore.codec import engine
+
+from ..support.archives import open_writer, put
+from ..support.cuts import audio_cuts
+from ..support.data import ROOT
+from ..support.processes import run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, *languages):
+    return re.findall(rf"^```({'|'.join(languages)})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python", "sh")], ids=lambda page: page.name)
+def test_a_pages_code_runs_in_order(tmp_path, page):
+    cuts = CutSet.from_cuts(cut.with_id(f"utterance-{i}") for i, cut in enumerate(audio_cuts(tmp_path / "audio", 3)))
+    cuts.to_file(tmp_path / "audio_cuts.jsonl.gz")
+    old = cuts.compute_and_store_features(Fbank(), tmp_path / "old", storage_type=LilcomHdf5Writer, progress_bar=False)
+    old.to_file(tmp_path / "old_cuts.jsonl.gz")
+    script = ["import subprocess"]
+    for language, code in blocks(page, "python", "sh"):
+        commands = (
+            [f"subprocess.run({shlex.split(line)}, check=True)" for line in code.splitlines()]
+            if language == "sh"
+            else []
+        )
+        script += commands or [code]
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    run(sys.executable, "-c", "\n".join(script), cwd=tmp_path, env={"PATH": path})
+
+
+def test_the_hex_example_is_what_the_writer_writes(tmp_path):
+    page, array = ROOT / "docs/format.md", np.float32([[1, 1.5, 2], [1.25, 1.75, 2.25]])
+    ((_, listing),) = blocks(page, "hex")
+    example = bytes.fromhex("".join(line[:51] for line in listing.splitlines()))
+    (tmp_path / "example.lcs").write_bytes(example)
+    (record,) = Archive(tmp_path / "example.lcs")
+    assert np.array_equal(record.read(), array) and f"`{record.key}`" in page.read_text()
+    if engine.kernel_name() != engine.FALLBACK:
+        with open_writer(tmp_path / "a.lcs") as writer:
+            put(writer, array, "utt")
+        assert (tmp_path / "a.lcs").read_bytes() == example
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_demo():
+    assert "30 of 30 migrated cuts load the same bits" in run(sys.executable, ROOT / "scripts/demo.py").stdout

@@ -1,0 +1,88 @@
+"""An Atheris target for the record parser and the C binding. scripts/fuzz.sh runs it.
+
+It edits a sound record's parts, gives them valid checksums, and then may damage the file too.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+import warnings
+
+import atheris
+
+with atheris.instrument_imports(include=["lhotse_chunkstore"]):
+    from lhotse_chunkstore import Archive, ChunkStoreError
+    from lhotse_chunkstore.archive.reading import read_array
+    from lhotse_chunkstore.codec import _native, engine, frames
+
+import numpy as np
+
+from tests.archive.forgery import descriptor, forge
+from tests.codec.chunks import encode
+from tests.support.data import logmel
+
+
+def sound_parts(array, tick_power):
+    layout, methods, payloads = encode(array, tick_power)
+    packed = descriptor(layout.shape, layout.chunk_rows, layout.dtype.str.encode(), layout.codec)
+    return [packed + b"name", *map(frames.frame, methods, payloads)]
+
+
+def with_restarts(array):
+    (stream,) = encode(array)[2]
+    table = engine.restart_table(stream, *array.shape)
+    return [descriptor(array.shape, len(array)), frames.lilcom_frame(stream, False, table)]
+
+
+RECORDS = [
+    sound_parts(logmel(60), -5),
+    sound_parts(np.where(np.arange(40)[:, None] == 3, np.nan, logmel(40)), -5),
+    sound_parts(logmel(20), None),
+    sound_parts(np.arange(600).reshape(50, 4, 3) % 9, None),
+    sound_parts(np.array([True, False]), None),
+    sound_parts(np.zeros((0, 3)), None),
+    with_restarts(logmel(8, 300)),
+]
+
+
+def check(data):
+    given = atheris.FuzzedDataProvider(data)
+    number = given.ConsumeIntInRange
+    parts = [bytearray(part) for part in given.PickValueInList(RECORDS)]
+    for _ in range(number(0, 4)):
+        part = parts[number(0, 1) * number(0, len(parts) - 1)]
+        at = number(0, min(len(part), given.PickValueInList([48, 9999])))
+        part[at : at + number(0, 3)] = given.ConsumeBytes(number(0, 3))
+    rows = int.from_bytes(parts[0][11:19], "little")
+    key = forge(PATH, bytes(parts[0]), [bytes(part) for part in parts[1:]], rows)
+    with open(PATH, "r+b") as file:
+        for _ in range(number(0, 1)):
+            os.pwrite(file.fileno(), given.ConsumeBytes(2), number(0, 300))
+            file.truncate(max(0, os.path.getsize(PATH) - number(0, 1) * number(0, 300)))
+
+    results = []
+    window = number(0, 70), number(0, 70)
+    for kernel in _native.kernels():
+        engine.use_kernel(kernel)
+        try:
+            whole = read_array(PATH, key)
+        except ChunkStoreError as error:
+            results.append(type(error))
+            with contextlib.suppress(ChunkStoreError, IndexError):
+                read_array(PATH, key, *window)
+        else:
+            results.append(whole.tobytes())
+            assert not whole.ndim or read_array(PATH, key, *window).tobytes() == whole[slice(*window)].tobytes()
+    assert len(set(results)) == 1
+    with contextlib.suppress(ChunkStoreError):
+        for record in Archive(PATH):
+            record.read()
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder:
+        PATH = os.path.join(folder, "a.lcs")
+        atheris.Setup(sys.argv, check)
+        atheris.Fuzz()
