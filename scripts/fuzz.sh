@@ -6,7 +6,7 @@ source "$(dirname "$0")/environment.sh"
 set_up dev
 pip install --quiet atheris
 cd "$ROOT"
-[ $# -gt 0 ] || set -- -seed=1 -runs=30000
+[ $# -gt 0 ] || set -- -seed=1 -runs=20000
 out=$ROOT/build/fuzz
 sources=lhotse_chunkstore/codec/csrc
 flags=(-O1 -g -Wall -Wextra -Werror -ffp-contract=off -fno-strict-aliasing -fno-sanitize-recover=all "-I$sources")

@@ -5,7 +5,8 @@ import lhotse_chunkstore
 from .support.data import ROOT
 
 #: Each may import only from those after it.
-LAYERS = ["cli", "upkeep", "migration", "manifests", "strategy", "backend", "workers", "progress", "archive", "codec", "storage_types", "errors"]
+LAYERS = ["cli", "upkeep", "migration", "manifests", "strategy", "backend", "workers", "progress", "archive", "codec"]
+LAYERS += ["storage_types", "errors"]
 
 
 def test_imports_point_one_way():

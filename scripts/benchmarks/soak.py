@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 from lhotse import CutSet, load_manifest_lazy
 from lhotse.dataset import SimpleCutSampler
+from lhotse.workarounds import Hdf5MemoryIssueFix
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from . import charts
@@ -37,18 +38,23 @@ print(sum(right) == 8, round((psutil.Process().memory_info().rss - before) / 1e6
 class Reads(Dataset[tuple[int, int, float, int]]):
     """Loads each cut, and reports on the worker that did."""
 
+    def __init__(self, reset_interval: int) -> None:
+        self.hdf5_fix = Hdf5MemoryIssueFix(reset_interval) if reset_interval else None
+
     def __getitem__(self, cuts: CutSet) -> tuple[int, int, float, int]:
+        if self.hdf5_fix:
+            self.hdf5_fix.update()
         for cut in cuts:
             cut.load_features()
         worker, process = get_worker_info(), psutil.Process()
         return worker.id if worker else 0, len(cuts), process.memory_full_info().uss / 1e6, process.num_fds()
 
 
-def read_epochs(manifest: Path) -> list[list[tuple[float, float, float]]]:
+def read_epochs(manifest: Path, reset_interval: int) -> list[list[tuple[float, float, float]]]:
     sampler = SimpleCutSampler(load_manifest_lazy(manifest), max_cuts=500, shuffle=True)
     # Spawned, so that a worker's memory is its own from the start.
     options = {"num_workers": WORKERS, "persistent_workers": True, "multiprocessing_context": "spawn"}
-    loader = DataLoader(Reads(), sampler=sampler, batch_size=None, **options)  # type: ignore[arg-type]
+    loader = DataLoader(Reads(reset_interval), sampler=sampler, batch_size=None, **options)  # type: ignore[arg-type]
     samples: list[list[tuple[float, float, float]]] = [[] for _ in range(WORKERS)]
     reads = 0
     for epoch in range(EPOCHS):
@@ -65,16 +71,18 @@ def run(bench: Bench) -> None:
     row = subprocess.check_output([sys.executable, "-c", _THREADS, str(manifest)], text=True).split()
     table("2,000 archives, 8 threads, `ulimit -n 256`", ["values right", "RSS growth, MB", "descriptors"], [row])
 
-    for backend in ("chunkstore", "lilcom_hdf5"):
+    # K2SpeechRecognitionDataset closes every HDF5 file after each 100 batches. Other datasets do not.
+    for backend, reset_interval in [("chunkstore", 0), ("lilcom_hdf5", 0), ("lilcom_hdf5", 100)]:
+        name = backend + (f", closed every {reset_interval} batches" if reset_interval else "")
         manifest = many_files(bench.folder / backend, backend, speech, 1000, bench.scaled(100), 50)
-        series[backend] = workers = read_epochs(manifest)
+        series[name] = workers = read_epochs(manifest, reset_interval)
         shutil.rmtree(manifest.parent)
         total = max(samples[-1][0] for samples in workers)
         for number, samples in enumerate(workers):
             warm = next(each for each in samples if each[0] >= total / EPOCHS)
             growth = max(each[1] for each in samples if each[0] >= warm[0]) - warm[1]
             peak_descriptors = max(each[2] for each in samples)
-            rows.append([f"`{backend}`", number, samples[0][1], warm[1], f"{growth:.1f}", peak_descriptors])
+            rows.append([name, number, samples[0][1], warm[1], f"{growth:.1f}", peak_descriptors])
     header = [
         "backend",
         "worker",

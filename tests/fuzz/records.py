@@ -42,7 +42,7 @@ RECORDS = [
     sound_parts(np.arange(600).reshape(50, 4, 3) % 9, None),
     sound_parts(np.array([True, False]), None),
     sound_parts(np.zeros((0, 3)), None),
-    with_restarts(logmel(8, 300)),
+    with_restarts(logmel(7, 300)),
 ]
 
 
