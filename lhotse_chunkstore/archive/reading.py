@@ -1,5 +1,6 @@
 """Reads an array, or some of its rows, by key."""
 
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,6 +9,7 @@ from ..codec.decoding import Allocator, BadChunk, decode_rows
 from ..codec.encoding import slab_chunks
 from ..codec.frames import INDEX_ENTRY, SLACK, Bytes, Slab, frame_at, join_frames
 from ..codec.layout import Array, Layout
+from ..errors import ChunkStoreError
 from . import diagnosis, format
 from .format import FOOTER_SIZE, HEAD_SIZE, HEADER_SIZE
 from .handles import open_source
@@ -128,3 +130,12 @@ class StoredArray:
 def open_bounded(source: Source, key: Key) -> StoredArray:
     """For going through a whole array: one read if it is small, and bounded memory if it is not."""
     return StoredArray(source, key, whole=key.size <= 1 << 22)
+
+
+def is_sound(source: Source, key: Key) -> bool:
+    """Whether the whole array reads."""
+    try:
+        deque(open_bounded(source, key).blocks(), maxlen=0)
+    except ChunkStoreError:
+        return False
+    return True

@@ -103,19 +103,24 @@ def open_remote(url: str) -> Iterator[_RemoteFile]:
 
 
 class RemoteSink:
-    """Streams a new object, which appears at ``close``. The store's client retries its parts."""
+    """Streams a new object, which takes its name only at ``close``. The store's client retries its parts."""
 
     def __init__(self, url: str) -> None:
         self.path, self.end = url, 0
         client = _borrow_client(url)
-        try:
-            self._upload = _retrying(lambda: client.filesystem.open(_plain(url), "wb"), "create it", url)
-        finally:
-            POOL.release(client)
+        self._filesystem = client.filesystem
+        POOL.release(client)
+        self._upload: Any = None
+        self._given_up = False
 
     def append(self, parts: Sequence[Bytes]) -> None:
         data = b"".join(parts)
-        self._attempt(lambda: self._upload.write(data))
+        with self._uploading():
+            if self._upload is None:
+                self._upload = self._filesystem.open(_plain(self.path), "wb", autocommit=False)
+                with contextlib.suppress(AttributeError, ValueError):  # or the client would keep it for ever
+                    self._filesystem.transaction.files.remove(self._upload)
+            self._upload.write(data)
         self.end += len(data)
 
     def truncate(self, size: int) -> None:
@@ -123,25 +128,32 @@ class RemoteSink:
             self.discard()
 
     def close(self) -> None:
-        self._attempt(lambda: self._upload.close())
+        with self._uploading():
+            self._upload.close()
+            if hasattr(self._upload, "commit"):
+                self._upload.commit()
+        self._upload = self._filesystem = None
 
     def discard(self) -> None:
         """Gives up the upload, and leaves any earlier object as it was."""
-        upload, self._upload = self._upload, None
+        upload, self._upload, self._given_up = self._upload, None, True
         with contextlib.suppress(Exception):
             upload.discard()
         with contextlib.suppress(Exception):
-            upload.closed = True  # or its finaliser would commit the part that was sent
+            upload.closed = True  # or its finaliser would send the rest
 
     def abandon(self) -> None:
-        _INHERITED.append(self._upload)
+        _INHERITED.append((self._upload, self._filesystem))
 
-    def _attempt(self, step: Callable[[], object]) -> None:
+    @contextlib.contextmanager
+    def _uploading(self) -> Iterator[None]:
         lost = "None of its arrays is stored. Check the store and the access to it, then write them again."
-        if self._upload is None:
+        if self._given_up:
             raise ArchiveIOError(f"{self.path}: the upload was given up after a failure. {lost}")
         try:
-            step()
-        except Exception as error:
+            yield
+        except BaseException as error:
             self.discard()
+            if not isinstance(error, Exception):
+                raise
             raise ArchiveIOError(f"{self.path}: the upload failed ({error!r}). {lost}") from error

@@ -65,7 +65,7 @@ def scan(source: Source) -> Iterator[Found | Gap]:
     if has_file_header(source):
         offset = FILE_HEADER_SIZE
     elif is_unstarted(source):
-        yield from [Gap(0, size, True)] if size else []
+        yield Gap(0, size, True)
         return
     else:
         offset = _find_record(source, 1, size)

@@ -10,12 +10,12 @@ from collections.abc import Iterable
 
 from ..codec.frames import Bytes, Slab
 from ..codec.layout import Layout
-from ..errors import ArchiveIOError, ChunkStoreError, UnsupportedArrayError, UnsupportedFormatError
+from ..errors import ArchiveIOError, UnsupportedArrayError, UnsupportedFormatError
 from . import format, scanning
 from .keys import MAX_OFFSET, MAX_RECORD_SIZE, Key
 from .oserrors import restate
 from .paths import is_remote, local_path
-from .reading import open_bounded
+from .reading import is_sound
 from .remote import RemoteSink
 from .sinks import LocalSink
 from .staging import StagedArray
@@ -151,11 +151,7 @@ class ArchiveWriter:
             return None
         self._repeat_at = offset + header.size
         key = Key(offset, header.size, staged.layout.rows, header.tag)
-        try:
-            deque(open_bounded(self._sink, key).blocks(), maxlen=0)
-        except ChunkStoreError:
-            return None
-        return str(key)
+        return str(key) if is_sound(self._sink, key) else None
 
 
 def refuse_remote_append(path: str) -> None:

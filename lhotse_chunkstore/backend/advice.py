@@ -1,5 +1,6 @@
 """Warns, once a writer, about values that lossy storage suits badly."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -33,3 +34,7 @@ class Advisor:
 
     def _warn(self, message: str) -> None:
         warnings.warn(f"{self._path}: {message}", ChunkStoreWarning, stacklevel=4)
+
+
+#: A pickled writer is a new object for each recording, so its copies in a process share one advisor.
+advisor_for_copies = functools.lru_cache(8)(Advisor)

@@ -21,7 +21,7 @@ from ..archive.writing import ArchiveWriter, refuse_remote_append
 from ..codec.encoding import encode_array, rows_of
 from ..codec.layout import LOSSLESS, Array, check_tick_power, plan
 from ..errors import ChunkStoreError, MissingArchiveError, UnsupportedArrayError
-from .advice import Advisor
+from .advice import Advisor, advisor_for_copies
 from .copies import PROCESS_ARCHIVES, sibling_path
 
 
@@ -44,6 +44,7 @@ class ChunkStoreWriter(FeaturesWriter):
         self.tick_power = check_tick_power(tick_power)
         self._original_path = archive_path(storage_path)
         self._reset()
+        self._advisor = Advisor(self._original_path, self.tick_power)
         if mode[0] == "a":
             refuse_remote_append(self._original_path)
         self._archive: ArchiveWriter | None = ArchiveWriter(self._original_path)
@@ -56,7 +57,7 @@ class ChunkStoreWriter(FeaturesWriter):
 
     def _reset(self) -> None:
         self._archive, self._pid, self._closed = None, os.getpid(), False
-        self._advisor = Advisor(self._original_path, self.tick_power)
+        self._advisor = advisor_for_copies(self._original_path, self.tick_power)
         self._unseen_failure: Exception | None = None
         self._opening_thread = threading.get_ident()
         self._last_upload = self._original_path

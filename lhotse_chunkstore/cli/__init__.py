@@ -1,5 +1,6 @@
 """The ``lhotse-chunkstore`` command."""
 
+import traceback
 import warnings
 from concurrent.futures import BrokenExecutor
 from typing import Any
@@ -17,10 +18,13 @@ class _Commands(click.Group):
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: complain(f"Warning: {message}")
                 return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click ends quietly, as under `| head`
+        except (BrokenPipeError, click.ClickException, click.exceptions.Exit, click.Abort):
+            raise  # click deals with these, and ends quietly under `| head`
         except (ChunkStoreError, OSError, BrokenExecutor) as error:
             complain(f"Error: {error}")
+            ctx.exit(FAILED)
+        except Exception:  # a bug. Python's own status for it would mean "finished, and found damage".
+            traceback.print_exc()
             ctx.exit(FAILED)
         except KeyboardInterrupt:
             complain("Interrupted.")

@@ -51,8 +51,10 @@ def command(modules: tuple[str, ...], quiet: bool, tick_power: int | None, **arg
     for module in modules:
         try:
             importlib.import_module(module)
-        except ImportError as error:
-            raise click.UsageError(f"Cannot import {module!r}: {error}. Install it, or set PYTHONPATH.") from error
+        except (ImportError, TypeError, ValueError) as error:
+            raise click.UsageError(
+                f"Cannot import {module!r}: {error}. Give a module's name, on PYTHONPATH."
+            ) from error
     report = migrate(progress=not quiet, **arguments)
     for problem in report.problems:
         complain(problem)

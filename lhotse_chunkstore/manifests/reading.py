@@ -123,5 +123,7 @@ def _yaml(text: IO[str], path: str) -> Iterator[tuple[int, object]]:
         for node in root.value if root else ():
             # Built one by one, so that items that share an anchor do not share objects.
             yield node.start_mark.line + 1, loader.construct_document(node)
-    except yaml.YAMLError as error:
+    except ManifestError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:  # an impossible date is a ValueError
         raise ManifestError(f"{path}: it is not valid YAML ({' '.join(str(error).split())}). Mend it.") from None

@@ -21,7 +21,8 @@ def references(item: Item) -> list[Item]:
         seen.add(id(node))
         if type(node) is dict:
             kind = node.get("storage_type")
-            if isinstance(kind, str) and "storage_key" in node and "memory" not in kind and kind != "shar":
+            located = "storage_key" in node or "storage_path" in node
+            if isinstance(kind, str) and located and "memory" not in kind and kind != "shar":
                 found[id(node)] = node
             node = node.values()
         stack += [child for child in reversed(node) if type(child) in (dict, list)]
@@ -37,8 +38,17 @@ def incomplete(reference: Item) -> str:
     return ""
 
 
-def declared_values(reference: Item) -> int:
-    """How many values the manifest says the array has, or 0."""
+def _declared_shape(reference: Item) -> list[int]:
     shape = reference.get("shape") or [reference.get("num_frames"), reference.get("num_features")]
     valid = isinstance(shape, list) and all(isinstance(length, int) and length >= 0 for length in shape)
-    return min(math.prod(shape), 1 << 60) if valid else 0
+    return shape if valid else []
+
+
+def declared_rows(reference: Item) -> int | None:
+    """The length of axis 0, if the manifest gives one."""
+    return next(iter(_declared_shape(reference)), None)
+
+
+def declared_values(reference: Item) -> int:
+    """How many values the manifest says the array has, or 1."""
+    return min(math.prod(_declared_shape(reference)), 1 << 60)

@@ -81,7 +81,12 @@ def write_manifest(path: str) -> Iterator[Callable[[Item], None]]:
     def add(item: Item) -> None:
         nonlocal count
         if form == "yaml":
-            text = _as_yaml(item)
+            try:
+                text = _as_yaml(item)
+            except UnicodeError as error:
+                raise ManifestError(
+                    f"{path}: cut {item.get('id')!r} cannot be written as YAML ({error}). Name a .jsonl output."
+                ) from None
         else:
             try:
                 text = json.dumps(item, ensure_ascii=False)

@@ -1,6 +1,7 @@
 """``migrate``: checks its arguments, opens the folder and the workers, and runs the passes."""
 
 import contextlib
+import logging
 import os
 import shutil
 import sqlite3
@@ -47,6 +48,8 @@ def migrate(
     source, output, folder = os.fspath(input_manifest), os.fspath(output_manifest), os.fspath(storage_dir)
     if jobs < 1 or arithmetic not in ("auto", "plain", "fused") or (scheduler and executor is not None):
         raise ValueError("Give jobs of 1 or more, arithmetic of auto, plain or fused, and one scheduler or executor.")
+    if not folder:
+        raise MigrationError("The storage folder's name is empty. Name a folder, or '.' for this one.")
     if is_remote(folder):
         raise MigrationError(
             f"{folder}: migrate into a mounted folder, upload it, then run `lhotse-chunkstore relocate`."
@@ -72,7 +75,7 @@ def migrate(
                     run.copy(workers, settings._replace(run=journal.begin_run()))
                 journal.tidy()
             run.rewrite()
-    run.report.notes = notes_for(run.remarks, tick_power)
+    run.report.notes = notes_for(run.remarks + run.planner.remarks, tick_power)
     run.report.seconds = time.monotonic() - started
     return run.report
 
@@ -127,4 +130,6 @@ def _connected(scheduler: str | None, executor: Any) -> Iterator[Any]:
     except (OSError, ValueError) as error:
         raise MigrationError(f"{scheduler}: cannot reach a Dask scheduler ({error}). Check the address.") from error
     with contextlib.closing(client):
+        if not client.nthreads():
+            logging.getLogger("lhotse_chunkstore").warning("%s has no workers yet. Waiting for one.", scheduler)
         yield client

@@ -4,11 +4,13 @@ import contextlib
 import os
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
+from ..archive.handles import PathSource
 from ..archive.keys import parse_key
-from ..archive.reading import StoredArray
+from ..archive.reading import StoredArray, is_sound
 from ..archive.writing import ArchiveWriter
 from ..codec.encoding import encode_array, rows_from
 from ..codec.frames import Slab
@@ -16,10 +18,13 @@ from ..codec.layout import LOSSLESS, Array, Layout, is_lossy_dtype, plan
 from ..codec.lilcom_stream import machine_is_fused
 from ..codec.precision import is_coarse
 from ..errors import ChunkStoreError
-from .lilcom_copy import ArithmeticJudge, LilcomArray
+from .arithmetic import ArithmeticJudge
+from .lilcom_copy import LilcomArray
 from .locating import file_of
 from .sources import Chunks, Sources, Values, whole
-from .tasks import Copied, Settings, Wanted
+from .tasks import Copied, Task, Wanted
+
+_MOST_WITNESSES = 64
 
 
 class Unreadable(Exception):
@@ -44,8 +49,8 @@ def _blaming_source(wanted: Wanted) -> Iterator[None]:
 
 
 class Copier:
-    def __init__(self, settings: Settings, sources: Sources, writer: ArchiveWriter) -> None:
-        self._settings, self._sources, self._writer = settings, sources, writer
+    def __init__(self, task: Task, sources: Sources, writer: ArchiveWriter) -> None:
+        self._settings, self._arrays, self._sources, self._writer = task.settings, task.arrays, sources, writer
         self._judges: dict[str, ArithmeticJudge] = {}
         self._remarks: set[str] = set()
         self._source_bytes = 0
@@ -76,10 +81,14 @@ class Copier:
             with _blaming_source(wanted):
                 yield from slabs
 
-        size = self._writer.size
-        key = self._writer.append(name, layout, blamed(), unless=parse_key(wanted.earlier_key))
+        size, earlier = self._writer.size, parse_key(wanted.earlier_key)
+        if earlier and not is_sound(
+            PathSource(os.path.join(self._settings.folder, wanted.earlier_archive or "")), earlier
+        ):
+            earlier = None
+        key = self._writer.append(name, layout, blamed(), unless=earlier)
         archive, written = os.path.basename(self._writer.path), self._writer.size > size
-        if wanted.earlier_archive and key == wanted.earlier_key:
+        if earlier and wanted.earlier_archive and key == wanted.earlier_key:
             archive = wanted.earlier_archive
         return Copied(
             wanted.id,
@@ -120,8 +129,11 @@ class Copier:
         array, fused = LilcomArray(chunks), self._settings.fused
         trusted = fused is not None
         if fused is None:
-            judge = self._judges.setdefault(wanted.path, ArithmeticJudge(lambda: self._witness(wanted)))
-            fused = judge.is_fused(array)
+            fused, doubtful = self._judges.setdefault(wanted.path, ArithmeticJudge(self._witnesses(wanted))).judge(
+                array
+            )
+            if doubtful:
+                self._remarks.add("doubtful")
         if fused != machine_is_fused():
             self._remarks.add("fused" if fused else "plain")
         layout = array.layout(fused)
@@ -138,7 +150,14 @@ class Copier:
 
         return layout, counted()
 
-    def _witness(self, wanted: Wanted) -> LilcomArray:
-        chunks = self._sources.open(wanted._replace(key=wanted.witness))
-        assert isinstance(chunks, Chunks)
-        return LilcomArray(chunks)
+    def _witnesses(self, wanted: Wanted) -> Iterator[LilcomArray]:
+        """The source's largest array, then those that come after this one in the task."""
+        later = (each.key for each in self._arrays if each.path == wanted.path and each.id > wanted.id)
+        for key in islice(dict.fromkeys([wanted.witness, *later]), _MOST_WITNESSES):
+            try:
+                chunks = self._sources.open(wanted._replace(key=key))
+                witness = LilcomArray(chunks) if isinstance(chunks, Chunks) and key != wanted.key else None
+            except Exception:  # reported when its own turn comes
+                continue
+            if witness:
+                yield witness

@@ -25,6 +25,8 @@ class Located(NamedTuple):
     shared: bool = False
     file: str = ""
     problem: str = ""
+    #: Whether the problem is that no such file exists.
+    gone: bool = False
 
 
 def canonical_path(storage_type: str, path: str) -> str:
@@ -76,6 +78,8 @@ def _look(file: str) -> Located:
         status = os.stat(file)
     except OSError as error:
         remedy = "A relative path starts at the working directory; `lhotse-chunkstore relocate` rewrites paths"
-        return Located(file=file, problem=f"{file}: {error.strerror}. {remedy}")
+        return Located(
+            file=file, problem=f"{file}: {error.strerror}. {remedy}", gone=isinstance(error, FileNotFoundError)
+        )
     # The change time also catches a rewrite that puts the old modification time back.
     return Located(f"{status.st_size:x} {status.st_mtime_ns:x} {status.st_ctime_ns:x}", status.st_size, file=file)

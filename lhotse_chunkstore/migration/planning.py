@@ -2,12 +2,14 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ..archive.keys import parse_key
 from ..errors import ManifestError
 from ..manifests.reading import Entry, Item
-from ..manifests.references import declared_values, incomplete, references
+from ..manifests.references import declared_rows, declared_values, incomplete, references
 from .journal import Journal
 from .locating import BUILT_IN, KALDI, Located, Locator, canonical_path
 from .report import MigrationReport
@@ -25,6 +27,7 @@ class Planner:
         self._output_exists = os.path.exists(output)
         self._locator = Locator()
         self._readers: dict[str, Any] = {}
+        self.remarks: Counter[str] = Counter()
         self.pending = 0
         self.pending_bytes = 0
         #: The id and the canonical path of a source.
@@ -48,8 +51,11 @@ class Planner:
         if self._output_exists and found.stamp and found.file and os.path.samefile(found.file, self._output):
             raise ManifestError(f"{self._output}: it holds arrays of the input. Choose another name for the output.")
         copy = self._journal.find(source, key)
-        # A source that is gone since it was copied is no loss.
-        reused = copy is not None and bool(found.problem or (found.stamp and found.stamp == copy.stamp))
+        reused = copy is not None and bool(found.stamp) and found.stamp == copy.stamp
+        # A source that was deleted after its copy is no loss, if the manifest still describes that array.
+        if copy and found.gone and (stored := parse_key(copy.key)) and stored.rows == declared_rows(reference):
+            reused = True
+            self.remarks["gone"] += 1
         problem = "" if reused else found.problem
         pending, size = not reused and not problem, declared_values(reference)
         label = storable(entry.label)

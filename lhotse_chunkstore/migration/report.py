@@ -10,6 +10,9 @@ _OTHER_MACHINE = (
 NOTES = {
     "fused": _OTHER_MACHINE.format(count="{count}", name="fused", machines="ARM"),
     "plain": _OTHER_MACHINE.format(count="{count}", name="plain", machines="x86"),
+    "doubtful": "{count} arrays read differently in lilcom's two arithmetics, and do not show clearly which wrote "
+    "them. If any came from the other architecture (x86 or ARM), migrate those with --arithmetic.",
+    "gone": "{count} arrays were reused unchecked, because their source files are gone.",
     "grew": "{count} compressed Kaldi matrices grew, as an exact copy of them must. --recompress makes them small.",
     "recompressed": "{count} arrays were encoded again, which adds an error of at most {error:.6g} to each value.",
     "coarse": "{count} of them span 64 ticks or fewer, so that error is large for them. Lower --tick-power.",

@@ -36,7 +36,7 @@ def run_task(task: Task) -> Outcome:
             Sources(task.readers) as sources,
         ):
             writer.begin(keep=True)
-            copier = Copier(task.settings, sources, writer)
+            copier = Copier(task, sources, writer)
             for wanted in task.arrays:
                 try:
                     outcome.copied.append(copier.copy(wanted))

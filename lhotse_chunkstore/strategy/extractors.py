@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 from typing import Any, NamedTuple
 
 import lhotse
@@ -21,9 +20,18 @@ class Kind(NamedTuple):
     frame_shift: float
     sampling_rate: int
 
+    def __str__(self) -> str:
+        sizes = f"width {self.num_features} and frame shift {self.frame_shift:g}"
+        return f"{self.type} features at {self.sampling_rate} Hz, of {sizes}"
+
     @classmethod
     def of(cls, features: Any) -> "Kind":
         return cls(features.type, features.num_features, features.frame_shift, features.sampling_rate)
+
+    @classmethod
+    def made_by(cls, extractor: Any, rate: int) -> "Kind":
+        """The shift is a whole number of samples, which 10 ms at 22,050 Hz is not."""
+        return cls(extractor.name, extractor.feature_dim(rate), round(extractor.frame_shift * rate) / rate, rate)
 
 
 @functools.lru_cache(16)
@@ -34,7 +42,8 @@ def default_extractor(sampling_rate: int) -> Any:
 @functools.lru_cache(16)
 def extractor_like(kind: Kind) -> Any:
     """Settings that a manifest does not record keep their defaults."""
-    bins, timing = kind.num_features, {"frame_shift": kind.frame_shift, "sampling_rate": kind.sampling_rate}
+    # Extractors round the shift down to samples, so it must not be a hair under a whole number of them.
+    bins, timing = kind.num_features, {"frame_shift": kind.frame_shift + 1e-12, "sampling_rate": kind.sampling_rate}
     if kind.type == "fbank" and is_module_available("torchaudio"):
         return lhotse.TorchaudioFbank(lhotse.TorchaudioFbankConfig(num_mel_bins=bins, frame_shift=kind.frame_shift))
     if kind.type in (
@@ -60,10 +69,11 @@ def extractor_like(kind: Kind) -> Any:
 
 
 def check_agreement(extractor: Any, kind: Kind, cut_id: str) -> None:
-    width = extractor.feature_dim(kind.sampling_rate)
-    if width != kind.num_features or not math.isclose(extractor.frame_shift, kind.frame_shift, rel_tol=1e-6):
+    rate = getattr(getattr(extractor, "config", None), "sampling_rate", None) or kind.sampling_rate
+    given = Kind.made_by(extractor, rate)
+    same_shift = round(given.frame_shift * rate) == round(kind.frame_shift * rate)
+    if (given.num_features, rate) != (kind.num_features, kind.sampling_rate) or not same_shift:
         raise FeaturesUnavailableError(
-            f"Cut {cut_id!r} has {kind.type} features of width {kind.num_features} and frame shift "
-            f"{kind.frame_shift}, but the {extractor.name} extractor gives width {width} and frame shift "
-            f"{extractor.frame_shift}. Pass the extractor that made the features to PrecomputedWithFallback."
+            f"Cut {cut_id!r} needs {kind}, but the extractor gives {given}. Pass the extractor that suits the cuts "
+            "to PrecomputedWithFallback."
         )

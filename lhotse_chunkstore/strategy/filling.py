@@ -19,6 +19,7 @@ from .stored import FailedRead, place, read_stored
 
 #: Lhotse applies these to the audio and keeps the features of before.
 _STALING_TRANSFORMS = ("Clipping", "Compress")
+_SHORTEST_AUDIO = 0.05
 
 
 @dataclass
@@ -44,7 +45,7 @@ class RowFiller:
             out[:] = cut.feat_value
         elif not isinstance(cut, MixedCut):
             self._fill_track(cut, out)
-        elif cut.transforms and self.recompute_stale and cut.has_recording:
+        elif cut.transforms and cut.has_recording:
             first = next(part for part in leaves(cut) if not isinstance(part, PaddingCut))
             self._compute(cut, first.features, out, "stale", "a transform applies to its whole mix")
         else:
@@ -57,7 +58,7 @@ class RowFiller:
             self._fill(first.cut, out[:frames])
             out[frames:] = others[0].cut.feat_value
         elif (reference := reference_track(cut)) and reference.cut.features_type in LOG_MEL:
-            mix_log_mel(cut, out, self._fill)
+            mix_log_mel(cut, out, self._fill, self.cut_id)
         else:
             tracks = [fastcopy(track, cut=self._in_memory(track.cut)) for track in cut.tracks]
             out[:] = fastcopy(cut, tracks=tracks).load_features()
@@ -110,9 +111,13 @@ class RowFiller:
         kind = Kind.of(features)
         extractor = self.extractor or extractor_like(kind)
         check_agreement(extractor, kind, self.cut_id)
+        # Truncating a mix can leave a sliver of a track, too short for an extractor's window.
+        lacking = max(0, round(_SHORTEST_AUDIO * cut.sampling_rate) - samples.shape[-1]) if len(out) < 2 else 0
+        if lacking:
+            samples = np.pad(samples, [(0, 0), (0, lacking)], "symmetric" if samples.size else "constant")
         values = extractor.extract(samples, cut.sampling_rate)
         values = values if isinstance(values, np.ndarray) else values.detach().cpu().numpy()
-        if not place(values, out):
+        if not place(values[: len(out)] if lacking else values, out):
             raise FeaturesUnavailableError(
                 f"{self._naming(cut)} needs features of shape {out.shape}, and the {extractor.name} extractor gave "
                 f"{values.shape}. Use one that keeps Lhotse's frame count (snip_edges=False)."

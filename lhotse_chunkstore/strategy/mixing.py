@@ -28,7 +28,7 @@ def reference_track(cut: Any) -> Any:
     return next(marked, None) or next(plain, None)
 
 
-def mix_log_mel(cut: Any, out: Array, fill: Fill) -> None:
+def mix_log_mel(cut: Any, out: Array, fill: Fill, cut_id: str) -> None:
     first, *others = audible_tracks(cut)
     reference, frames = reference_track(cut), first.cut.num_frames
     others = [track for track in others if track.cut.num_frames]
@@ -64,7 +64,7 @@ def mix_log_mel(cut: Any, out: Array, fill: Fill) -> None:
             np.maximum(out, EPSILON, out=out)
     if abs(covered - len(out)) > 1:
         raise FeaturesUnavailableError(
-            f"Cut {cut.id!r} has tracks that cover {covered} frames, and a duration of {len(out)}. Check their offsets."
+            f"Cut {cut_id!r} has tracks that cover {covered} frames, and a duration of {len(out)}. Check their offsets."
         )
     if covered < len(out):
         out[-1] = out[-2]

@@ -41,8 +41,7 @@ def with_planned_features(cut: Any, extractor: Any) -> Any:
     kind = next((Kind.of(part.features) for part in sounding if part.has_features), None)
     if kind is None:
         rate = parts[0].sampling_rate
-        extractor = extractor or default_extractor(rate)
-        kind = Kind(extractor.name, extractor.feature_dim(rate), extractor.frame_shift, rate)
+        kind = Kind.made_by(extractor or default_extractor(rate), rate)
     return _planned(cut, kind)
 
 

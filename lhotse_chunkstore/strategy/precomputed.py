@@ -1,5 +1,6 @@
 """``PrecomputedWithFallback``."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -116,12 +117,14 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         return Event("dropped", cut.id, str(error))
 
     def _fill(self, rows: list[_Row], pad_direction: str) -> tuple[torch.Tensor, list[list[Event]]]:
-        width = rows[0].planned.num_features
+        width, shift = rows[0].planned.num_features, rows[0].planned.frame_shift
         for row in rows:
-            if row.planned.num_features != width:
+            # Shifts that differ only by their rounding to samples at another rate are the same.
+            if row.planned.num_features != width or not math.isclose(row.planned.frame_shift, shift, rel_tol=0.01):
                 raise FeaturesUnavailableError(
-                    f"Cut {rows[0].cut.id!r} has features of width {width}, and cut {row.cut.id!r} of width "
-                    f"{row.planned.num_features}. Pass the extractor that made the stored ones."
+                    f"Cut {rows[0].cut.id!r} has features of width {width} and frame shift {shift}, and cut "
+                    f"{row.cut.id!r} of width {row.planned.num_features} and frame shift {row.planned.frame_shift}. "
+                    "Pass the extractor that made the stored ones to PrecomputedWithFallback."
                 )
         batch = torch.empty((len(rows), max(row.frames for row in rows), width), dtype=torch.float32, device="cpu")
 

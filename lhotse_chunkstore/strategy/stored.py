@@ -62,6 +62,8 @@ def _read_ours(cut: Any, out: Array) -> Array:
             str(features.storage_path), features.storage_key, first_row(start), start + len(out), allocate
         )
     except ChunkStoreError as error:
+        if type(error) is ChunkStoreError or isinstance(error.__cause__, ImportError):
+            raise  # a wrong setting or a missing package, which no other cut will escape
         raise FailedRead(_cause(error), error) from error
 
 
@@ -78,9 +80,7 @@ def _read_other(cut: Any) -> Array:
     try:
         values: Array = features.load(start=cut.start, duration=cut.duration)
     except Exception as error:
-        if isinstance(error, ImportError) or not (
-            lhotses or isinstance(error, (OSError, EOFError, KeyError, ValueError))
-        ):
+        if isinstance(error, ImportError) or not (lhotses or isinstance(error, (OSError, EOFError, ChunkStoreError))):
             raise
         raise FailedRead(_cause(error), f"{features.storage_path}: {error!r:.300}") from error
     if "lilcom" in features.storage_type and values.size:

@@ -1,5 +1,6 @@
 """Rewrites a manifest's storage paths after the data has moved."""
 
+import functools
 import os
 
 from .. import storage_types
@@ -10,13 +11,14 @@ from ..errors import ChunkStoreError, ManifestError
 from ..manifests.reading import Item, place, read_manifest
 from ..manifests.references import incomplete, references
 from ..manifests.writing import check_output, write_manifest
-from ..migration.locating import Locator
+from ..migration.locating import BUILT_IN, KALDI, Locator
 from ..progress import progress_bar
 
 
 def relocate(source: str, output: str, old: str, new: str, check: bool, progress: bool) -> tuple[int, int]:
     """Returns how many references moved, and how many there are. On any error there is no output."""
     check_output(output, [source])
+    _first_ark_problem.cache_clear()
     locator, moved, total, example = Locator(), 0, 0, None
     with write_manifest(output) as add, progress_bar("Relocating", " cuts", progress) as bar:
         for entry in read_manifest(source):
@@ -52,10 +54,23 @@ def _moved(path: str, old: str, new: str) -> str | None:
     return os.path.join(new, path[len(prefix) :]) if path.startswith(prefix) else None
 
 
+@functools.lru_cache(64)
+def _first_ark_problem(script: str) -> str:
+    """A Kaldi script file holds paths of its own, which move with the data too."""
+    with open(script, encoding="utf-8", errors="replace") as lines:
+        location = "".join(lines.readline().strip().split(maxsplit=1)[1:])
+    if Locator().locate(KALDI, location, "").problem:
+        return f"{script} points at {location}, which is not there. Edit the paths in it too"
+    return ""
+
+
 def _unresolved(reference: Item, locator: Locator) -> str:
     kind, path, key = reference["storage_type"], reference["storage_path"], reference["storage_key"]
+    if kind not in BUILT_IN and not is_remote(path) and not os.path.exists(path):
+        return f"{path}: nothing is there"
     if kind not in storage_types.OURS:
-        return locator.locate(kind, path, key).problem
+        problem = locator.locate(kind, path, key).problem
+        return problem or (_first_ark_problem(path) if kind == KALDI and path.endswith(".scp") else "")
     try:
         with open_source(path) as source:
             if not StoredArray(source, checked_key(path, key)).has_sound_footer():

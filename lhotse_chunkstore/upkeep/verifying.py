@@ -20,8 +20,8 @@ from ..errors import (
     TruncatedArchiveError,
     UnsupportedFormatError,
 )
-from ..manifests.reading import Entry, place, read_manifest
-from ..manifests.references import incomplete, references
+from ..manifests.reading import Entry, Item, place, read_manifest
+from ..manifests.references import declared_rows, incomplete, references
 from ..workers import Workers
 
 _T = TypeVar("_T")
@@ -115,10 +115,22 @@ def _describe_gap(path: str, gap: Gap) -> Finding:
         error = diagnosis.bad_record(path, gap.offset, f"{gap.size} bytes hold no sound header")
         return Finding("corrupt", str(error), path, gap.offset)
     message = (
-        f"{path}: it ends {gap.size} bytes into a record, at byte {gap.offset}. A writer that is running or was "
+        f"{path}: it ends unfinished, {gap.size} bytes after byte {gap.offset}. A writer that is running or was "
         "killed leaves this, and mode='a' removes it. So does a copy that stopped early: verify the manifest."
     )
     return Finding(UNFINISHED, message, path, gap.offset)
+
+
+def _check_reference(reference: Item) -> Finding | None:
+    if problem := incomplete(reference):
+        return Finding("manifest", f"{problem}.")
+    path, key, declared = reference["storage_path"], reference["storage_key"], declared_rows(reference)
+    finding = _check_shared(path, key)
+    if finding is None and declared is not None and abs((rows := checked_key(path, key).rows) - declared) > 1:
+        return Finding(
+            "manifest", f"it declares {declared} frames, and {path} holds {rows}. Extract it again.", path, None, key
+        )
+    return finding
 
 
 def _check_entries(path: str, entries: list[Entry]) -> list[Checked]:
@@ -126,14 +138,12 @@ def _check_entries(path: str, entries: list[Entry]) -> list[Checked]:
     for entry in entries:
         found = references(entry.item)
         ours = [each for each in found if each["storage_type"] in storage_types.OURS]
-        findings: list[Finding | None] = [Finding("manifest", f"{entry.problem}.")] if entry.problem else []
-        for each in ours:
-            problem = incomplete(each)
-            findings.append(
-                Finding("manifest", f"{problem}.")
-                if problem
-                else _check_shared(each["storage_path"], each["storage_key"])
-            )
+        findings: list[Finding | None] = (
+            [Finding("manifest", f"{entry.problem}. The line counts as neither sound nor bad.")]
+            if entry.problem
+            else []
+        )
+        findings += map(_check_reference, ours)
         where = place(path, entry.line, entry.label)
         named = [
             each._replace(message=f"{where}: {each.message}", name=entry.label, manifest=path, line=entry.line)

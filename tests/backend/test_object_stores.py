@@ -130,7 +130,9 @@ def test_an_upload_in_several_parts(server, bucket):
     assert np.array_equal(ChunkStoreReader(writer.storage_path).read(keys[1], -9), noise[1][-9:])
 
 
-def test_copy_feats_never_replaces_an_object(bucket):
+@pytest.mark.parametrize("writes_in_place", [False, True])
+def test_copy_feats_never_replaces_an_object(bucket, writes_in_place):
+    bucket = "memory://bucket" if writes_in_place else bucket
     cut = stored(f"{bucket}/a", logmel(50))
     with pytest.raises(UnsupportedFormatError), ChunkStoreWriter(f"{bucket}/a") as writer:
         cut.features.copy_feats(writer)

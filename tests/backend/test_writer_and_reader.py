@@ -192,6 +192,14 @@ def test_copies_in_one_process_share_an_archive_of_their_own(writer):
     assert (len(Archive(first.storage_path)), len(Archive(writer.storage_path))) == (2, 0)
 
 
+def test_copies_warn_once_between_them(writer):
+    with pytest.warns(ChunkStoreWarning, match="coarse") as caught:
+        for seed in range(3):
+            with pickle.loads(pickle.dumps(writer)) as twin:
+                twin.write("name", np.random.default_rng(seed).random((50, 80)))
+    assert len(caught) == 1
+
+
 def test_writing_after_close_is_refused(writer):
     writer.close()
     with pytest.raises(ValueError, match="feats.lcs: this writer is closed"):

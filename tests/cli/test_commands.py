@@ -75,6 +75,24 @@ def test_verify_names_and_splits_the_cuts(tmp_path, cuts, jobs):
         assert text in result.stdout
 
 
+def test_verify_notices_an_empty_file_and_a_wrong_frame_count(tmp_path, cuts):
+    (tmp_path / "empty.lcs").touch()
+    assert findings("empty.lcs", status=3)["unfinished"] == 1
+    cuts[0].features.num_frames = 5
+    assert "declares 5 frames" in findings(save(tmp_path / "cuts.jsonl", cuts))["findings"][0]["message"]
+
+
+def test_relocate_looks_inside_a_kaldi_script_and_for_other_backends(tmp_path, cuts):
+    moving = ["relocate", "cuts.jsonl", "moved.jsonl", "--from", tmp_path / "old", "--to", "new"]
+    kaldi = feature_cuts(tmp_path / "old/k", "kaldiio", [50])
+    save(tmp_path / "cuts.jsonl", kaldi)
+    os.rename("old", "new")
+    assert "Edit the paths in it too" in cli(*moving, status=2).output
+    kaldi[0].features.storage_type, kaldi[0].features.storage_path = "custom", f"{tmp_path}/old/else"
+    save(tmp_path / "cuts.jsonl", kaldi)
+    assert "nothing is there" in cli(*moving, status=2).output
+
+
 def test_info_and_ls(cuts):
     store("data/b.lcs", [np.arange(40)])
     info = json.loads(cli("info", "data", "--json").stdout)
@@ -167,6 +185,7 @@ def test_relocate(tmp_path, cuts):
         ("migrate cuts.jsonl x.jsonl memory://new", "mounted folder"),
         ("migrate cuts.jsonl x.jsonl new --tick-power -8", "goes with --recompress"),
         ("migrate cuts.jsonl x.jsonl new --import no_such_module", "Cannot import"),
+        ("migrate cuts.jsonl x.jsonl new --import ./reader.py", "Cannot import"),
         ("migrate cuts.jsonl x.jsonl new -j 0", "--jobs"),
     ],
 )

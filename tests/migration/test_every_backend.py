@@ -8,13 +8,13 @@ from lhotse import CutSet, Features, MonoCut, load_manifest
 from lhotse.features import io as lhotse_io
 from lhotse.utils import fastcopy
 
-from lhotse_chunkstore import Archive, MigrationError, migrate
+from lhotse_chunkstore import MigrationError, migrate
 from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.migration import planning
 
 from ..support.cuts import feature_cuts
 from ..support.data import assert_same_bits, assert_within_half_tick, logmel, shared
-from ..support.manifests import assert_migrated, cli, save
+from ..support.manifests import assert_migrated
 
 LILCOM = ["lilcom_hdf5", "chunked_lilcom_hdf5", "lilcom_chunky", "lilcom_files"]
 BACKENDS = [*LILCOM, "numpy_hdf5", "numpy_files", "kaldiio", "chunkstore", "chunkstore_lossless"]
@@ -61,7 +61,11 @@ def test_a_source_that_was_deleted_after_its_copy_is_no_loss(tmp_path, run):
     run(cuts)
     expected = cuts[0].load_features()
     shutil.rmtree(tmp_path / "old")
-    assert run().reused == 1
+    longer = fastcopy(cuts[0], features=fastcopy(cuts[0].features, num_frames=70))
+    with pytest.raises(MigrationError, match="No such file"):
+        run([longer])
+    report = run(cuts)
+    assert report.reused == 1 and "source files are gone" in report.notes[0]
     assert_same_bits(CutSet.from_file(tmp_path / "out.jsonl")[0].load_features(), expected)
 
 
@@ -114,51 +118,6 @@ def test_manifests_in_old_spellings(tmp_path, monkeypatch, name):
         assert new.storage_type == "chunkstore"
         if not lilcom_stream.machine_is_fused():
             assert_same_bits(new.load(), old.load())
-
-
-def cuts_of_files(folder, names, frames=500):
-    return [
-        MonoCut(
-            name,
-            0,
-            frames / 100,
-            0,
-            features=Features("fbank", frames, 80, 0.01, 16000, 0, frames / 100, "lilcom_files", str(folder), name),
-        )
-        for name in names
-    ]
-
-
-@pytest.mark.parametrize("recompress", [False, True])
-def test_files_from_x86_and_from_arm_in_one_source(tmp_path, run, kernel, recompress):
-    machines = ["x86", "arm"]
-    report = run(
-        cuts_of_files(shared("lilcom"), [f"written-on-{each}.llc" for each in machines]),
-        recompress=recompress,
-    )
-    assert report.notes[0].startswith("1 arrays were written with lilcom's")
-    for machine, cut in zip(machines, CutSet.from_file(tmp_path / "out.jsonl"), strict=True):
-        check = assert_within_half_tick if recompress else assert_same_bits
-        check(cut.load_features(), np.load(shared("lilcom") / f"written-on-{machine}.npy"))
-
-
-@pytest.mark.parametrize("machine", ["x86", "arm"])
-def test_an_array_too_short_to_tell_follows_its_source(tmp_path, run, monkeypatch, machine):
-    import lilcom
-
-    monkeypatch.setattr(planning, "TASK_ARRAYS", 1)
-    shutil.copy(shared("lilcom") / f"written-on-{machine}.llc", tmp_path / "long.llc")
-    (tmp_path / "short.llc").write_bytes(lilcom.compress(np.load(shared("lilcom") / "original.npy")[:3], -5))
-    run(cuts_of_files(tmp_path, ["short.llc"], 3) + cuts_of_files(tmp_path, ["long.llc"]))
-    codecs = [record.codec for record in Archive(next((tmp_path / "new").glob("*.lcs")))]
-    assert codecs == ["lilcom-fused" if machine == "arm" else "lilcom"] * 2
-
-
-def test_the_arithmetic_can_be_overridden(tmp_path):
-    save(tmp_path / "in.jsonl", cuts_of_files(shared("lilcom"), ["written-on-arm.llc"]))
-    cli("migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "--arithmetic", "plain")
-    plain = lilcom_stream.decode((shared("lilcom") / "written-on-arm.llc").read_bytes(), fused=False)
-    np.testing.assert_array_equal(CutSet.from_file(tmp_path / "out.jsonl")[0].load_features(), plain)
 
 
 @pytest.mark.parametrize("backend", ["lilcom_chunky", "chunked_lilcom_hdf5", "numpy_hdf5", "numpy_files", "chunkstore"])

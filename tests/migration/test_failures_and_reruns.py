@@ -131,6 +131,21 @@ def test_a_lost_archive_is_made_again(tmp_path, run, cuts, spoil):
     assert_migrated(cuts, tmp_path / "out.jsonl")
 
 
+def test_a_damaged_copy_is_not_reused_when_its_source_is_read_again(tmp_path, run, cuts):
+    run()
+    features = CutSet.from_file(tmp_path / "out.jsonl")[3].features
+    damage(features.storage_path, features.storage_key)
+    os.utime(tmp_path / "old.lca", (1, 1))
+    assert run().copied == 1
+    assert_migrated(cuts, tmp_path / "out.jsonl")
+
+
+def test_a_reference_without_a_key_is_named(tmp_path, run):
+    (tmp_path / "in.jsonl").write_text('{"id": "a", "features": {"storage_type": "lilcom_files", "storage_path": "x"}}')
+    with pytest.raises(MigrationError, match="line 1, cut 'a': its storage_key is None"):
+        run()
+
+
 def test_losing_the_journal_harms_no_earlier_manifest(tmp_path, run, cuts):
     run()
     os.replace(tmp_path / "out.jsonl", tmp_path / "first.jsonl")

@@ -17,9 +17,11 @@ from lhotse_chunkstore import (
     LosslessChunkStoreWriter,
     PrecomputedWithFallback,
 )
+from lhotse_chunkstore.archive.pool import POOL
 from lhotse_chunkstore.strategy import monitor
 
 from ..support.archives import damage, store
+from ..support.cuts import audio_cuts
 from ..support.data import ROOT, logmel
 from ..support.processes import python
 
@@ -131,7 +133,10 @@ def test_a_transform_of_the_whole_mix_is_computed_from_the_mixed_audio(extract):
     from lhotse.augmentation import Volume
 
     a, b, long = extract(count=2) + extract("long", 1, seconds=(4, 5), seed=1)
-    cut, strategy = fastcopy(a.mix(b, snr=10), transforms=[Volume(4).to_dict()]), PrecomputedWithFallback()
+    cut, strategy = (
+        fastcopy(a.mix(b, snr=10), transforms=[Volume(4).to_dict()]),
+        PrecomputedWithFallback(recompute_stale=False),
+    )
     features, lengths = batch(strategy, cut, long)
     assert np.array_equal(features[0, : lengths[0]], cut.compute_features(Fbank()))
     assert counted(strategy) == {"stored": 1, "stale": 1}
@@ -162,16 +167,43 @@ def test_with_nothing_to_go_by_it_is_80_bin_fbank_at_the_cuts_rate(extract, capl
     assert "No extractor can be built for stored features of type 'home-made'" in caplog.text
 
 
-@pytest.mark.parametrize("config", [{"num_filters": 40}, {"frame_shift": 0.02}])
+@pytest.mark.parametrize("config", [{"num_filters": 40}, {"frame_shift": 0.02}, {"sampling_rate": 8000}])
 def test_an_extractor_that_disagrees_fails_on_the_first_batch(extract, config):
     with pytest.raises(FeaturesUnavailableError, match="rec-0-0.*width 80 and frame shift 0.01, but"):
         batch(PrecomputedWithFallback(Fbank(FbankConfig(**config)), fault_tolerant=True), *extract())
 
 
-def test_a_default_of_another_width_than_the_batch_is_a_clear_error(extract):
-    a, b = extract(count=2, extractor=Fbank(FbankConfig(num_filters=40)))
-    with pytest.raises(FeaturesUnavailableError, match="width 40.*width 80. Pass the extractor"):
+@pytest.mark.parametrize("config", [{"num_filters": 40}, {"frame_shift": 0.02}])
+def test_a_default_unlike_the_rest_of_the_batch_is_a_clear_error(extract, config):
+    a, b = extract(count=2, extractor=Fbank(FbankConfig(**config)))
+    with pytest.raises(FeaturesUnavailableError, match="width 80 and frame shift 0.01. Pass the extractor"):
         batch(PrecomputedWithFallback(), a, b.drop_features())
+
+
+@pytest.mark.parametrize("sliver", [0.001, 0.005, 0.008, 0.014, 0.016])
+def test_a_sliver_of_a_track(extract, sliver):
+    a, b = extract(count=2)
+    stored, gone = (
+        x.append(y).truncate(offset=a.duration - sliver, duration=0.5) for x, y in [(a, b), (lost(a), lost(b))]
+    )
+    features, expected = batch(PrecomputedWithFallback(), gone)[0], batch(PrecomputedFeatures(), stored)[0]
+    assert features.shape == expected.shape and (features - expected)[0, 3:-3].abs().max() < 0.02
+    assert features.isfinite().all()
+
+
+def test_a_rate_at_which_10_ms_is_not_whole_samples(tmp_path):
+    long, short = (audio_cuts(tmp_path, 1, seconds=(n, n), rate=22050, seed=n)[0] for n in (11, 4))
+    features, lengths = batch(PrecomputedWithFallback(), long, short.append(short))
+    assert np.array_equal(features[0], long.compute_features(Fbank(FbankConfig(sampling_rate=22050))))
+    assert lengths.tolist() == [1103, 802]
+
+
+def test_a_wrong_setting_is_not_taken_for_damage(extract, monkeypatch):
+    cuts = extract()
+    monkeypatch.setattr(POOL, "wanted_limit", None)
+    monkeypatch.setenv("LHOTSE_CHUNKSTORE_MAX_OPEN_FILES", "1k")
+    with pytest.raises(Exception, match="MAX_OPEN_FILES is '1k'"):
+        batch(PrecomputedWithFallback(), *cuts)
 
 
 def test_strict_raises_at_the_first_failed_read(extract):
@@ -202,7 +234,7 @@ def test_bugs_in_user_code_are_not_swallowed(extract, monkeypatch):
 
     class BuggyReader:
         def __init__(self, path):
-            raise AttributeError("a bug in the reader")
+            raise ValueError("a bug in the reader")
 
     (cut,) = extract(count=1)
     strategy = PrecomputedWithFallback(BuggyExtractor(), fault_tolerant=True)
@@ -212,7 +244,7 @@ def test_bugs_in_user_code_are_not_swallowed(extract, monkeypatch):
     with pytest.raises(FeaturesUnavailableError, match="no reader is registered"):
         batch(strategy, cut)
     monkeypatch.setitem(lhotse_io.READER_BACKENDS, "buggy", BuggyReader)
-    with pytest.raises(AttributeError, match="a bug in the reader"):
+    with pytest.raises(ValueError, match="a bug in the reader"):
         batch(strategy, cut)
 
 
