@@ -12,7 +12,7 @@ from lhotse.utils import LOG_EPSILON, fastcopy
 from ..codec.layout import Array
 from ..errors import ChunkStoreError, FeaturesUnavailableError
 from .extractors import Kind, check_agreement, extractor_like
-from .mixing import LOG_MEL, audible_tracks, mix_log_mel, reference_track
+from .mixing import audible_tracks, can_mix, mix_log_mel
 from .monitor import Event
 from .planning import NOT_STORED, NoSource, leaves
 from .stored import FailedRead, place, read_stored
@@ -57,7 +57,7 @@ class RowFiller:
             frames = first.cut.num_frames
             self._fill(first.cut, out[:frames])
             out[frames:] = others[0].cut.feat_value
-        elif (reference := reference_track(cut)) and reference.cut.features_type in LOG_MEL:
+        elif can_mix(cut):
             mix_log_mel(cut, out, self._fill, self.cut_id)
         else:
             tracks = [fastcopy(track, cut=self._in_memory(track.cut)) for track in cut.tracks]

@@ -21,16 +21,23 @@ def audible_tracks(cut: Any) -> list[Any]:
     return [track for track in cut.tracks if not getattr(track, "mute", False)] or cut.tracks
 
 
-def reference_track(cut: Any) -> Any:
+def _reference_track(cut: Any) -> Any:
     """The track whose energy the SNRs refer to, or None."""
     marked = (track for track in cut.tracks if getattr(track, "is_snr_reference", False))
     plain = (track for track in cut.tracks if track.snr is None and not isinstance(track.cut, PaddingCut))
     return next(marked, None) or next(plain, None)
 
 
+def can_mix(cut: Any) -> bool:
+    reference = _reference_track(cut)
+    # Before Lhotse marked its reference track, it scaled the tracks ahead of it in another way.
+    known = reference is cut.tracks[0] or hasattr(reference, "is_snr_reference")
+    return known and reference.cut.features_type in LOG_MEL
+
+
 def mix_log_mel(cut: Any, out: Array, fill: Fill, cut_id: str) -> None:
     first, *others = audible_tracks(cut)
-    reference, frames = reference_track(cut), first.cut.num_frames
+    reference, frames = _reference_track(cut), first.cut.num_frames
     others = [track for track in others if track.cut.num_frames]
 
     def power_of(track: Any, into: Array | None = None) -> Array:

@@ -75,7 +75,7 @@ def batch_of(cuts):
 def assert_agrees(cuts, tolerance, strategy, **options):
     try:
         expected, expected_lengths = PrecomputedFeatures()(cuts, **options)
-    except (AssertionError, AttributeError, ValueError):  # Lhotse cannot load every cut that it can build
+    except (AssertionError, AttributeError, IndexError, ValueError):  # Lhotse cannot load every cut that it can build
         assume(False)
     features, lengths = strategy(cuts, **options)
     torch.testing.assert_close(features, expected, rtol=0, atol=tolerance)
