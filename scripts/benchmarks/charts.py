@@ -19,7 +19,7 @@ def size_against_time(path: Path, bits: dict[str, float], microseconds: dict[str
         if x < 16:  # the lilcom backends nearly coincide, so their labels are spread out
             floor = height = max(y, floor * 1.2)
         axes.scatter(x, y, color=colour, zorder=3)
-        line = {"arrowstyle": "-", "color": "#cbd5e1"}
+        line = {"arrowstyle": "-", "color": "#cbd5e1", "relpos": (0, 0.5)}
         axes.annotate(name, (x, y), (x + 1.2, height), color=colour, va="center", arrowprops=line)
     axes.set(xlim=(0, 40), yscale="log", ylim=(min(microseconds.values()) * 0.7, floor * 1.3))
     axes.set(xlabel="bits a value", ylabel="microseconds to read 13 s", title="Lower left is better")
