@@ -23,9 +23,13 @@ INLINE vint lookup(vint index, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
     return (vint)_mm256_permutevar_ps((__m256)(vint){a, b, c, d, a, b, c, d}, (__m256i)index);
 }
 
+/* The offsets leave the vector in pairs. On Zen 3 that is quicker than a trip through memory. */
 INLINE void load_words(const uint8_t *bytes, vint offsets, vint *low, vint *high) {
-    volatile union { vint all; uint32_t each[LANES]; } at = {offsets}; /* loads beat lane extracts */
-    __m256 even = (__m256)load_four_words(bytes, at.each), odd = (__m256)load_four_words(bytes, at.each + 2);
+    __m128i front = _mm256_castsi256_si128((__m256i)offsets), back = _mm256_extracti128_si256((__m256i)offsets, 1);
+    uint64_t a = _mm_cvtsi128_si64(front), b = _mm_extract_epi64(front, 1);
+    uint64_t c = _mm_cvtsi128_si64(back), d = _mm_extract_epi64(back, 1);
+    __m256 even = (__m256)load_four_words(bytes, (uint32_t)a, a >> 32, (uint32_t)c, c >> 32);
+    __m256 odd = (__m256)load_four_words(bytes, (uint32_t)b, b >> 32, (uint32_t)d, d >> 32);
     *low = (vint)_mm256_shuffle_ps(even, odd, 0x88);
     *high = (vint)_mm256_shuffle_ps(even, odd, 0xDD);
 }

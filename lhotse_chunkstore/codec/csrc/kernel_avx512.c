@@ -29,7 +29,9 @@ INLINE vint lookup(vint index, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
 }
 
 INLINE __m512 load_eight_words(const uint8_t *bytes, const volatile uint32_t *at) {
-    return (__m512)_mm512_inserti64x4(_mm512_castsi256_si512(load_four_words(bytes, at)), load_four_words(bytes, at + 8), 1);
+    __m256i front = load_four_words(bytes, at[0], at[1], at[4], at[5]);
+    __m256i back = load_four_words(bytes, at[8], at[9], at[12], at[13]);
+    return (__m512)_mm512_inserti64x4(_mm512_castsi256_si512(front), back, 1);
 }
 
 INLINE void load_words(const uint8_t *bytes, vint offsets, vint *low, vint *high) {

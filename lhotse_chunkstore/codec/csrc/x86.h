@@ -13,10 +13,10 @@ INLINE void transpose(const vfloat *in, vfloat *out) {
     out[2] = PS(shuffle)(high01, high23, 0x88), out[3] = PS(shuffle)(high01, high23, 0xDD);
 }
 
-/* The words at four offsets, in the order 0, 1, 4, 5. Gather instructions are slower than this on
- * AMD processors, and on Intel ones with the Downfall microcode. */
-INLINE __m256i load_four_words(const uint8_t *bytes, const volatile uint32_t *at) {
-#define WORD(k) _mm256_set1_epi64x((long long)load_u64(bytes + at[k]))
-    return _mm256_blend_epi32(_mm256_blend_epi32(WORD(0), WORD(1), 0x0C), _mm256_blend_epi32(WORD(4), WORD(5), 0xC0), 0xF0);
+/* The words at four offsets. Gather instructions are slower than this on AMD processors, and on
+ * Intel ones with the Downfall microcode. */
+INLINE __m256i load_four_words(const uint8_t *bytes, size_t a, size_t b, size_t c, size_t d) {
+#define WORD(at) _mm256_set1_epi64x((long long)load_u64(bytes + at))
+    return _mm256_blend_epi32(_mm256_blend_epi32(WORD(a), WORD(b), 0x0C), _mm256_blend_epi32(WORD(c), WORD(d), 0xC0), 0xF0);
 #undef WORD
 }
