@@ -14,6 +14,7 @@ from .oserrors import restate
 from .sources import LocalFile
 
 _NOT_SUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
+_WRITE_BACK_SIZE = 1 << 22
 
 
 def try_lock(descriptor: int) -> bool:
@@ -59,7 +60,7 @@ class LocalSink(LocalFile):
                 raise ArchiveLockedError(
                     f"{path}: another writer has it open. Close that writer, or give each job a path of its own."
                 )
-            self.end = os.fstat(self.descriptor).st_size
+            self.end = self._written_back = os.fstat(self.descriptor).st_size
         except OSError as error:
             self.abandon()
             raise restate(error, "open it for writing", path) from error
@@ -76,6 +77,13 @@ class LocalSink(LocalFile):
                 data = data[written:]
         except OSError as error:
             raise restate(error, f"write at byte {self.end}", self.path) from error
+
+    def write_back(self) -> None:
+        """Has Linux start on the new bytes, without waiting. The sync at ``close`` reports any failure."""
+        if self.end - self._written_back >= _WRITE_BACK_SIZE and hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self.descriptor, self._written_back, 0, os.POSIX_FADV_DONTNEED)
+            self._written_back = self.end
 
     def truncate(self, size: int) -> None:
         try:

@@ -88,6 +88,12 @@ class ArchiveWriter:
                     self._recent.popitem(last=False)
                 return key
 
+    def write_back(self) -> None:
+        """Lets the disk work meanwhile, so that ``close`` has less to wait for. It promises nothing."""
+        with self._lock:
+            if isinstance(self._sink, LocalSink):
+                self._sink.write_back()
+
     def close(self, sync: bool = True) -> None:
         """An archive that was never begun stays as it was."""
         with self._lock:

@@ -40,6 +40,7 @@ def run_task(task: Task) -> Outcome:
             for wanted in task.arrays:
                 try:
                     outcome.copied.append(copier.copy(wanted))
+                    writer.write_back()
                 except Unreadable as problem:
                     outcome.unreadable.append((wanted.id, str(problem)))
                 except ArchiveIOError as error:

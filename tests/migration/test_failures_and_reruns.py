@@ -91,6 +91,22 @@ def test_a_full_disk(tmp_path, run, cuts, room):
     assert_migrated(cuts, tmp_path / "out.jsonl")
 
 
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs posix_fadvise")
+@pytest.mark.parametrize("refused", [False, True])
+def test_early_write_back_is_only_a_hint(tmp_path, run, monkeypatch, refused):
+    starts, advise = [], os.posix_fadvise
+
+    def spy(descriptor, start, length, advice):
+        starts.append(start)
+        advise(-1 if refused else descriptor, start, length, advice)
+
+    monkeypatch.setattr(os, "posix_fadvise", spy)
+    cuts = feature_cuts(tmp_path / "old", "lilcom_chunky", [5000] * 24)
+    run(cuts)
+    assert len(starts) == 2 and starts[0] == 0 and starts[1] >= 1 << 22
+    assert_migrated(cuts, tmp_path / "out.jsonl")
+
+
 @pytest.mark.parametrize("backend", ["lilcom_hdf5", "numpy_files", "kaldiio"])
 def test_a_changed_source_is_noticed_and_only_changed_arrays_are_stored(tmp_path, run, backend):
     run(feature_cuts(tmp_path / "old/feats", backend, [50, 60, 70]))
