@@ -48,5 +48,5 @@ def soak(path: Path, series: Series) -> None:
                 axes.plot(x, y, label=None if worker else name, linewidth=1.2, **style)
         axes.set(xlabel="thousands of reads", title=f"Each worker's {label}", ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(series), frameon=False)
     figure.savefig(path, dpi=110)

@@ -1,11 +1,12 @@
 """Size, error and speed beside the other backends, through ``cut.load_features()``."""
 
 import functools
+import multiprocessing
 import os
 import shutil
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -183,20 +184,26 @@ def migrated(bench: Bench, stored: Stored) -> None:
     )
 
 
+def _read_ten_times(cuts: list[MonoCut]) -> None:
+    reading(cuts * 10)()
+
+
 def threads(bench: Bench, cuts: list[MonoCut]) -> None:
-    with ThreadPoolExecutor(2) as pool:
+    """Processes share no GIL, so they show what the machine's second core is worth."""
 
-        def trial(count: int) -> float:
-            started = time.perf_counter()
-            list(pool.map(lambda _: reading(cuts * 10)(), range(count)))
-            return (time.perf_counter() - started) / (count * 10 * len(cuts))
+    def trial(pool: Executor, count: int) -> float:
+        started = time.perf_counter()
+        list(pool.map(_read_ten_times, [cuts] * count))
+        return (time.perf_counter() - started) / (count * 10 * len(cuts))
 
-        spent = race({count: functools.partial(trial, count) for count in (1, 2)}, bench.scaled(21))
-    table(
-        "Threads: microseconds a whole read",
-        ["one", "two", "throughput"],
-        [[*spent.values(), times(spent[1] / spent[2])]],
-    )
+    spawn = multiprocessing.get_context("spawn")
+    with ThreadPoolExecutor(2) as shared, ProcessPoolExecutor(2, spawn, spawn.Barrier(2).wait) as apart:
+        trial(apart, 2)  # both processes start, and import Lhotse
+        pools = {"threads": shared, "processes": apart}
+        trials = {(name, n): functools.partial(trial, pool, n) for name, pool in pools.items() for n in (1, 2)}
+        spent = race(trials, bench.scaled(21))
+    rows = [[name, spent[name, 1], spent[name, 2], times(spent[name, 1] / spent[name, 2])] for name in pools]
+    table("Two cores: microseconds a whole read", ["readers", "one", "two", "throughput"], rows)
 
 
 def kernels(bench: Bench, arrays: list[np.ndarray], stored: Stored) -> None:
