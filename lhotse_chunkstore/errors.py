@@ -25,6 +25,10 @@ class UnsupportedFormatError(ChunkStoreError, ValueError):
     """The file is not an archive, needs a newer release, or cannot be used in this way."""
 
 
+class UpgradeNeededError(UnsupportedFormatError):
+    """The bytes are sound, and a later release wrote them. Private: it keeps these apart from damage."""
+
+
 class UnsupportedArrayError(ChunkStoreError, TypeError, ValueError):
     """The array's type or size cannot be stored."""
 

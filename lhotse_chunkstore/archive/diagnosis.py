@@ -22,6 +22,9 @@ def bad_record(path: str, offset: int, problem: Exception | str) -> ChunkStoreEr
         return scanning.too_new(path, f"{problem} at byte {offset}")
     if isinstance(problem, BadChunk) and problem.reason == "method":
         return scanning.too_new(path, f"a codec, in chunk {problem.number} of the record at byte {offset}")
+    if isinstance(problem, BadChunk) and problem.reason == "version":
+        what = f"a version of pcodec's format, in chunk {problem.number} of the record at byte {offset}"
+        return scanning.too_new(path, what, "lhotse-chunkstore and pcodec")
     return CorruptArchiveError(
         f"{path}: the record at byte {offset} is damaged: {problem}. {_VERIFY}, then restore the file or "
         "extract them again."

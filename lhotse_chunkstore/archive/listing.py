@@ -6,18 +6,21 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codec.layout import CODEC_NAMES, LOSSLESS, Array
-from ..errors import ChunkStoreWarning, CorruptArchiveError, StaleKeyError
+from ..codec.layout import CODEC_NAMES, LOSSLESS, Array, Layout
+from ..errors import ChunkStoreWarning, CorruptArchiveError, StaleKeyError, UpgradeNeededError
 from . import diagnosis, format
-from .handles import PathSource
+from .handles import PathSource, open_source
 from .keys import Key, parse_key
 from .paths import StrPath, archive_path, is_remote, local_path
-from .reading import read_array
+from .reading import StoredArray, checked_key, read_array
 from .scanning import Found, Gap, scan
+
+#: How many records ``reversed`` holds at a time.
+_REVERSED_RUN = 4096
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,28 @@ class Record:
         return read_array(self.path, self.key, start, stop)
 
 
+class LaterRecord(NamedTuple):
+    """A record with a sound header, of a kind that only a later release can describe."""
+
+    offset: int
+    size: int
+    error: UpgradeNeededError
+
+
 def describe(path: str, found: Found) -> Record:
     header = found.header
     try:
         layout = format.parse_layout(found.head, header)
     except (format.Malformed, format.TooNew) as problem:
         raise diagnosis.bad_record(path, header.offset, problem) from None
+    return _record(path, header, layout, format.parse_name(found.head, header, layout))
+
+
+def _record(path: str, header: format.Header, layout: Layout, name: str) -> Record:
     return Record(
         path=path,
         key=str(Key(header.offset, header.size, layout.rows, header.tag)),
-        name=format.parse_name(found.head, header, layout),
+        name=name,
         dtype=layout.dtype,
         shape=layout.shape,
         codec=CODEC_NAMES[layout.codec],
@@ -58,9 +73,9 @@ def describe(path: str, found: Found) -> Record:
     )
 
 
-def records_and_gaps(path: str) -> Iterator[Record | Gap]:
+def records_and_gaps(path: str, start: int = 0) -> Iterator[Record | Gap | LaterRecord]:
     """Reads headers only. A record that cannot be described counts as a gap."""
-    for item in scan(PathSource(path)):
+    for item in scan(PathSource(path), start):
         if isinstance(item, Gap):
             yield item
             continue
@@ -68,6 +83,18 @@ def records_and_gaps(path: str) -> Iterator[Record | Gap]:
             yield describe(path, item)
         except CorruptArchiveError:
             yield Gap(item.header.offset, item.header.size, False)
+        except UpgradeNeededError as error:
+            yield LaterRecord(item.header.offset, item.header.size, error)
+
+
+def record_at(path: str, key: str) -> Record:
+    """Describes the record that a key names, from its header alone."""
+    parsed = checked_key(path, key)
+    with open_source(path) as source:
+        stored = StoredArray(source, parsed)
+        if source.size() < parsed.offset + parsed.size:
+            raise diagnosis.cut_short(source, parsed)
+    return _record(path, stored.header, stored.layout, stored.name)
 
 
 def existing_archive(storage_path: StrPath) -> str:
@@ -98,9 +125,22 @@ class Archive:
         for item in records_and_gaps(self.path):
             if isinstance(item, Record):
                 yield item
+            elif isinstance(item, LaterRecord):
+                raise item.error
             elif not item.unfinished:
                 damage = diagnosis.bad_record(self.path, item.offset, f"{item.size} bytes were passed over")
                 warnings.warn(str(damage), ChunkStoreWarning, stacklevel=2)
+
+    def __reversed__(self) -> Iterator[Record]:
+        """Walks the headers twice: once to mark out runs of records, and once more for each run."""
+        runs: list[list[int]] = []
+        for position, record in enumerate(self):
+            if position % _REVERSED_RUN == 0:
+                runs.append([record.offset, 0])
+            runs[-1][1] += 1
+        for start, count in reversed(runs):
+            records = (item for item in records_and_gaps(self.path, start) if isinstance(item, Record))
+            yield from reversed(list(islice(records, count)))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

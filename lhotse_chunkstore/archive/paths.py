@@ -19,9 +19,27 @@ def local_path(path: str) -> str:
 
 
 def archive_path(storage_path: StrPath) -> str:
-    """Appends the suffix once, and keeps any dotted part of the name."""
-    path = os.fspath(storage_path)
+    """Appends the suffix once, before a URL's query, and keeps any dotted part of the name."""
+    path, query = _split_query(os.fspath(storage_path))
     path = path.rstrip("/") or path
     if os.path.basename(path) in ("", ".", ".."):
         path = os.path.abspath(path)
-    return path if path.endswith(SUFFIX) else path + SUFFIX
+    return (path if path.endswith(SUFFIX) else path + SUFFIX) + query
+
+
+def sibling_path(archive: str, label: str) -> str:
+    path, query = _split_query(archive)
+    return f"{path.removesuffix(SUFFIX)}-{label}{SUFFIX}{query}"
+
+
+def names_folder(storage_path: StrPath) -> bool:
+    path = os.fspath(storage_path)
+    return not is_remote(path) and (path.endswith("/") or os.path.isdir(local_path(path)))
+
+
+def _split_query(path: str) -> tuple[str, str]:
+    """Outside HTTP, a name that ends in the suffix is whole: a question mark can be a part of it."""
+    if not is_remote(path) or (path.endswith(SUFFIX) and not re.search("https?://", path)):
+        return path, ""
+    name, mark, query = path.partition("?")
+    return name, mark + query

@@ -1,7 +1,7 @@
 """Reads an array, or some of its rows, by key."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from ..codec.decoding import Allocator, BadChunk, decode_rows
 from ..codec.encoding import slab_chunks
 from ..codec.frames import INDEX_ENTRY, SLACK, Bytes, Slab, frame_at, join_frames
 from ..codec.layout import Array, Layout
-from ..errors import ChunkStoreError
+from ..errors import ArchiveIOError, ChunkStoreError, MissingArchiveError, UpgradeNeededError
 from . import diagnosis, format
 from .format import FOOTER_SIZE, HEAD_SIZE, HEADER_SIZE
 from .handles import open_source
@@ -134,8 +134,22 @@ def open_bounded(source: Source, key: Key) -> StoredArray:
 
 def is_sound(source: Source, key: Key) -> bool:
     """Whether the whole array reads."""
+    return _succeeds(lambda: deque(open_bounded(source, key).blocks(), maxlen=0))
+
+
+def is_present(source: Source, key: Key) -> bool:
+    """Whether the record's header is where the key says, and the file is long enough for the rest."""
+    return _succeeds(lambda: StoredArray(source, key)) and source.size() >= key.offset + key.size
+
+
+def _succeeds(read: Callable[[], object]) -> bool:
+    """A failure that says nothing against the record is raised."""
     try:
-        deque(open_bounded(source, key).blocks(), maxlen=0)
+        read()
+    except MissingArchiveError:
+        return False
+    except (ArchiveIOError, UpgradeNeededError):
+        raise
     except ChunkStoreError:
         return False
     return True

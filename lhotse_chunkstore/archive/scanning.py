@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..errors import UnsupportedFormatError
+from ..errors import UnsupportedFormatError, UpgradeNeededError
 from . import format
 from .format import FILE_HEADER_SIZE, FOOTER_SIZE, HEADER_SIZE, MARKER, Header
 from .sources import Source
@@ -26,8 +26,8 @@ class Gap(NamedTuple):
     unfinished: bool
 
 
-def too_new(path: str, what: object) -> UnsupportedFormatError:
-    return UnsupportedFormatError(f"{path}: it uses {what}, unknown to this release. Upgrade lhotse-chunkstore.")
+def too_new(path: str, what: object, packages: str = "lhotse-chunkstore") -> UpgradeNeededError:
+    return UpgradeNeededError(f"{path}: it uses {what}, unknown to this release. Upgrade {packages}.")
 
 
 def not_an_archive(path: str) -> UnsupportedFormatError:
@@ -59,10 +59,12 @@ def ends_cleanly(source: Source, size: int) -> bool:
     return header is not None and offset + header.size == size
 
 
-def scan(source: Source) -> Iterator[Found | Gap]:
-    """Covers the whole file, in order."""
+def scan(source: Source, start: int = 0) -> Iterator[Found | Gap]:
+    """Covers the file in order, from ``start``, which is 0 or where a record starts or ends."""
     size = source.size()
-    if has_file_header(source):
+    if start:
+        offset = start
+    elif has_file_header(source):
         offset = FILE_HEADER_SIZE
     elif is_unstarted(source):
         yield Gap(0, size, True)

@@ -10,15 +10,18 @@ from collections.abc import Sequence
 
 from ..codec.frames import Bytes
 from ..errors import ArchiveIOError, ArchiveLockedError
+from .keys import MAX_OFFSET
 from .oserrors import restate
 from .sources import LocalFile
 
-_NOT_SUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
+#: Linux's internal code, which has no name in user space. Cray DVS and some NFS servers let it out.
+_KERNEL_ENOTSUPP = 524
+_NOT_SUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, _KERNEL_ENOTSUPP}
 _WRITE_BACK_SIZE = 1 << 22
 
 
-def try_lock(descriptor: int) -> bool:
-    """False if someone else holds the lock. A filesystem without locks counts as unlocked.
+def _lock(descriptor: int, path: str) -> bool:
+    """False on a filesystem without locks. Raises if someone else holds the lock.
 
     This is ``flock``: a POSIX lock would be lost as soon as a reader in this process closed the file.
     """
@@ -26,9 +29,12 @@ def try_lock(descriptor: int) -> bool:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES):
-            return False
+            raise ArchiveLockedError(
+                f"{path}: another writer has it open. Close that writer, or give each job a path of its own."
+            ) from None
         if error.errno not in _NOT_SUPPORTED:
             raise
+        return False
     return True
 
 
@@ -48,6 +54,8 @@ def sync_folder(path: str) -> None:
 class LocalSink(LocalFile):
     """Opens or creates the file and locks it, without changing what it holds."""
 
+    capacity = MAX_OFFSET
+
     def __init__(self, path: str) -> None:
         self.path, self.descriptor, self._absolute = path, -1, os.path.abspath(path)
         try:
@@ -56,10 +64,7 @@ class LocalSink(LocalFile):
             with _NO_FORK:
                 self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
                 _OPEN.add(self)
-            if not try_lock(self.descriptor):
-                raise ArchiveLockedError(
-                    f"{path}: another writer has it open. Close that writer, or give each job a path of its own."
-                )
+            self.locked = _lock(self.descriptor, path)
             self.end = self._written_back = os.fstat(self.descriptor).st_size
         except OSError as error:
             self.abandon()

@@ -10,15 +10,16 @@ from collections.abc import Iterable
 
 from ..codec.frames import Bytes, Slab
 from ..codec.layout import Layout
-from ..errors import ArchiveIOError, UnsupportedArrayError, UnsupportedFormatError
+from ..errors import ArchiveIOError, MissingArchiveError, UnsupportedArrayError, UnsupportedFormatError
 from . import format, scanning
-from .keys import MAX_OFFSET, MAX_RECORD_SIZE, Key
+from .handles import PathSource
+from .keys import MAX_RECORD_SIZE, Key
 from .oserrors import restate
 from .paths import is_remote, local_path
 from .reading import is_sound
-from .remote import RemoteSink
 from .sinks import LocalSink
 from .staging import StagedArray
+from .uploads import RemoteSink
 
 #: How many of the latest arrays are recognised when they come again.
 RECENT_ARRAYS = 8192
@@ -44,9 +45,26 @@ class ArchiveWriter:
         self._sound_end = self._sink.end
         _WRITERS.add(self)
 
+    def __enter__(self) -> "ArchiveWriter":
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        self.close(failed=kind is not None)
+
     @property
     def size(self) -> int:
         return self._sound_end
+
+    def earlier_size(self) -> int | None:
+        """The size of what the path holds before ``begin``. None if the store does not say."""
+        if isinstance(self._sink, LocalSink):
+            return self._sink.end
+        try:
+            return PathSource(self.path).size()
+        except MissingArchiveError:
+            return 0
+        except ArchiveIOError:  # such as with leave to write and not to read
+            return None
 
     def begin(self, keep: bool, expect_repeat: bool = False) -> None:
         """Empties the archive, or with ``keep`` goes on after its last whole record. Only the first call counts.
@@ -58,6 +76,13 @@ class ArchiveWriter:
             if self.begun:
                 return
             sink = self._sink
+            if not keep and (size := self.earlier_size() or 0) > format.FILE_HEADER_SIZE:
+                _log.warning(
+                    "%s: mode 'w' is replacing its %d bytes of records, so manifests that refer to them will stop "
+                    "loading. To keep an archive, give each extraction a path of its own, or use mode='a'.",
+                    self.path,
+                    size,
+                )
             if isinstance(sink, LocalSink) and sink.end:
                 end = _resume_point(sink) if keep else 0
                 if end < sink.end:
@@ -94,14 +119,14 @@ class ArchiveWriter:
             if isinstance(self._sink, LocalSink):
                 self._sink.write_back()
 
-    def close(self, sync: bool = True) -> None:
-        """An archive that was never begun stays as it was."""
+    def close(self, sync: bool = True, failed: bool = False) -> None:
+        """An archive that was never begun stays as it was. So does a remote one, if its job has ``failed``."""
         with self._lock:
             if self.closed:
                 return
             self.closed = True
             self._recent.clear()
-            if self.begun and sync:
+            if self.begun and sync and not (failed and is_remote(self.path)):
                 self._sink.close()
             else:
                 self._sink.discard()
@@ -110,10 +135,12 @@ class ArchiveWriter:
         descriptor = staged.packed_layout + format.pack_name(name)
         size = format.record_size(len(descriptor), staged.layout.chunks, staged.size)
         key = Key(self._sound_end, size, staged.layout.rows, staged.tag)
-        if size > MAX_RECORD_SIZE or key.offset > MAX_OFFSET:
+        if size > MAX_RECORD_SIZE:
+            raise UnsupportedArrayError(f"{self.path}: a record is limited to 64 GiB. Split the array.")
+        if key.offset + size > self._sink.capacity:
             raise UnsupportedArrayError(
-                f"{self.path}: a record is limited to 64 GiB and an archive to 16 TiB. Split the array, or "
-                "start another archive."
+                f"{self.path}: it is full, since an archive here is limited to {self._sink.capacity:,} bytes. Close "
+                "this writer, which keeps its arrays, and start another archive."
             )
 
         def parts() -> Iterable[Bytes]:

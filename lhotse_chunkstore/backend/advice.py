@@ -1,4 +1,4 @@
-"""Warns, once a writer, about values that lossy storage suits badly."""
+"""Warns, once a writer, about arrays that will not come back as their user expects."""
 
 import functools
 import warnings
@@ -6,22 +6,29 @@ import warnings
 import numpy as np
 
 from ..codec.layout import Array
-from ..codec.precision import is_coarse, spread
+from ..codec.precision import ruin
 from ..errors import ChunkStoreWarning
 
 
 class Advisor:
     def __init__(self, path: str, tick_power: int) -> None:
         self._path, self._tick_power = path, tick_power
-        self._said_coarse = self._said_not_finite = False
+        self._said_coarse = self._said_not_finite = self._said_axis = False
 
-    def check_spread(self, array: Array) -> None:
-        if not self._said_coarse and is_coarse(array, self._tick_power):
+    def check_precision(self, array: Array) -> None:
+        if not self._said_coarse and (effect := ruin(array, self._tick_power)):
             self._said_coarse = True
             self._warn(
-                f"tick_power={self._tick_power} is coarse for an array whose values span only "
-                f"{spread(array):.3g}: each may be off by {2.0**self._tick_power / 2:.3g}. Lower "
-                "tick_power, or use chunkstore_lossless."
+                f"tick_power={self._tick_power} is coarse for an array: {effect}. Each may be off by "
+                f"{2.0**self._tick_power / 2:.3g}. Lower tick_power, or use chunkstore_lossless."
+            )
+
+    def check_time_axis(self, axis: int, shape: list[int]) -> None:
+        if not self._said_axis and axis not in (0, -len(shape)):
+            self._said_axis = True
+            self._warn(
+                f"an array of shape {tuple(shape)} has temporal_dim={axis}. Lhotse slices axis 0 whatever that says, "
+                "so a truncated cut would load the wrong part. Store it with time on axis 0."
             )
 
     def check_finite(self, chunk: Array) -> None:

@@ -10,15 +10,10 @@ import secrets
 import threading
 from collections import OrderedDict
 
-from ..archive.format import SUFFIX
-from ..archive.paths import local_path
+from ..archive.paths import local_path, sibling_path
 from ..archive.writing import ArchiveWriter
 
 _MOST_OPEN = 8
-
-
-def sibling_path(path: str, label: str) -> str:
-    return f"{path.removesuffix(SUFFIX)}-{label}{SUFFIX}"
 
 
 class _ProcessArchives:

@@ -15,22 +15,22 @@ from lhotse.features.io import FeaturesWriter
 from .. import storage_types
 from ..archive.handles import PathSource
 from ..archive.keys import parse_key
-from ..archive.paths import StrPath, archive_path, is_remote
+from ..archive.paths import StrPath, archive_path, is_remote, names_folder, sibling_path
 from ..archive.reading import read_array
 from ..archive.writing import ArchiveWriter, refuse_remote_append
 from ..codec.encoding import encode_array, rows_of
 from ..codec.layout import LOSSLESS, Array, check_tick_power, plan
 from ..errors import ChunkStoreError, MissingArchiveError, UnsupportedArrayError
 from .advice import Advisor, advisor_for_copies
-from .copies import PROCESS_ARCHIVES, sibling_path
+from .copies import PROCESS_ARCHIVES
 
 
 class ChunkStoreWriter(FeaturesWriter):
     """Stores float32 and float64 within half of ``2 ** tick_power``, and other numbers exactly.
 
     ``storage_path`` is a local path or an fsspec URL, and gets the suffix ``.lcs``. ``mode="a"``
-    adds to the archive, also after a crash. ``mode="w"`` empties it at the first write, unless that
-    write comes from Lhotse's ``copy_feats``, whose source it may be.
+    adds to the archive, also after a crash. ``mode="w"`` empties it at the first write, unless the path
+    is a folder's, or that write comes from Lhotse's ``copy_feats``, whose source the archive may be.
     """
 
     name = storage_types.LOSSY
@@ -48,9 +48,10 @@ class ChunkStoreWriter(FeaturesWriter):
         if mode[0] == "a":
             refuse_remote_append(self._original_path)
         self._archive: ArchiveWriter | None = ArchiveWriter(self._original_path)
-        if mode[0] == "a" or not (self._archive.size or is_remote(self._original_path)):
+        # Lhotse's default backend lets extractions share a folder, so its users expect to add to one.
+        if mode[0] == "a" or names_folder(storage_path) or not (self._archive.size or is_remote(self._original_path)):
             try:
-                self._archive.begin(keep=True)
+                self._archive.begin(keep=True, expect_repeat=mode[0] == "w")
             except BaseException:
                 self._archive.close()
                 raise
@@ -93,6 +94,13 @@ class ChunkStoreWriter(FeaturesWriter):
                 self._unseen_failure = self._unseen_failure or error
             raise
 
+    def store_array(self, *args: Any, **kwargs: Any) -> Any:
+        """Lhotse's own, with a warning if time is not on axis 0."""
+        manifest = super().store_array(*args, **kwargs)
+        if hasattr(manifest, "temporal_dim"):
+            self._advisor.check_time_axis(manifest.temporal_dim, manifest.shape)
+        return manifest
+
     def flush(self) -> None:
         """Does nothing: ``write`` keeps no buffer."""
 
@@ -114,10 +122,12 @@ class ChunkStoreWriter(FeaturesWriter):
         self._closed = True
         if archive is None:
             PROCESS_ARCHIVES.close(self._original_path)
+        elif failed or failure is not None:
+            archive.close(failed=True)
         else:
-            with contextlib.closing(archive):
-                if not failed and failure is None:
-                    archive.begin(keep=False)
+            with archive:
+                if not archive.begun and archive.earlier_size() == 0:
+                    archive.begin(keep=True)  # a new URL gets an empty archive, as a new path does
         if failure is not None and not failed:
             raise failure
 
@@ -133,7 +143,7 @@ class ChunkStoreWriter(FeaturesWriter):
         except (TypeError, ValueError) as error:
             raise UnsupportedArrayError(f"{self.storage_path}: array {name[:80]!r}: {error}") from None
         if layout.codec != LOSSLESS:
-            self._advisor.check_spread(array)
+            self._advisor.check_precision(array)
         with self._open_archive() as archive:
             if parse_key(name) and _holds(archive.path, name, array):
                 return name  # copied onto itself; encoding it again would only add error
@@ -153,8 +163,8 @@ class ChunkStoreWriter(FeaturesWriter):
         elif is_remote(self._original_path):
             # Nobody closes a copy, and an object exists only once closed: each array gets its own.
             self._last_upload = sibling_path(self._original_path, secrets.token_hex(8))
-            with contextlib.closing(ArchiveWriter(self._last_upload)) as archive:
-                archive.begin(keep=False)
+            with ArchiveWriter(self._last_upload) as archive:
+                archive.begin(keep=True)
                 yield archive
         else:
             with PROCESS_ARCHIVES.lock:

@@ -19,6 +19,7 @@ _REASONS = {
     "stream": "does not decode to its shape",
     "size": f"claims over {MAX_EXPANSION} times its stored size",
     "method": "uses an unknown codec",
+    "version": "uses a later version of pcodec's format",
 }
 
 
@@ -90,5 +91,6 @@ def _decode_exact(frame: memoryview, number: int, dtype: np.dtype[Any], count: i
         raise BadChunk(number, "method")
     values = lossless.decode_chunk(method, frame[1:-4], dtype, count) if method <= frames.PCODEC else None
     if values is None:
-        raise BadChunk(number, "stream")
+        too_new = method == frames.PCODEC and lossless.is_too_new(frame[1:-4])
+        raise BadChunk(number, "version" if too_new else "stream")
     return values

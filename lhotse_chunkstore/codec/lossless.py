@@ -9,6 +9,8 @@ from .layout import MAX_EXPANSION, Array
 
 #: Level 8 saves under 1% more on log-mel features, and takes 60% longer.
 _LEVEL = 6
+#: A pcodec file's versions lie within this many bytes, and its number types count up to this.
+_HEADER_SIZE, _NUMBER_TYPES = 17, 11
 
 
 def encode_chunk(values: Array) -> bytes:
@@ -40,6 +42,25 @@ def decode_chunk(method: int, payload: memoryview, dtype: np.dtype[Any], count: 
     except BaseException:  # a Rust panic is not an Exception
         return None
     return values if progress.finished and progress.n_processed == len(numbers) else None
+
+
+def is_too_new(payload: memoryview) -> bool:
+    """Whether a payload that did not decode names a later format than the installed pcodec writes."""
+    from pcodec import ChunkConfig, standalone
+
+    ours = standalone.simple_compress(np.zeros(0, np.float32), ChunkConfig())
+    return payload[:4] == ours[:4] and _versions(bytes(payload[:_HEADER_SIZE])) > _versions(ours)
+
+
+def _versions(file: bytes) -> bytes:
+    """The version of a standalone pcodec file, then the major and minor versions of the format inside it.
+
+    After the magic come the first version, a number type and a count, whose 6 low bits give its length less one.
+    """
+    if len(file) < 7 or file[5] > _NUMBER_TYPES:
+        return file[4:5]
+    count_size = (6 + (file[6] & 63) + 1 + 7) // 8
+    return file[4:5] + file[6 + count_size : 8 + count_size]
 
 
 def _number_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

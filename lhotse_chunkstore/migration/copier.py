@@ -16,7 +16,7 @@ from ..codec.encoding import encode_array, rows_from
 from ..codec.frames import Slab
 from ..codec.layout import LOSSLESS, Array, Layout, is_lossy_dtype, plan
 from ..codec.lilcom_stream import machine_is_fused
-from ..codec.precision import is_coarse
+from ..codec.precision import ruin
 from ..errors import ChunkStoreError
 from .arithmetic import ArithmeticJudge
 from .lilcom_copy import LilcomArray
@@ -117,7 +117,7 @@ class Copier:
 
         def read_rows(start: int, stop: int) -> Array:
             rows = values.read_rows(start, stop)
-            if start == 0 and layout.codec != LOSSLESS and is_coarse(rows, layout.tick_power):
+            if start == 0 and layout.codec != LOSSLESS and ruin(rows, layout.tick_power):
                 self._remarks.add("coarse")
             return rows
 

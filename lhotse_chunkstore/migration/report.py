@@ -15,7 +15,7 @@ NOTES = {
     "gone": "{count} arrays were reused unchecked, because their source files are gone.",
     "grew": "{count} compressed Kaldi matrices grew, as an exact copy of them must. --recompress makes them small.",
     "recompressed": "{count} arrays were encoded again, which adds an error of at most {error:.6g} to each value.",
-    "coarse": "{count} of them span 64 ticks or fewer, so that error is large for them. Lower --tick-power.",
+    "coarse": "In {count} of them that error ruins many values, which are small beside the tick. Lower --tick-power.",
 }
 
 

@@ -112,7 +112,7 @@ with open_writer(sys.argv[1]) as writer:
     assert len(Archive(tmp_path / "a.lcs")) == 2
 
 
-@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524])
 def test_without_locks_writing_works_and_a_clash_is_noticed(tmp_path, monkeypatch, number):
     def no_locks(*_):
         raise OSError(number, os.strerror(number))

@@ -18,7 +18,7 @@ from lhotse_chunkstore import (
 from lhotse_chunkstore.archive import format
 from lhotse_chunkstore.archive.keys import parse_key
 from lhotse_chunkstore.archive.reading import read_array
-from lhotse_chunkstore.codec import frames
+from lhotse_chunkstore.codec import frames, lossless
 
 from ..support.archives import flip, store
 from ..support.data import ROUNDS, assert_same_bits, logmel
@@ -187,6 +187,26 @@ def test_what_a_later_release_may_write_asks_for_an_upgrade(tmp_path, kernel, ne
     chunks = [frames.frame(new.get("method", 0), struct.pack("<f", 1))]
     key = forge(path, packed, chunks, 1, new.get("kind", 1), new.get("flags", 0))
     with pytest.raises(UnsupportedFormatError, match="a.lcs: .*Upgrade lhotse-chunkstore"):
+        read_array(path, key)
+
+
+@pytest.mark.parametrize(
+    ("byte", "kind"),
+    [
+        (4, UnsupportedFormatError),
+        (8, UnsupportedFormatError),
+        (9, UnsupportedFormatError),
+        (None, CorruptArchiveError),
+    ],
+    ids=["file version", "major version", "minor version", "same version"],
+)
+def test_a_pcodec_chunk_that_cannot_be_decoded_is_too_new_only_if_it_says_so(tmp_path, kernel, byte, kind):
+    path, frame = str(tmp_path / "a.lcs"), bytearray(lossless.encode_chunk(np.arange(1000, dtype="f4")))
+    frame[1 + 14] = 0x0F  # a mode that pcodec does not have
+    if byte:
+        frame[1 + byte] += 1
+    key = forge(path, descriptor((1000,), 1000, codec=0), [bytes(frame)], 1000)
+    with pytest.raises(kind, match="Upgrade lhotse-chunkstore and pcodec" if byte else "damaged"):
         read_array(path, key)
 
 

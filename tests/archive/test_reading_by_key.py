@@ -13,6 +13,7 @@ from lhotse_chunkstore import (
     StaleKeyError,
     UnsupportedFormatError,
 )
+from lhotse_chunkstore.archive import listing
 from lhotse_chunkstore.archive.keys import MAX_OFFSET, MAX_RECORD_SIZE, Key, parse_key
 from lhotse_chunkstore.archive.reading import read_array
 from lhotse_chunkstore.codec.layout import DTYPES, MAX_ROWS
@@ -143,3 +144,14 @@ from lhotse_chunkstore import Archive
 print(Archive(sys.argv[1])[0].read().shape, {"lhotse", "torch"} & set(sys.modules))
 """
     assert python(code, tmp_path / "a.lcs").stdout == "(20, 80) set()\n"
+
+
+def test_reversed_reads_each_header_twice_and_passes_over_damage(tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "_REVERSED_RUN", 16)
+    keys = store(tmp_path / "a.lcs", [np.arange(i) for i in range(100)])
+    flip(tmp_path / "a.lcs", parse_key(keys.pop(32)).offset)
+    reads, pread = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda *given: reads.append(1) or pread(*given))
+    with pytest.warns(ChunkStoreWarning, match="passed over"):
+        assert [record.key for record in reversed(Archive(tmp_path / "a.lcs"))] == keys[::-1]
+    assert len(reads) < 220

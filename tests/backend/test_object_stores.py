@@ -1,5 +1,6 @@
 """Against an S3 server on loopback, with dummy credentials and no metadata look-ups."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import threading
 
 import numpy as np
 import pytest
+from lhotse import Fbank
 
 from lhotse_chunkstore import (
     Archive,
@@ -16,14 +18,16 @@ from lhotse_chunkstore import (
     ChunkStoreWriter,
     CorruptArchiveError,
     MissingArchiveError,
+    PrecomputedWithFallback,
     TruncatedArchiveError,
+    UnsupportedArrayError,
     UnsupportedFormatError,
     handle_stats,
     set_max_open_files,
 )
-from lhotse_chunkstore.archive import remote
+from lhotse_chunkstore.archive import remote, uploads
 
-from ..support.cuts import feature_cut
+from ..support.cuts import audio_cuts, feature_cut
 from ..support.data import assert_within_half_tick, logmel
 from ..support.manifests import cli
 
@@ -33,7 +37,9 @@ _BUCKETS = itertools.count()
 
 
 class Store:
-    """Counts requests, and answers the next few with an error that s3fs does not itself retry."""
+    """Counts requests, and answers the next few with an error. S3's clients do not retry a 409, and do a 503."""
+
+    failure = "409 Conflict", "OperationAborted"
 
     def __init__(self):
         self.app, self.requests, self.failures = (
@@ -47,8 +53,8 @@ class Store:
         if self.failures and environ["REQUEST_METHOD"] != "HEAD":
             self.failures -= 1
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
-            respond("409 Conflict", [("Content-Type", "application/xml")])
-            return [b"<Error><Code>OperationAborted</Code><Message>try again</Message></Error>"]
+            respond(self.failure[0], [("Content-Type", "application/xml")])
+            return [f"<Error><Code>{self.failure[1]}</Code><Message>try again</Message></Error>".encode()]
         return self.app(environ, respond)
 
 
@@ -153,6 +159,73 @@ def test_passing_errors_are_retried_a_few_times(server, bucket):
     with pytest.raises(ArchiveIOError, match="a.lcs: cannot read at byte 16"):
         cut.load_features()
     assert server.failures == 96
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_an_outage_costs_a_batch_a_few_requests_and_is_forgotten_after_it(
+    tmp_path, server, bucket, monkeypatch, threads
+):
+    cuts = audio_cuts(tmp_path, 12).compute_and_store_features(Fbank(), f"{bucket}/a", storage_type=ChunkStoreWriter)
+    monkeypatch.setattr(server, "failure", ("503 Service Unavailable", "SlowDown"))
+    server.failures, strategy = 1000, PrecomputedWithFallback(num_workers=threads)
+    strategy(cuts)
+    assert 1000 - server.failures == 4 and strategy.counts()["unreadable"] == 12
+    server.failures = 0
+    strategy(cuts)
+    assert strategy.counts()["stored"] == 12
+
+
+@pytest.mark.parametrize("interruption", [ZeroDivisionError, KeyboardInterrupt, None])
+@pytest.mark.parametrize("form", ["{}", "simplecache::{}", "filecache::{}", "memory://bucket"])
+def test_a_writer_that_does_not_finish_leaves_the_earlier_object(server, bucket, monkeypatch, form, interruption):
+    monkeypatch.setattr(s3fs.S3FileSystem, "default_block_size", 5 << 20)
+    url = form.format(bucket) + "/a"
+    cut = stored(url, logmel(50))
+    writer = ChunkStoreWriter(url)
+    writer.write("over one part", np.frombuffer(np.random.default_rng(0).bytes(6 << 20), "u8"))
+    if interruption:
+        with pytest.raises(interruption), writer:
+            raise interruption
+    del writer
+    gc.collect()
+    assert_within_half_tick(cut.load_features(), logmel(50))
+    assert not server.files.list_multipart_uploads(bucket.removeprefix("s3://"))
+
+
+def test_a_writer_replaces_an_object_only_by_writing_and_says_so(bucket, caplog):
+    ChunkStoreWriter(f"{bucket}/a").close()
+    assert len(Archive(f"{bucket}/a")) == 0
+    stored(f"{bucket}/a", logmel(50))
+    ChunkStoreWriter(f"{bucket}/a").close()
+    assert len(Archive(f"{bucket}/a")) == 1 and "replacing" not in caplog.text
+    stored(f"{bucket}/a", logmel(60))
+    assert "a.lcs: mode 'w' is replacing" in caplog.text
+
+
+@pytest.mark.parametrize("wrapper", ["simplecache", "filecache"])
+def test_a_cached_url_is_uploaded_once(server, bucket, wrapper):
+    server.requests.clear()
+    stored(f"{wrapper}::{bucket}/a", logmel(50))
+    assert [method for method, _ in server.requests].count("PUT") == 1
+    assert len(Archive(f"{bucket}/a")) == 1
+
+
+@pytest.mark.parametrize(("fixed", "fitting"), [(False, 14), (True, 9)])
+def test_parts_grow_and_an_array_that_would_need_too_many_is_refused(server, bucket, monkeypatch, fixed, fitting):
+    """With two stages of one part, the first of 5 MiB, in place of ten stages of a thousand."""
+    import fsspec
+
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"default_block_size": 5 << 20, "fixed_upload_size": fixed})
+    monkeypatch.setattr(uploads, "STAGES", 2)
+    monkeypatch.setattr(uploads, "PARTS_A_STAGE", 1)
+    rng = np.random.default_rng(0)
+    with ChunkStoreWriter(f"{bucket}/a") as writer:
+        server.requests.clear()
+        with pytest.raises(UnsupportedArrayError, match="it is full.*keeps its arrays"):
+            for _ in range(20):
+                writer.write("noise", np.frombuffer(rng.bytes(1 << 20), "u8"))
+    assert [method for method, _ in server.requests].count("PUT") == 2
+    assert len(Archive(f"{bucket}/a")) == fitting
 
 
 def test_a_failed_upload_surfaces_and_keeps_the_old_object(server, bucket):

@@ -66,14 +66,30 @@ def test_bad_options_touch_no_file(tmp_path, options):
     assert not list(tmp_path.iterdir())
 
 
-def test_mode_w_empties_the_archive_unless_the_job_fails_before_writing(tmp_path):
+def test_mode_w_empties_the_archive_only_by_writing_and_says_so(tmp_path, caplog):
+    ChunkStoreWriter(tmp_path / "a").close()
     with ChunkStoreWriter(tmp_path / "a") as writer:
         writer.write("old", np.arange(3))
     with pytest.raises(ZeroDivisionError), ChunkStoreWriter(tmp_path / "a"):
         raise ZeroDivisionError
-    assert len(Archive(tmp_path / "a")) == 1
+    with pytest.raises(UnsupportedArrayError), ChunkStoreWriter(tmp_path / "a") as writer:
+        writer.write("text", np.array(["a"]))
     ChunkStoreWriter(tmp_path / "a").close()
-    assert len(Archive(tmp_path / "a")) == 0
+    assert [record.name for record in Archive(tmp_path / "a")] == ["old"] and not caplog.records
+    with ChunkStoreWriter(tmp_path / "a") as writer:
+        writer.write("new", np.arange(4))
+    assert [record.name for record in Archive(tmp_path / "a")] == ["new"]
+    (warning,) = caplog.records
+    assert warning.levelname == "WARNING" and "a.lcs: mode 'w' is replacing" in warning.message
+
+
+@pytest.mark.parametrize("given", ["made", "made/", "made/.", "unmade/"])
+def test_a_writer_given_a_folder_adds_to_its_archive(tmp_path, given):
+    (tmp_path / "made").mkdir()
+    for name, length in [("train", 3), ("dev", 4), ("train again", 3)]:
+        with ChunkStoreWriter(f"{tmp_path}/{given}") as writer:
+            writer.write(name, np.arange(length))
+    assert [record.name for record in Archive(writer.storage_path)] == ["train", "dev"]
 
 
 def test_lhotses_offsets(writer):
@@ -134,6 +150,8 @@ def test_unsupported_arrays_leave_the_archive_as_it_was(tmp_path, writer, value)
     ("make", "message"),
     [
         (lambda rng: rng.random((100, 80), "f4"), "tick_power=-5 is coarse"),
+        (lambda rng: np.exp(logmel(100) + 3), "smaller than the tick"),
+        (lambda rng: np.append(rng.random(8000), 500), "5 bits at best"),
         (lambda rng: np.where(rng.random((100, 80)) < 0.01, np.nan, logmel(100)), "non-finite"),
     ],
 )
@@ -154,10 +172,21 @@ def test_ordinary_features_and_silence_bring_no_warning(writer):
             logmel(100),
             np.full((100, 80), -23.0),
             sparse,
+            (logmel(100) > -8).astype("f4"),
+            np.random.default_rng(0).uniform(10, 11, (50, 9)),
             np.random.default_rng(0).normal(size=(50, 9)),
         ):
             writer.write("name", array)
     assert not caught
+
+
+def test_time_on_another_axis_is_warned_of_once(writer):
+    codes = np.arange(24).reshape(2, 12)
+    with pytest.warns(ChunkStoreWarning) as caught:
+        writer.store_array("no time", codes)
+        for axis in (0, -2, -1, 1):
+            assert writer.store_array("codes", codes, frame_shift=0.02, temporal_dim=axis).temporal_dim == axis
+    assert len(caught) == 1 and "temporal_dim=-1" in str(caught[0].message)
 
 
 def test_names_may_repeat_or_be_the_data_itself(writer):

@@ -1,0 +1,62 @@
+"""Bounds the time that a group of reads, such as a training batch, loses to a store that is down."""
+
+import contextlib
+import contextvars
+import functools
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+#: After losing this long to one bucket's failures, the rest of the group does not ask it.
+PATIENCE_SECONDS = 15.0
+
+
+class Patience:
+    """What the reads of one group have learnt of the stores. Safe across threads."""
+
+    def __init__(self, token: bytes = b"") -> None:
+        self._token, self._lock = token, threading.Lock()
+        self._seconds_lost: defaultdict[str, float] = defaultdict(float)
+        self._failures: dict[str, Exception] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The parts of a group that are sent to another process share one object there."""
+        self._token = self._token or secrets.token_bytes(8)
+        return _received, (self._token,)
+
+    def lose(self, bucket: str, seconds: float, error: Exception) -> None:
+        with self._lock:
+            self._seconds_lost[bucket] += seconds
+            if self._seconds_lost[bucket] >= PATIENCE_SECONDS:
+                self._failures[bucket] = error
+
+    def give_up(self, url: str, error: Exception) -> None:
+        self._failures[url] = error
+
+    def earlier_failure(self, bucket: str, url: str) -> Exception | None:
+        """The reason not to ask for this object again, if there is one."""
+        return self._failures.get(url) or self._failures.get(bucket)
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        """This thread's reads belong to the group until the block ends."""
+        before = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(before)
+
+
+@functools.lru_cache(4)
+def _received(token: bytes) -> Patience:
+    return Patience(token)
+
+
+_CURRENT: contextvars.ContextVar[Patience | None] = contextvars.ContextVar("patience", default=None)
+
+
+def current_patience() -> Patience:
+    """A read outside any group is a group by itself."""
+    return _CURRENT.get() or Patience()

@@ -1,0 +1,131 @@
+"""Against a small HTTP server on loopback."""
+
+import os
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from lhotse import Fbank
+from lhotse.utils import fastcopy
+
+from lhotse_chunkstore import (
+    Archive,
+    ArchiveIOError,
+    ChunkStoreReader,
+    ChunkStoreWriter,
+    MissingArchiveError,
+    PrecomputedWithFallback,
+    TruncatedArchiveError,
+)
+from lhotse_chunkstore.archive import patience, remote
+from lhotse_chunkstore.archive.paths import archive_path, sibling_path
+
+from ..support.archives import store
+from ..support.cuts import audio_cuts
+from ..support.processes import python
+
+pytest.importorskip("aiohttp")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        server.requests.append(self.path)
+        file = server.folder / self.path.partition("?")[0].lstrip("/")
+        status = server.failures.pop() if server.failures else 200 if file.exists() else 404
+        if status == "hang":
+            server.ending.wait()
+            return
+        body = file.read_bytes() if status == 200 else b""
+        if body and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            body = body[int(span[1]) : int(span[2]) + 1]
+            status = 206 if body else 416
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "RETRY_DELAYS", (0, 0, 0))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder, server.requests, server.failures, server.ending = tmp_path, [], [], threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        (server.key,) = store(tmp_path / "a.lcs", [np.arange(3)])
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.ending.set()
+        server.shutdown()
+
+
+@pytest.mark.parametrize("failures", [1, 2, 3])
+def test_a_passing_503_is_not_a_missing_archive(server, failures):
+    server.failures = [503] * failures
+    assert len(Archive(f"{server.url}/a.lcs")) == 1
+    server.failures = [503] * failures
+    assert ChunkStoreReader(f"{server.url}/a.lcs").read(server.key).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "tries"), [(503, ArchiveIOError, 4), (403, ArchiveIOError, 1), (404, MissingArchiveError, 1)]
+)
+def test_a_lasting_failure_is_named_for_what_it_is(server, status, kind, tries):
+    server.failures = [status] * 99
+    with pytest.raises(kind) as caught:
+        Archive(f"{server.url}/a.lcs")
+    assert type(caught.value) is kind and (status == 404 or str(status) in str(caught.value))
+    assert len(server.requests) == 2 * tries  # fsspec asks for a size with HEAD, and then with GET
+
+
+def test_a_range_after_the_end_is_a_cut_short_archive(tmp_path, server):
+    os.truncate(tmp_path / "a.lcs", 9)
+    with pytest.raises(TruncatedArchiveError):
+        ChunkStoreReader(f"{server.url}/a.lcs").read(server.key)
+
+
+def test_a_batch_stops_waiting_for_a_server_that_does_not_answer(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(remote, "REQUEST_SECONDS", 0.3)
+    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.6)
+    cuts = audio_cuts(tmp_path, 9).compute_and_store_features(Fbank(), tmp_path / "b", storage_type=ChunkStoreWriter)
+    cuts = [fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{server.url}/{cut.id}.lcs")) for cut in cuts]
+    server.failures, strategy = ["hang"] * 99, PrecomputedWithFallback()
+    strategy(cuts)
+    assert len(server.requests) <= 2 and strategy.counts()["unreadable"] == 9
+
+
+@pytest.mark.parametrize("name", ["a.lcs", "a"])
+def test_a_signed_url_keeps_its_query(server, name):
+    assert len(Archive(f"{server.url}/{name}?signature=x/y")) == 1
+    assert set(server.requests) == {"/a.lcs?signature=x/y"}
+
+
+def test_where_the_suffix_goes():
+    assert archive_path("s3://b/a?versionId=3") == "s3://b/a.lcs?versionId=3"
+    assert sibling_path("https://h/a.lcs?as=b.lcs", "1") == "https://h/a-1.lcs?as=b.lcs"
+    assert [archive_path(path) for path in ("s3://b/why?.lcs", "why?")] == ["s3://b/why?.lcs", "why?.lcs"]
+
+
+FORKING = """
+import os, signal, sys
+from fsspec import asyn
+from lhotse_chunkstore import Archive
+assert len(Archive(sys.argv[1])) == 1
+parents = asyn.loop[0], asyn.iothread[0]
+if os.fork() == 0:
+    signal.alarm(60)
+    asyn.loop[0], asyn.iothread[0] = parents  # as fsspec left them before 2025.3.2
+    os._exit(len(Archive(sys.argv[1])) - 1)
+print(os.wait()[1])
+"""
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_event_loop(server):
+    assert python(FORKING, f"{server.url}/a.lcs").stdout == "0\n"
