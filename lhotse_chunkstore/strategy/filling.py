@@ -1,7 +1,7 @@
 """Fills one cut's row of a batch, track by track, from storage or from the audio."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lhotse.audio.utils import AudioLoadingError, DurationMismatchError
@@ -9,34 +9,60 @@ from lhotse.cut import MixedCut, PaddingCut
 from lhotse.features.io import MemoryRawWriter
 from lhotse.utils import LOG_EPSILON, fastcopy
 
+from ..archive.patience import Patience
 from ..codec.layout import Array
 from ..errors import ChunkStoreError, FeaturesUnavailableError
-from .extractors import Kind, check_agreement, extractor_like
+from .extractors import Extractors, WrongExtractor
 from .mixing import audible_tracks, can_mix, mix_log_mel
 from .monitor import Event
-from .planning import NOT_STORED, NoSource, leaves
-from .stored import FailedRead, place, read_stored
+from .planning import NoSource, sounding_leaves
+from .proof import Origin, refusal
+from .recomputing import compute, load_audio
+from .stored import FailedRead, place, read_stored, why_unusable
 
-#: Lhotse applies these to the audio and keeps the features of before.
-_STALING_TRANSFORMS = ("Clipping", "Compress")
-_SHORTEST_AUDIO = 0.05
+
+class Filled(NamedTuple):
+    #: Where each track came from.
+    events: list[Event]
+    #: Why the row could not be filled, if a track has neither features nor audio.
+    lacking: NoSource | None = None
+
+
+class RowFiller(NamedTuple):
+    """Serves one batch, on any thread or process."""
+
+    extractors: Extractors
+    strict: bool
+    recompute_stale: bool
+    pad_direction: str
+    patience: Patience
+
+    def fill(self, cut: Any, row: Array) -> Filled:
+        tracks = _TrackFiller(cut.id, self.extractors, self.strict, self.recompute_stale)
+        try:
+            with self.patience.shared():
+                tracks.fill_row(cut, row, self.pad_direction)
+        except NoSource as error:
+            return Filled(tracks.events, error)
+        return Filled(tracks.events)
 
 
 @dataclass
-class RowFiller:
-    """Serves one cut on one thread. ``events`` says where each track came from."""
+class _TrackFiller:
+    """Serves one cut on one thread."""
 
     cut_id: str
-    extractor: Any
+    extractors: Extractors
     strict: bool
     recompute_stale: bool
     events: list[Event] = field(default_factory=list)
 
-    def fill_row(self, cut: Any, frames: int, row: Array, pad_direction: str) -> None:
+    def fill_row(self, cut: Any, row: Array, pad_direction: str) -> None:
         if isinstance(cut, (MixedCut, PaddingCut)) or pad_direction != "right":
             # Padding joins the mix, so Lhotse has to lay it out for the values to be Lhotse's.
             self._fill(cut.pad(num_frames=len(row), direction=pad_direction), row)
         else:
+            frames = cut.num_frames
             self._fill_track(cut, row[:frames])
             row[frames:] = LOG_EPSILON
 
@@ -46,8 +72,7 @@ class RowFiller:
         elif not isinstance(cut, MixedCut):
             self._fill_track(cut, out)
         elif cut.transforms and cut.has_recording:
-            first = next(part for part in leaves(cut) if not isinstance(part, PaddingCut))
-            self._compute(cut, first.features, out, "stale", "a transform applies to its whole mix")
+            self._compute(cut, sounding_leaves(cut)[0].features, out, "stale", "a transform applies to its whole mix")
         else:
             self._fill_mix(cut, out)
 
@@ -69,7 +94,7 @@ class RowFiller:
             return cut
         values = np.empty((cut.num_frames, cut.num_features), np.float32)
         self._fill(cut, values)
-        part = next((part for part in leaves(cut) if not isinstance(part, PaddingCut)), None)
+        part = next(iter(sounding_leaves(cut)), None)
         if part is None:
             return cut
         writer, span = MemoryRawWriter(), {"start": 0, "duration": cut.duration}
@@ -77,13 +102,8 @@ class RowFiller:
         return fastcopy(part, features=features, **span)
 
     def _fill_track(self, cut: Any, out: Array) -> None:
-        features = cut.features
-        transforms = cut.recording.transforms if cut.recording is not None else None
-        if features.storage_type in (NOT_STORED, "shar"):
-            cause = ("perturbed", "its audio is transformed") if transforms else ("absent", "no features are stored")
-        elif transforms and self.recompute_stale and any(_name_of(each) in _STALING_TRANSFORMS for each in transforms):
-            cause = "stale", "its audio is clipped or compressed"
-        else:
+        cause = why_unusable(cut, self.recompute_stale)
+        if cause is None:
             try:
                 read_stored(cut, out)
                 self.events.append(Event("stored", self.cut_id, ""))
@@ -94,38 +114,32 @@ class RowFiller:
                     kind = type(error) if isinstance(error, ChunkStoreError) else FeaturesUnavailableError
                     raise kind(f"{self._naming(cut)} has {failure.cause} features: {failure.detail}") from error
                 cause = failure.cause, failure.detail
-        self._compute(cut, features, out, *cause)
+        self._compute(cut, cut.features, out, *cause)
 
     def _compute(self, cut: Any, features: Any, out: Array, cause: str, detail: str) -> None:
         track = "" if cut.id == self.cut_id else f"track {cut.id!r}: "
-        self.events.append(Event(cause, self.cut_id, track + detail))
+        origin = Origin.of(features)
+        self.events.append(Event(cause, self.cut_id, track + detail, origin))
         try:
             if not cut.has_recording:
                 raise AudioLoadingError("it has no recording")
-            samples = cut.load_audio()
+            audio = load_audio(cut)
         except (AudioLoadingError, DurationMismatchError, OSError) as error:
             raise NoSource(
                 f"{self._naming(cut)} has no usable features ({cause}: {detail}) and no usable audio "
                 f"({str(error).partition(chr(10))[0]}). Restore either, or pass fault_tolerant=True to drop such cuts."
             ) from error
-        kind = Kind.of(features)
-        extractor = self.extractor or extractor_like(kind)
-        check_agreement(extractor, kind, self.cut_id)
-        # Truncating a mix can leave a sliver of a track, too short for an extractor's window.
-        lacking = max(0, round(_SHORTEST_AUDIO * cut.sampling_rate) - samples.shape[-1]) if len(out) < 2 else 0
-        if lacking:
-            samples = np.pad(samples, [(0, 0), (0, lacking)], "symmetric" if samples.size else "constant")
-        values = extractor.extract(samples, cut.sampling_rate)
-        values = values if isinstance(values, np.ndarray) else values.detach().cpu().numpy()
-        if not place(values[: len(out)] if lacking else values, out):
+        try:
+            extractor = self.extractors.for_kind(origin.kind)
+        except WrongExtractor as wrong:
+            raise refusal(self.cut_id, origin.kind, str(wrong)) from None
+        values = compute(extractor, audio, len(out))
+        if not place(values, out):
             raise FeaturesUnavailableError(
                 f"{self._naming(cut)} needs features of shape {out.shape}, and the {extractor.name} extractor gave "
-                f"{values.shape}. Use one that keeps Lhotse's frame count (snip_edges=False)."
+                f"{values.shape}. Pass the extractor that made the stored features, and one that keeps "
+                "Lhotse's frame count (snip_edges=False)."
             )
 
     def _naming(self, track: Any) -> str:
         return f"Cut {self.cut_id!r}" + ("" if track.id == self.cut_id else f" (track {track.id!r})")
-
-
-def _name_of(transform: Any) -> str:
-    return str(transform["name"]) if isinstance(transform, dict) else type(transform).__name__

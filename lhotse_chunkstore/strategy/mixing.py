@@ -9,9 +9,10 @@ from lhotse.utils import EPSILON, compute_num_frames
 
 from ..codec.layout import Array
 from ..errors import FeaturesUnavailableError
+from .kinds import KALDI_FBANK
 
 #: The feature types that Lhotse mixes as log(exp(a) + gain * exp(b)).
-LOG_MEL = ("kaldi-fbank", "fbank", "kaldifeat-fbank", "librosa-fbank", "whisper-fbank")
+LOG_MEL = (*KALDI_FBANK, "librosa-fbank", "whisper-fbank")
 
 #: Fills an array with one track's features.
 Fill = Callable[[Any, Array], None]

@@ -8,15 +8,18 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-import torch
-
 from ..errors import FeaturesUnavailableError
+from .counters import SharedCounters
+from .proof import Origin
 
 FAILURES = ("missing", "damaged", "overwritten", "mismatched", "unreadable")
 CAUSES = ("stored", "absent", "perturbed", "stale", *FAILURES, "dropped")
 WARNING_INTERVAL = 60
 RECENT_READS = 1000
-_ROWS = 256
+_UNPROVEN = (
+    " The extractor is unproven: no cut with both sound features and audio has been there to try it on, so check "
+    "that it is the one for these cuts."
+)
 
 _log = logging.getLogger("lhotse_chunkstore")
 
@@ -25,37 +28,38 @@ class Event(NamedTuple):
     cause: str
     cut_id: str
     detail: str
+    #: What the track's features were computed as, if they were.
+    computed: Origin | None = None
+    unproven: bool = False
 
 
 class Monitor:
     def __init__(self, max_failure_rate: float | None, min_reads: int) -> None:
         self._limit, self._min_reads = max_failure_rate, min_reads
-        # Each process adds to the row of its pid, so no lock has to cross processes, or die with one.
-        self._table = torch.zeros((_ROWS, len(CAUSES)), dtype=torch.int64, device="cpu")
+        self._counters = SharedCounters(len(CAUSES))
         self._start()
 
     def _start(self) -> None:
-        self._table.share_memory_()  # type: ignore[no-untyped-call, unused-ignore]
         self._pid, self._lock = os.getpid(), threading.Lock()
-        self._warned: dict[str, float] = {}
+        self._warned: dict[tuple[str, bool], float] = {}
         self._recent: deque[bool] = deque(maxlen=max(RECENT_READS, self._min_reads))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_limit", "_min_reads", "_table")}
+        return {name: vars(self)[name] for name in ("_limit", "_min_reads", "_counters")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start()
 
     def counts(self) -> dict[str, int]:
-        return dict(zip(CAUSES, self._table.numpy().sum(axis=0).tolist(), strict=True))
+        return dict(zip(CAUSES, self._counters.totals(), strict=True))
 
     def record(self, events: list[Event]) -> None:
         if self._pid != os.getpid():
             self._start()
         failure = None
         with self._lock:
-            row = self._table.numpy()[self._pid % _ROWS]
+            row = self._counters.own_row()
             for event in events:
                 row[CAUSES.index(event.cause)] += 1
                 if event.cause != "stored":
@@ -68,15 +72,16 @@ class Monitor:
                 self._enforce(self._limit, failure)
 
     def _warn(self, event: Event) -> None:
-        if time.monotonic() - self._warned.get(event.cause, -math.inf) >= WARNING_INTERVAL:
-            self._warned[event.cause] = time.monotonic()
+        topic = event.cause, event.unproven
+        if time.monotonic() - self._warned.get(topic, -math.inf) >= WARNING_INTERVAL:
+            self._warned[topic] = time.monotonic()
             _log.warning(
                 "Cut %r %s [%s, %d so far; at most one such warning a minute]: %s",
                 event.cut_id,
                 "is left out of its batch" if event.cause == "dropped" else "falls back to its audio",
                 event.cause,
                 self.counts()[event.cause],
-                event.detail,
+                event.detail.rstrip(".") + "." + _UNPROVEN * event.unproven,
             )
 
     def _enforce(self, limit: float, latest: Event) -> None:

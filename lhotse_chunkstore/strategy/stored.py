@@ -8,14 +8,18 @@ from lhotse.features.io import get_reader
 from lhotse.utils import compute_num_frames
 
 from .. import storage_types
+from ..archive.listing import record_at
 from ..archive.reading import read_array
 from ..backend.reader import first_row
 from ..codec.layout import Array
-from ..errors import ChunkStoreError, FeaturesUnavailableError
+from ..errors import ArchiveIOError, ChunkStoreError, FeaturesUnavailableError, UpgradeNeededError
 from .mixing import LOG_MEL
+from .planning import NOT_STORED
 
 #: No logarithm of an energy is this large. A damaged lilcom stream soon is.
 _LARGEST_LOG = 1000
+#: Lhotse applies these to the audio and keeps the features of before.
+_STALING_TRANSFORMS = ("Clipping", "Compress")
 
 
 class FailedRead(Exception):
@@ -35,9 +39,43 @@ def place(values: Array, out: Array) -> bool:
     return True
 
 
+def why_unusable(cut: Any, recompute_stale: bool) -> tuple[str, str] | None:
+    """The cause and its detail, if the manifest alone shows that there are no good features to read."""
+    transforms = cut.recording.transforms if cut.recording is not None else None
+    if cut.features.storage_type in (NOT_STORED, "shar"):
+        return ("perturbed", "its audio is transformed") if transforms else ("absent", "no features are stored")
+    if transforms and recompute_stale and any(_name_of(each) in _STALING_TRANSFORMS for each in transforms):
+        return "stale", "its audio is clipped or compressed"
+    return None
+
+
+def _name_of(transform: Any) -> str:
+    return str(transform["name"]) if isinstance(transform, dict) else type(transform).__name__
+
+
+def starts_too_early(cut: Any) -> bool:
+    return bool(cut.start < cut.features.start - 1e-3)
+
+
+def first_frame(cut: Any) -> int:
+    """The stored frame that ``Features.load`` starts the cut at."""
+    features = cut.features
+    if math.isclose(cut.start, features.start):
+        return 0
+    return first_row(compute_num_frames(cut.start - features.start, features.frame_shift, features.sampling_rate))
+
+
+def storage_error(features: Any) -> float:
+    """The most that the backend says it changes a value by. Only ours say."""
+    if features.storage_type not in storage_types.OURS:
+        return 0.0
+    tick_power = record_at(str(features.storage_path), features.storage_key).tick_power
+    return 0.0 if tick_power is None else 2.0**tick_power / 2
+
+
 def read_stored(cut: Any, out: Array) -> None:
     features = cut.features
-    if cut.start < features.start - 1e-3:
+    if starts_too_early(cut):
         raise FailedRead("mismatched", f"the cut starts at {cut.start} s, and its features at {features.start} s")
     values = _read_ours(cut, out) if features.storage_type in storage_types.OURS else _read_other(cut)
     if values.ndim > 2:
@@ -50,20 +88,16 @@ def read_stored(cut: Any, out: Array) -> None:
 
 def _read_ours(cut: Any, out: Array) -> Array:
     """The same frames as ``Features.load``, which has no way to pass a destination."""
-    features, start = cut.features, 0
-    if not math.isclose(cut.start, features.start):
-        start = compute_num_frames(cut.start - features.start, features.frame_shift, features.sampling_rate)
+    features, start = cut.features, first_frame(cut)
 
     def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return out if shape == out.shape and dtype == out.dtype else np.empty(shape, dtype)
 
     try:
-        return read_array(
-            str(features.storage_path), features.storage_key, first_row(start), start + len(out), allocate
-        )
+        return read_array(str(features.storage_path), features.storage_key, start, start + len(out), allocate)
     except ChunkStoreError as error:
-        if type(error) is ChunkStoreError or isinstance(error.__cause__, ImportError):
-            raise  # a wrong setting or a missing package, which no other cut will escape
+        if type(error) in (ChunkStoreError, UpgradeNeededError) or isinstance(error.__cause__, ImportError):
+            raise  # a wrong setting, or a package that is old or missing: the data is not at fault
         raise FailedRead(_cause(error), error) from error
 
 
@@ -80,7 +114,8 @@ def _read_other(cut: Any) -> Array:
     try:
         values: Array = features.load(start=cut.start, duration=cut.duration)
     except Exception as error:
-        if isinstance(error, ImportError) or not (lhotses or isinstance(error, (OSError, EOFError, ChunkStoreError))):
+        failed_read = lhotses or isinstance(error, (OSError, EOFError, ChunkStoreError))
+        if isinstance(error, (ImportError, UpgradeNeededError)) or not failed_read:
             raise
         raise FailedRead(_cause(error), f"{features.storage_path}: {error!r:.300}") from error
     if "lilcom" in features.storage_type and values.size:
@@ -95,4 +130,5 @@ def _cause(error: Exception) -> str:
         return "missing"
     if isinstance(error, KeyError):
         return "overwritten"
-    return "unreadable" if isinstance(error, OSError) and error.errno else "damaged"
+    from_system = isinstance(error, ArchiveIOError) or (isinstance(error, OSError) and error.errno)
+    return "unreadable" if from_system else "damaged"

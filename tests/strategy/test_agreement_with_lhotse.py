@@ -1,7 +1,9 @@
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from lhotse import CutSet, Spectrogram, SupervisionSegment
 from lhotse.cut import PaddingCut
@@ -10,6 +12,7 @@ from lhotse.features.io import get_writer
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import PrecomputedWithFallback
+from lhotse_chunkstore.strategy.planning import leaves
 
 from ..support.cuts import feature_cut
 from ..support.data import logmel
@@ -77,11 +80,18 @@ def assert_agrees(cuts, tolerance, strategy, **options):
         expected, expected_lengths = PrecomputedFeatures()(cuts, **options)
     except (AssertionError, AttributeError, IndexError, ValueError):  # Lhotse cannot load every cut that it can build
         assume(False)
+    except TypeError as error:
+        # Truncating a mix down to a gap leaves padding with no frames, which Lhotse can load only as a first track.
+        bare_padding = any(
+            isinstance(part, PaddingCut) and not part.has_features for cut in cuts for part in leaves(cut)
+        )
+        assume(not (bare_padding and "'NoneType' has no len()" in str(error)))
+        raise
     features, lengths = strategy(cuts, **options)
     torch.testing.assert_close(features, expected, rtol=0, atol=tolerance)
     torch.testing.assert_close(lengths, expected_lengths)
     assert strategy.counts()["stored"] == sum(strategy.counts().values())
-    if any(cut.supervisions for cut in cuts):
+    if any(cut.supervisions for cut in cuts) and options.get("pad_direction") != "both":
         intervals, expected = (
             each.supervision_intervals(cuts, **options) for each in (strategy, PrecomputedFeatures())
         )
@@ -100,10 +110,13 @@ def try_building(pool, recipes):
 @settings(max_examples=settings.default.max_examples * 6)
 @given(
     recipes=st.lists(st.tuples(st.integers(0, 5), st.lists(STEP, max_size=4)), min_size=1, max_size=4),
-    left=st.booleans(),
+    side=st.sampled_from(["right", "left", "both"]),
 )
-def test_any_mix_is_within_a_thousandth(pool, recipes, left):
-    options = {"pad_direction": "left"} if left and PADS_LEFT else {}
+@example(
+    recipes=[(0, [("pad", 1.0, "left", -5.0), ("truncate", 0.0, 0.0), ("mix", 0, 0.695, None)]), (5, [])], side="left"
+)
+def test_any_mix_is_within_a_thousandth(pool, recipes, side):
+    options = {"pad_direction": side} if PADS_LEFT else {}
     assert_agrees(try_building(pool, recipes), 1e-3, PrecomputedWithFallback(), **options)
 
 
@@ -138,6 +151,18 @@ def test_padding_cuts_muted_tracks_and_one_frame_differences(pool):
     torch.testing.assert_close(
         PrecomputedWithFallback()(batch_of(cuts)), PrecomputedFeatures()(batch_of(cuts)), rtol=0, atol=1e-3
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [((2,), {}), ((2, ThreadPoolExecutor), {}), ((), {"num_workers": 2, "executor_type": ProcessPoolExecutor})],
+)
+def test_the_arguments_of_precomputed_features(extract, arguments, options):
+    a, b, c = extract(writer=get_writer("chunkstore_lossless"))
+    strategy, expected = PrecomputedWithFallback(*arguments, **options), PrecomputedFeatures()(batch_of([a, b, c]))
+    torch.testing.assert_close(strategy(batch_of([a, b.drop_features(), c])), expected, rtol=0, atol=0)
+    assert (strategy.num_workers, strategy.counts()["stored"], strategy.counts()["absent"]) == (2, 2, 1)
 
 
 def test_other_feature_types_are_mixed_by_lhotse(extract):

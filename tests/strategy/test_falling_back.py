@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from lhotse import CutSet, Fbank, FbankConfig, Mfcc, MonoCut
+from lhotse import CutSet, Fbank, FbankConfig, Features, LogSpectrogram, Mfcc, MonoCut
 from lhotse.dataset import K2SpeechRecognitionDataset, PrecomputedFeatures, VadDataset
 from lhotse.features import io as lhotse_io
 from lhotse.supervision import AlignmentItem
@@ -16,31 +16,28 @@ from lhotse_chunkstore import (
     FeaturesUnavailableError,
     LosslessChunkStoreWriter,
     PrecomputedWithFallback,
+    UnsupportedFormatError,
 )
 from lhotse_chunkstore.archive.pool import POOL
+from lhotse_chunkstore.codec import frames
 from lhotse_chunkstore.strategy import monitor
 
-from ..support.archives import damage, store
+from ..archive.forgery import descriptor, forge
+from ..support.archives import store
 from ..support.cuts import audio_cuts
 from ..support.data import ROOT, logmel
 from ..support.processes import python
+from .batches import batch, broken, counted, lost
 
 
-def batch(strategy, *cuts):
-    return strategy(CutSet.from_cuts(cuts))
+class Normalised(Fbank):
+    """Each frame depends on all the others, as in Whisper's features."""
 
+    name = "normalised"
 
-def counted(strategy):
-    return {cause: count for cause, count in strategy.counts().items() if count}
-
-
-def broken(cut):
-    damage(cut.features.storage_path, cut.features.storage_key)
-    return cut
-
-
-def lost(cut):
-    return fastcopy(cut, features=fastcopy(cut.features, storage_path=cut.features.storage_path + ".gone"))
+    def extract(self, samples, sampling_rate):
+        values = super().extract(samples, sampling_rate)
+        return values - values.mean(axis=0)
 
 
 def needing(method):
@@ -158,13 +155,10 @@ def test_the_extractor_is_built_from_the_manifest(extract, make, rate):
     assert np.array_equal(batch(PrecomputedWithFallback(), lost(cut))[0][0], cut.load_features())
 
 
-def test_with_nothing_to_go_by_it_is_80_bin_fbank_at_the_cuts_rate(extract, caplog):
-    extractor = Fbank(FbankConfig(sampling_rate=8000))
-    (cut,) = extract(count=1, extractor=extractor, rate=8000)
-    unknown = fastcopy(cut, features=fastcopy(cut.features, type="home-made"))
-    for each in (cut.drop_features(), lost(unknown)):
-        assert np.array_equal(batch(PrecomputedWithFallback(), each)[0][0], cut.compute_features(extractor))
-    assert "No extractor can be built for stored features of type 'home-made'" in caplog.text
+def test_with_nothing_to_go_by_it_is_80_bin_fbank_at_the_cuts_rate(tmp_path):
+    (cut,) = audio_cuts(tmp_path, 1, rate=8000)
+    expected = cut.compute_features(Fbank(FbankConfig(sampling_rate=8000)))
+    assert np.array_equal(batch(PrecomputedWithFallback(), cut)[0][0], expected)
 
 
 @pytest.mark.parametrize("config", [{"num_filters": 40}, {"frame_shift": 0.02}, {"sampling_rate": 8000}])
@@ -173,11 +167,50 @@ def test_an_extractor_that_disagrees_fails_on_the_first_batch(extract, config):
         batch(PrecomputedWithFallback(Fbank(FbankConfig(**config)), fault_tolerant=True), *extract())
 
 
-@pytest.mark.parametrize("config", [{"num_filters": 40}, {"frame_shift": 0.02}])
-def test_a_default_unlike_the_rest_of_the_batch_is_a_clear_error(extract, config):
-    a, b = extract(count=2, extractor=Fbank(FbankConfig(**config)))
-    with pytest.raises(FeaturesUnavailableError, match="width 80 and frame shift 0.01. Pass the extractor"):
-        batch(PrecomputedWithFallback(), a, b.drop_features())
+@pytest.mark.parametrize(
+    ("make", "exact"), [(Fbank, True), (Mfcc, True), (LogSpectrogram, True), (Normalised, True), (Fbank, False)]
+)
+def test_a_trimmed_cut_is_computed_on_the_stored_frames(tmp_path, make, exact):
+    """Also when the features start inside the recording, and with audio that is resampled as it is read."""
+    (whole,) = audio_cuts(tmp_path, 1, seconds=(4, 4))
+    whole = (whole if exact else whole.perturb_speed(1.1)).truncate(offset=0.3337, duration=3.1234)
+    with LosslessChunkStoreWriter(tmp_path / "feats") as writer:
+        whole = whole.compute_and_store_features(make(), writer)
+    rng, strategy = np.random.default_rng(0), PrecomputedWithFallback(make())
+    spans = [(0, 1), (0.004, 0.5), (2.5, None), (3.1, None), *rng.uniform(0.02, 1.5, (12, 2)).round(4)]
+    for offset, duration in spans:
+        cut = whole.truncate(offset=offset, duration=duration)
+        np.testing.assert_allclose(batch(strategy, lost(cut))[0][0], cut.load_features(), rtol=0, atol=2e-3)
+
+
+def test_a_window_of_a_long_recording_reads_little_audio(extract):
+    class Measuring(Fbank):
+        def extract(self, samples, sampling_rate):
+            lengths.append(samples.shape[-1] / sampling_rate)
+            return super().extract(samples, sampling_rate)
+
+    lengths, (cut,) = [], extract(count=1, seconds=(30, 30))
+    batch(PrecomputedWithFallback(Measuring()), lost(cut.truncate(offset=12.345, duration=2)))
+    assert len(lengths) == 1 and 2 < lengths[0] < 3
+
+
+def test_an_old_manifests_shift_that_is_not_whole_samples(tmp_path):
+    (cut,) = audio_cuts(tmp_path, 1, seconds=(2, 2), rate=22050)
+    cut.features = Features("kaldi-fbank", 200, 80, 0.01, 22050, 0, 2, "lilcom_files", str(tmp_path), "gone.llc")
+    expected = cut.compute_features(Fbank(FbankConfig(sampling_rate=22050)))
+    assert np.array_equal(batch(PrecomputedWithFallback(), cut)[0][0], expected)
+
+
+@pytest.mark.parametrize("new", [{"kind": 2}, {"codec": 9}, {"method": 77}, {"method": 1}])
+def test_a_record_from_a_later_release_is_not_taken_for_damage(extract, new):
+    (cut,) = extract(count=1)
+    packed = descriptor((cut.num_frames, 80), cut.num_frames, codec=new.get("codec", 0))
+    chunk = frames.frame(new.get("method", 0), b"pco!\x63" + bytes(99))
+    cut.features.storage_key = forge(cut.features.storage_path, packed, [chunk], cut.num_frames, new.get("kind", 1))
+    strategy = PrecomputedWithFallback(fault_tolerant=True)
+    with pytest.raises(UnsupportedFormatError, match="Upgrade lhotse-chunkstore"):
+        batch(strategy, cut)
+    assert not counted(strategy)
 
 
 @pytest.mark.parametrize("sliver", [0.001, 0.005, 0.008, 0.014, 0.016])
@@ -286,6 +319,30 @@ def test_a_copy_counts_for_itself(extract):
     for twin in (pickle.loads(pickle.dumps(strategy)), copy.deepcopy(strategy)):
         batch(twin, *cuts)
         assert (twin.counts()["stored"], strategy.counts()["stored"]) == (6, 3)
+
+
+SHARING = """
+import sys, torch
+from lhotse import CutSet
+from lhotse.dataset import K2SpeechRecognitionDataset
+from lhotse_chunkstore import PrecomputedWithFallback
+
+cuts, strategy = CutSet.from_file(sys.argv[1]).to_eager(), PrecomputedWithFallback()
+data, loaders = K2SpeechRecognitionDataset(input_strategy=strategy), []
+for sharing, start in [("file_descriptor", "fork"), ("file_system", "fork"), ("file_system", "spawn")]:
+    if sharing in torch.multiprocessing.get_all_sharing_strategies():
+        torch.multiprocessing.set_sharing_strategy(sharing)
+    options = {"num_workers": 1, "multiprocessing_context": start, "persistent_workers": True}
+    loaders.append(torch.utils.data.DataLoader(data, sampler=[cuts], batch_size=None, **options))
+    for loader in loaders:
+        list(loader)
+print(strategy.counts()["stored"])
+"""
+
+
+def test_counts_survive_a_change_of_torchs_sharing_strategy(tmp_path, extract):
+    CutSet.from_cuts(extract()).to_file(tmp_path / "cuts.jsonl")
+    assert python(SHARING, tmp_path / "cuts.jsonl").stdout.split()[-1] == str(3 * (1 + 2 + 3))
 
 
 TRAINING = """

@@ -1,0 +1,21 @@
+from lhotse import CutSet
+from lhotse.utils import fastcopy
+
+from ..support.archives import damage
+
+
+def batch(strategy, *cuts):
+    return strategy(CutSet.from_cuts(cuts))
+
+
+def counted(strategy):
+    return {cause: count for cause, count in strategy.counts().items() if count}
+
+
+def broken(cut):
+    damage(cut.features.storage_path, cut.features.storage_key)
+    return cut
+
+
+def lost(cut):
+    return fastcopy(cut, features=fastcopy(cut.features, storage_path=cut.features.storage_path + ".gone"))

@@ -1,0 +1,225 @@
+"""What the fallback computes is what was stored, or it is refused, or it is called unproven."""
+
+import functools
+import os
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from lhotse import CutSet, Fbank, FbankConfig, Mfcc, MfccConfig, Recording, Spectrogram, SpectrogramConfig
+from lhotse.features.io import get_writer
+from lhotse.utils import fastcopy
+
+from lhotse_chunkstore import FeaturesUnavailableError, LosslessChunkStoreWriter, PrecomputedWithFallback
+
+from ..support.cuts import audio_cuts
+from ..support.data import shared
+from .batches import batch, counted, lost
+
+
+def fbank(**options):
+    return Fbank(FbankConfig(**options))
+
+
+def mfcc_80():
+    return Mfcc(MfccConfig(num_ceps=80, num_filters=80))
+
+
+def retyped(cut, name):
+    return fastcopy(cut, features=fastcopy(cut.features, type=name))
+
+
+class KaldiScale(Fbank):
+    def extract(self, samples, sampling_rate):
+        return super().extract(samples * 32768, sampling_rate)
+
+
+class Counting(Fbank):
+    calls = 0
+
+    def extract(self, samples, sampling_rate):
+        self.calls += 1
+        return super().extract(samples, sampling_rate)
+
+
+@pytest.fixture(params=["made", "real"])
+def audio(request, tmp_path):
+    if request.param == "made":
+        return audio_cuts(tmp_path, 3, seconds=(2, 3))
+    return CutSet.from_cuts(Recording.from_file(path).to_cut() for path in sorted(shared("speech").glob("*.flac"))[:3])
+
+
+def store(audio, path, extractor, backend="chunkstore", **options):
+    with get_writer(backend)(path, **options) as writer:
+        return [cut.compute_and_store_features(extractor, writer) for cut in audio]
+
+
+@pytest.mark.parametrize(
+    ("make", "difference"),
+    [
+        (KaldiScale, "80 of 80 bins its values are typically 20.8 lower"),
+        (functools.partial(fbank, high_freq=-2000), "bins its values"),
+        (functools.partial(fbank, high_freq=0), "bins its values"),
+        (functools.partial(fbank, window_type="hanning"), "higher"),
+        (functools.partial(fbank, preemph_coeff=0.9), "bins its values"),
+        (lambda: Spectrogram(SpectrogramConfig(use_fft_mag=True)), "bins its values"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*is coarse")
+def test_a_wrong_setting_warns_at_once_and_raises_when_needed(tmp_path, audio, caplog, make, difference):
+    cuts, strategy = store(audio, tmp_path / "feats", make()), PrecomputedWithFallback(fault_tolerant=True)
+    for _ in range(2):
+        features, lengths, _ = batch(strategy, *cuts)
+        assert np.array_equal(features[0, : lengths[0]], cuts[0].load_features())
+    (warning,) = caplog.messages
+    assert "cannot reproduce" in warning and difference in warning
+    for needy in (lost(cuts[0]), cuts[0].drop_features()):
+        with pytest.raises(FeaturesUnavailableError, match=f"{needy.id}.*{difference}.*Pass the extractor"):
+            batch(strategy, needy)
+        with pytest.raises(FeaturesUnavailableError, match=difference):
+            batch(PrecomputedWithFallback(), needy, cuts[1])
+    assert counted(strategy) == {"stored": 6}
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "stored_dither", "given_dither"),
+    [
+        ("chunkstore", {}, 0, None),
+        ("chunkstore", {"tick_power": -1}, 0, None),
+        ("lilcom_chunky", {"tick_power": -1}, 0, None),
+        ("kaldiio", {}, 0, None),
+        ("numpy_files", {}, 1 / 32768, None),
+        ("chunkstore", {}, 0.01, 0.01),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*is coarse")
+def test_ticks_compression_and_dither_are_allowed_for(
+    tmp_path, audio, caplog, backend, options, stored_dither, given_dither
+):
+    torch.manual_seed(0)
+    cuts = store(audio, tmp_path / "feats", fbank(dither=stored_dither), backend, **options)
+    strategy, state = PrecomputedWithFallback(given_dither and fbank(dither=given_dither)), torch.get_rng_state()
+    batch(strategy, *cuts)
+    assert not caplog.messages and torch.equal(torch.get_rng_state(), state)
+    batch(strategy, lost(cuts[0]))
+    assert "falls back" in caplog.text and "unproven" not in caplog.text
+
+
+def test_features_extracted_in_batches_prove_it(tmp_path, audio, caplog):
+    cuts = audio.compute_and_store_features_batch(
+        Fbank(), tmp_path / "feats", num_workers=0, collate=True, storage_type=LosslessChunkStoreWriter
+    )
+    for cut in cuts:
+        batch(PrecomputedWithFallback(), cut, fastcopy(lost(cut), id="lost"))
+    assert "falls back" in caplog.text and "unproven" not in caplog.text
+
+
+def test_it_costs_one_extraction_however_many_batches_follow(extract):
+    cuts, extractor = extract(), Counting()
+    strategy = PrecomputedWithFallback(extractor)
+    for _ in range(20):
+        batch(strategy, *cuts)
+    assert extractor.calls == 1
+
+
+def test_with_nothing_to_compare_the_warning_says_so_until_there_is(extract, caplog):
+    cuts, strategy = extract(), PrecomputedWithFallback()
+    batch(strategy, lost(cuts[0]), fastcopy(cuts[1], recording=None))
+    batch(strategy, lost(cuts[0]), cuts[1])
+    assert ["unproven" in message for message in caplog.messages] == [True, False]
+
+
+def test_silence_proves_nothing(tmp_path, caplog):
+    soundfile.write(tmp_path / "quiet.wav", np.zeros(16000), 16000)
+    quiet = Recording.from_file(tmp_path / "quiet.wav").to_cut()
+    quiet, loud = store([quiet, *audio_cuts(tmp_path, 1)], tmp_path / "feats", KaldiScale())
+    strategy = PrecomputedWithFallback()
+    batch(strategy, quiet, lost(loud))
+    assert "unproven" in caplog.text
+    with pytest.raises(FeaturesUnavailableError, match="20.8 lower"):
+        batch(strategy, loud, lost(quiet))
+
+
+def test_one_cut_whose_audio_was_replaced_is_outvoted(extract, caplog):
+    cuts = extract()
+    path = cuts[0].recording.sources[0].source
+    soundfile.write(path, soundfile.read(path)[0] / 4, 16000)
+    batch(PrecomputedWithFallback(), *cuts)
+    assert not caplog.messages
+
+
+def test_audio_out_of_reach_is_seldom_tried_and_stops_nothing(extract, caplog, monkeypatch):
+    *unreachable, reachable, needy = extract(count=8, extractor=KaldiScale())
+    for cut in unreachable:
+        os.remove(cut.recording.sources[0].source)
+    loads, load = [], Recording.load_audio
+    monkeypatch.setattr(Recording, "load_audio", lambda *given, **named: loads.append(1) or load(*given, **named))
+    strategy = PrecomputedWithFallback()
+    for _ in range(100):
+        batch(strategy, *unreachable)
+    assert len(loads) == 3 * 7 and not caplog.messages
+    with pytest.raises(FeaturesUnavailableError, match="20.8 lower"):
+        batch(strategy, lost(needy), *unreachable, reachable)
+
+
+def test_an_extractor_that_cannot_run_stops_no_run_that_needs_none(extract):
+    class NeedsGpu(Fbank):
+        def extract(self, *_):
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+
+    strategy = PrecomputedWithFallback(NeedsGpu())
+    batch(strategy, *extract())
+    assert counted(strategy) == {"stored": 3}
+
+
+def test_each_backend_answers_for_its_own_features(extract):
+    imported = extract("kaldi", 2, get_writer("numpy_files"), KaldiScale())
+    own, strategy = extract("own", 2, seed=1), PrecomputedWithFallback()
+    batch(strategy, imported[0], own[0], lost(own[1]))
+    with pytest.raises(FeaturesUnavailableError, match="20.8 lower"):
+        batch(strategy, lost(imported[1]))
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "reason"),
+    [(Fbank, "whisper-fbank", "type is 'kaldi-fbank', and theirs is 'whisper-fbank'"), (None, "ssl", "no extractor")],
+)
+def test_another_type_is_never_computed(extract, caplog, given, name, reason):
+    cut, strategy = retyped(extract()[0], name), PrecomputedWithFallback(given and given())
+    with pytest.raises(FeaturesUnavailableError, match=reason):
+        batch(strategy, lost(cut))
+    batch(strategy, cut)
+    assert reason in caplog.text
+    with pytest.raises(FeaturesUnavailableError, match=reason):
+        batch(strategy, cut.drop_features())
+
+
+@pytest.mark.parametrize("name", ["fbank", "kaldifeat-fbank", "kaldi_native_io"])
+def test_kaldi_fbanks_names_are_one_kind(extract, name):
+    a, b, c = extract(writer=LosslessChunkStoreWriter)
+    strategy = PrecomputedWithFallback(Fbank())
+    features = batch(strategy, retyped(lost(a), name).mix(b, snr=10), retyped(c, name))[0]
+    assert torch.equal(features, batch(strategy, a.mix(b, snr=10), c)[0])
+
+
+@pytest.mark.parametrize("make", [mfcc_80, lambda: fbank(num_filters=40), lambda: fbank(frame_shift=0.02)])
+def test_a_cut_with_no_features_follows_the_kind_that_was_seen(extract, make):
+    a, b = extract(count=2, extractor=make(), writer=LosslessChunkStoreWriter)
+    strategy = PrecomputedWithFallback()
+    assert torch.equal(batch(strategy, b.drop_features(), a)[0], batch(strategy, b, a)[0])
+    assert np.array_equal(batch(strategy, b.drop_features())[0][0], b.load_features())
+    assert strategy.num_frames(b.drop_features()) == b.num_frames
+
+
+def test_a_batch_of_two_stored_kinds_is_refused(extract):
+    (a,), (b,) = extract("a", 1), extract("b", 1, extractor=mfcc_80(), seed=1)
+    with pytest.raises(FeaturesUnavailableError, match=f"{a.id}.*kaldi-fbank.*{b.id}.*kaldi-mfcc.*one kind"):
+        batch(PrecomputedWithFallback(), a, b)
+
+
+def test_the_energy_column_counts_in_the_width(extract):
+    extractor = fbank(use_energy=True)
+    (cut,) = extract(count=1, extractor=extractor, writer=LosslessChunkStoreWriter)
+    for each in (cut, lost(cut), cut.drop_features()):
+        assert np.array_equal(batch(PrecomputedWithFallback(extractor), each)[0][0], cut.load_features())
