@@ -26,8 +26,8 @@ def bad_record(path: str, offset: int, problem: Exception | str) -> ChunkStoreEr
         what = f"a version of pcodec's format, in chunk {problem.number} of the record at byte {offset}"
         return scanning.too_new(path, what, "lhotse-chunkstore and pcodec")
     return CorruptArchiveError(
-        f"{path}: the record at byte {offset} is damaged: {problem}. {_VERIFY}, then restore the file or "
-        "extract them again."
+        f"{path}: the record at byte {offset} is damaged: {problem}. {_VERIFY}, then restore the file, run the "
+        "migration that made it again, or extract them again to a new path."
     )
 
 
@@ -55,7 +55,7 @@ def wrong_header(source: Source, key: Key, head: bytes) -> ChunkStoreError:
     return StaleKeyError(
         f"{source.path}: it does not hold the array with key {key} at byte {key.offset}. The archive was "
         "overwritten or cut short after the manifest was made, or the manifest belongs to another archive. "
-        f"{_VERIFY}, then extract them again."
+        f"{_VERIFY}, then extract them again to a new path."
     )
 
 

@@ -9,7 +9,7 @@ from ..codec.decoding import Allocator, BadChunk, decode_rows
 from ..codec.encoding import slab_chunks
 from ..codec.frames import INDEX_ENTRY, SLACK, Bytes, Slab, frame_at, join_frames
 from ..codec.layout import Array, Layout
-from ..errors import ArchiveIOError, ChunkStoreError, MissingArchiveError, UpgradeNeededError
+from ..errors import ChunkStoreError, UpgradeNeededError
 from . import diagnosis, format
 from .format import FOOTER_SIZE, HEAD_SIZE, HEADER_SIZE
 from .handles import open_source
@@ -143,12 +143,9 @@ def is_present(source: Source, key: Key) -> bool:
 
 
 def _succeeds(read: Callable[[], object]) -> bool:
-    """A failure that says nothing against the record is raised."""
     try:
         read()
-    except MissingArchiveError:
-        return False
-    except (ArchiveIOError, UpgradeNeededError):
+    except UpgradeNeededError:  # which says nothing against the record
         raise
     except ChunkStoreError:
         return False

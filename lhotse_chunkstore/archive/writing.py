@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..codec.frames import Bytes, Slab
 from ..codec.layout import Layout
@@ -93,17 +93,23 @@ class ArchiveWriter:
                 self._write([format.pack_file_header()])
             self.begun = True
 
-    def append(self, name: str, layout: Layout, slabs: Iterable[Slab], unless: Key | None = None) -> str:
+    def append(
+        self,
+        name: str,
+        layout: Layout,
+        slabs: Iterable[Slab],
+        stored_already: Callable[[int], str | None] | None = None,
+    ) -> str:
         """Returns the key once the record is with the OS. After any error the archive is as it was.
 
-        If the array turns out to be the one that ``unless`` names, that key is returned instead.
+        ``stored_already`` is given the array's tag. If it knows a key for that, the array is not stored again.
         """
         with contextlib.closing(StagedArray(layout, self._folder)) as staged:
             for slab in slabs:
                 staged.add(slab)
             staged.finish()
-            if unless and unless.tag == staged.tag:
-                return str(unless)
+            if stored_already and (known := stored_already(staged.tag)):
+                return known
             with self._lock:
                 if self.closed:
                     raise ValueError(f"{self.path}: this writer is closed. Open another with mode='a'.")

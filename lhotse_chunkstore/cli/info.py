@@ -2,31 +2,38 @@ import json
 
 import click
 
-from ..archive.handles import PathSource
-from ..archive.listing import records_and_gaps
 from ..codec.engine import kernel_name
 from ..progress import progress_bar
-from ..upkeep.summary import Summary
+from ..upkeep.checking import Finding
+from ..upkeep.inputs import find_inputs
+from ..upkeep.ledger import Ledger
+from ..upkeep.scratch import scratch_database
+from ..upkeep.summary import Summary, survey
 from . import options
-from .output import FOUND_PROBLEMS, say, size_text
+from .output import FOUND_PROBLEMS, complain, grouped_findings, say, size_text
 
 
 @click.command("info")
-@click.argument("archives", nargs=-1, required=True)
+@click.argument("paths", nargs=-1, required=True)
 @options.as_json
 @options.quiet
-def command(archives: tuple[str, ...], as_json: bool, quiet: bool) -> None:
-    """Sum up archives: size, codecs and precision.
+def command(paths: tuple[str, ...], as_json: bool, quiet: bool) -> None:
+    """Sum up arrays: size, codecs and precision.
 
-    ARCHIVES are files, URLs or folders. Only headers are read; `verify` checks the values.
+    PATHS are archives, folders of archives, or manifests. A manifest stands for the arrays that it
+    refers to. Only headers are read; `verify` checks the values.
     """
-    summary = Summary()
-    with progress_bar("Reading", " arrays", not quiet) as bar:
-        for path in options.expand(archives):
-            summary.archives += 1
-            summary.bytes += PathSource(path).size()
-            for item in records_and_gaps(path):
-                summary.add(item)
+    inputs, summary, complete = find_inputs(paths, with_manifests=False), Summary(), True
+    with (
+        scratch_database() as database,
+        grouped_findings(database, complain) as add_finding,
+        progress_bar("Reading", " arrays", not quiet) as bar,
+    ):
+        for item in survey(inputs, Ledger(database), summary):
+            if isinstance(item, Finding):
+                complete = False
+                add_finding(item)
+            else:
                 bar.update()
     codecs = [
         {
@@ -42,7 +49,7 @@ def command(archives: tuple[str, ...], as_json: bool, quiet: bool) -> None:
         extra = {"codecs": codecs, "bits_per_value": summary.bits_per_value, "kernel": kernel_name()}
         click.echo(json.dumps(vars(summary) | extra, indent=2))
     else:
-        rows = [
+        rows = [("cuts", f"{summary.cuts:,}")] * bool(inputs.manifests) + [
             ("archives", f"{summary.archives:,}"),
             ("arrays", f"{summary.arrays:,}"),
             ("frames", f"{summary.frames:,}"),
@@ -54,7 +61,11 @@ def command(archives: tuple[str, ...], as_json: bool, quiet: bool) -> None:
             rows.append(("codec", f"{each['codec']}, {each['dtype']}, {precision}: {each['arrays']:,} arrays"))
         for label, size in [("damaged", summary.damaged_bytes), ("unfinished", summary.unfinished_bytes)]:
             rows += [(label, f"{size_text(size)}; run `lhotse-chunkstore verify`")] * bool(size)
+        if summary.too_new_bytes:
+            rows.append(("too new", f"{size_text(summary.too_new_bytes)}; upgrade lhotse-chunkstore"))
+        if summary.other_arrays:
+            rows.append(("not counted", f"{summary.other_arrays:,} arrays in other backends"))
         for label, text in [*rows, ("kernel", kernel_name())]:
             say(f"{label:<14}{text}")
-    if summary.damaged_bytes:
+    if summary.damaged_bytes or not complete:
         raise SystemExit(FOUND_PROBLEMS)

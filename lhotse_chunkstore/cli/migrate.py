@@ -31,6 +31,7 @@ from .output import FOUND_PROBLEMS, complain, say, size_text
 )
 @click.option("--skip-errors", is_flag=True, help="Leave out cuts that cannot be copied, list them, and exit with 1.")
 @click.option("--dry-run", is_flag=True, help="Write nothing; report counts, size and missing sources.")
+@options.overwrite
 @click.option("--import", "modules", metavar="MODULE", multiple=True, help="Import this first, to register a reader.")
 @options.quiet
 def command(modules: tuple[str, ...], quiet: bool, tick_power: int | None, **arguments: Any) -> None:
@@ -38,7 +39,7 @@ def command(modules: tuple[str, ...], quiet: bool, tick_power: int | None, **arg
 
     Each array that INPUT_MANIFEST refers to, in any backend, is copied once into STORAGE_DIR.
     OUTPUT_MANIFEST appears when all is done. Sources are never changed. After an interruption, run
-    the same command again and it carries on.
+    the same command again and it carries on. It also copies again any array whose copy is damaged.
 
     \b
     Example:

@@ -2,9 +2,13 @@
 
 import contextlib
 import json
+import sqlite3
 from collections.abc import Callable, Iterator
 
 import click
+
+from ..upkeep.checking import Finding
+from ..upkeep.grouping import FindingGroups
 
 FOUND_PROBLEMS, FAILED, ONLY_UNFINISHED, INTERRUPTED = 1, 2, 3, 130
 
@@ -43,3 +47,14 @@ def json_list() -> Iterator[Callable[[object], None]]:
     click.echo("[", nl=False)
     yield add
     click.echo("\n]" if separator else "]", nl=False)
+
+
+@contextlib.contextmanager
+def grouped_findings(database: sqlite3.Connection, show: Callable[[str], None]) -> Iterator[Callable[[Finding], None]]:
+    """Prints one line for each archive when the block ends, even by Ctrl-C."""
+    groups = FindingGroups(database)
+    try:
+        yield groups.add
+    finally:
+        for line in groups.lines():
+            show(line)

@@ -1,20 +1,24 @@
 import contextlib
+import functools
 import json
-from collections import Counter
+import sqlite3
 from collections.abc import Callable, Iterator
 
 import click
 
 from ..archive.handles import PathSource
-from ..manifests.formats import format_of
+from ..manifests.overwriting import check_replaceable, mostly_among
+from ..manifests.reading import Item
 from ..manifests.writing import check_output, write_manifest
 from ..progress import progress_bar
-from ..upkeep.verifying import UNFINISHED, Checked, Finding, verify_archive, verify_manifest
+from ..upkeep.checking import Finding
+from ..upkeep.inputs import Inputs, find_inputs, nothing_in
+from ..upkeep.ledger import Ledger
+from ..upkeep.scratch import scratch_database
+from ..upkeep.verifying import Totals, Verifier
 from ..workers import open_workers
 from . import options
-from .output import FOUND_PROBLEMS, ONLY_UNFINISHED, json_list, say
-
-_TOTALS = ("archives", "cuts", "bad_cuts", "arrays", "unchecked_arrays", "problems", "unfinished")
+from .output import FOUND_PROBLEMS, ONLY_UNFINISHED, grouped_findings, json_list, say
 
 
 @click.command("verify")
@@ -22,13 +26,17 @@ _TOTALS = ("archives", "cuts", "bad_cuts", "arrays", "unchecked_arrays", "proble
 @options.jobs
 @click.option("--sound", metavar="MANIFEST", help="Write the cuts whose arrays are all sound here.")
 @click.option("--bad", metavar="MANIFEST", help="Write the other cuts here, to extract them again.")
+@options.overwrite
 @options.as_json
 @options.quiet
-def command(paths: tuple[str, ...], jobs: int, sound: str | None, bad: str | None, as_json: bool, quiet: bool) -> None:
+def command(
+    paths: tuple[str, ...], jobs: int, sound: str | None, bad: str | None, overwrite: bool, as_json: bool, quiet: bool
+) -> None:
     """Read and check every array.
 
-    PATHS are archives, folders of archives, or manifests. With a manifest it names the cuts
-    affected, and also finds archives that are missing or were overwritten.
+    PATHS are archives, manifests, or folders of either. With a manifest it names the cuts
+    affected, and also finds archives that are missing or were overwritten. A folder's manifests
+    are checked against the archives in that folder, so a copy is checked as a copy.
 
     Exits with 1 on damage, and with 3 if it finds only an unfinished record at the end of an archive.
 
@@ -36,65 +44,77 @@ def command(paths: tuple[str, ...], jobs: int, sound: str | None, bad: str | Non
     Example:
       lhotse-chunkstore verify cuts.jsonl.gz -j 4 --sound ok.jsonl.gz --bad redo.jsonl.gz
     """
-    files, outputs = list(options.expand(paths)), [each for each in (sound, bad) if each]
-    if outputs and not all(map(format_of, files)):
-        raise click.UsageError("--sound and --bad split manifests. Name a manifest, not its archives.")
-    for place, output in enumerate(outputs):
-        check_output(output, files + outputs[:place])
-    totals: Counter[str] = Counter()
-    with contextlib.ExitStack() as stack:
-        keep, reject = (stack.enter_context(write_manifest(each)) if each else None for each in (sound, bad))
-        report = stack.enter_context(_reporting(as_json))
-        for checked in _check(files, jobs, not quiet):
-            for finding in checked.findings:
-                totals["unfinished" if finding.kind == UNFINISHED else "problems"] += 1
-                report(finding)
-            totals.update(arrays=checked.arrays, unchecked_arrays=checked.unchecked)
-            if checked.entry and not checked.entry.problem:
-                totals.update(cuts=1, bad_cuts=int(bool(checked.findings)))
-                if write := reject if checked.findings else keep:
-                    write(checked.entry.item)
-    totals["archives"] = sum(not format_of(each) for each in files)
-    _conclude(totals, as_json)
-
-
-def _check(files: list[str], jobs: int, progress: bool) -> Iterator[Checked]:
-    size = sum(PathSource(each).size() for each in files if not format_of(each))
-    by_size = not any(map(format_of, files))
+    inputs = find_inputs(paths, with_manifests=True)
+    _check_outputs([each for each in (sound, bad) if each], inputs, overwrite)
+    size = sum(PathSource(each.path).size() for each in inputs.archives)
     with (
+        _splitting(sound, bad) as on_cut,
+        scratch_database() as database,
+        _reporting(as_json, database) as on_finding,
         open_workers(jobs) as workers,
-        progress_bar("Verifying", "B" if by_size else " items", progress, size if by_size else None) as bar,
+        progress_bar("Verifying", "B", not quiet, size or None) as bar,
     ):
-        for path in files:
-            for checked in (verify_manifest if format_of(path) else verify_archive)(path, workers):
-                bar.update(checked.size if by_size else 1)
-                yield checked
+        verifier = Verifier(workers, Ledger(database), bar, on_finding, on_cut)
+        verifier.verify(inputs)
+    totals, notes = verifier.totals, verifier.notes()
+    if (
+        not totals.archives
+        and not totals.cuts
+        and not totals.problems
+        and all(each.folder for each in inputs.manifests)
+    ):
+        raise nothing_in(paths[0])
+    if sound and totals.cuts == totals.bad_cuts + totals.too_new_cuts:
+        notes.append(f"No cut is sound, so {sound} was not written.")
+    _conclude(totals, notes, as_json)
+
+
+def _check_outputs(outputs: list[str], inputs: Inputs, overwrite: bool) -> None:
+    if outputs and (inputs.archives or inputs.folders):
+        raise click.UsageError("--sound and --bad split manifests. Name a manifest, not its archives or its folder.")
+    manifests = [each.path for each in inputs.manifests]
+    for place, output in enumerate(outputs):
+        check_output(output, manifests + outputs[:place])
+        if not overwrite:
+            check_replaceable(output, functools.partial(mostly_among, [output], manifests, same_backends=True))
 
 
 @contextlib.contextmanager
-def _reporting(as_json: bool) -> Iterator[Callable[[Finding], None]]:
+def _splitting(sound: str | None, bad: str | None) -> Iterator[Callable[[Item, bool], None] | None]:
+    """An empty list of bad cuts is written, since it is the good news. An empty list of sound ones is not."""
+    with contextlib.ExitStack() as stack:
+        keep = stack.enter_context(write_manifest(sound, unless_empty=True)) if sound else None
+        reject = stack.enter_context(write_manifest(bad)) if bad else None
+
+        def on_cut(item: Item, is_sound: bool) -> None:
+            if write := keep if is_sound else reject:
+                write(item)
+
+        yield on_cut if keep or reject else None
+
+
+@contextlib.contextmanager
+def _reporting(as_json: bool, database: sqlite3.Connection) -> Iterator[Callable[[Finding], None]]:
     if as_json:
         click.echo('{"findings": ', nl=False)
         with json_list() as add:
             yield lambda finding: add(finding._asdict())
     else:
-        yield lambda finding: say(
-            f"{finding.kind}: "
-            + (f"array {finding.name!r}: " if finding.name and not finding.manifest else "")
-            + finding.message
-        )
+        with grouped_findings(database, say) as add_finding:
+            yield add_finding
 
 
-def _conclude(totals: Counter[str], as_json: bool) -> None:
+def _conclude(totals: Totals, notes: list[str], as_json: bool) -> None:
     if as_json:
-        click.echo(", " + json.dumps({name: totals[name] for name in _TOTALS})[1:])
+        click.echo(", " + json.dumps(vars(totals) | {"notes": notes})[1:])
     else:
-        cuts = f"; {totals['bad_cuts']:,} of {totals['cuts']:,} cuts affected" if totals["cuts"] else ""
-        say(
-            f"Checked {totals['arrays']:,} arrays: {totals['problems']:,} problems, "
-            f"{totals['unfinished']:,} unfinished{cuts}."
-        )
-        if totals["unchecked_arrays"]:
-            say(f"{totals['unchecked_arrays']:,} arrays in other backends were not checked.")
-    if totals["problems"] or totals["unfinished"]:
-        raise SystemExit(FOUND_PROBLEMS if totals["problems"] else ONLY_UNFINISHED)
+        cuts = f"; {totals.bad_cuts:,} of {totals.cuts:,} cuts affected" if totals.cuts else ""
+        say(f"Checked {totals.arrays:,} arrays: {totals.problems:,} problems, {totals.unfinished:,} unfinished{cuts}.")
+        if totals.unchecked_arrays:
+            say(f"{totals.unchecked_arrays:,} arrays in other backends were not checked.")
+        if totals.too_new_cuts:
+            say(f"{totals.too_new_cuts:,} cuts need a later release to be checked, and count as neither sound nor bad.")
+        for note in notes:
+            say(note)
+    if totals.problems or totals.unfinished:
+        raise SystemExit(FOUND_PROBLEMS if totals.problems else ONLY_UNFINISHED)

@@ -1,36 +1,61 @@
-"""Finds the stored arrays that a manifest item refers to, at any depth."""
+"""Finds the stored arrays that a manifest item refers to, at any depth, and what the item says of them."""
 
+import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import xxhash
+
+from ..codec.layout import MAX_AXES
 from .reading import Item
 
+STORAGE_FIELDS = ("storage_type", "storage_path", "storage_key")
 
-def references(item: Item) -> list[Item]:
-    """The dicts with storage fields, in order, to be changed in place.
 
-    In-memory data and Shar placeholders name no file, and are left out.
+def stored_things(item: Item) -> Iterator[tuple[Item, Item]]:
+    """Each dict with storage fields, in order and to be changed in place, with the dict that describes it.
+
+    The two differ for a TemporalArray. In-memory data names no file, and is left out.
     """
-    found: dict[int, Item] = {}
-    seen: set[int] = set()  # YAML can share a node, or hold one inside itself
-    stack: list[Any] = [item]
+    seen: set[int] = set()  # YAML can share a node
+    stack: list[tuple[Any, Any]] = [(item, item)]
     while stack:
-        node = stack.pop()
+        node, parent = stack.pop()
         if id(node) in seen:
             continue
         seen.add(id(node))
+        children = node
         if type(node) is dict:
             kind = node.get("storage_type")
-            located = "storage_key" in node or "storage_path" in node
-            if isinstance(kind, str) and located and "memory" not in kind and kind != "shar":
-                found[id(node)] = node
-            node = node.values()
-        stack += [child for child in reversed(node) if type(child) in (dict, list)]
-    return list(found.values())
+            if isinstance(kind, str) and ("storage_key" in node or "storage_path" in node) and "memory" not in kind:
+                wrapped = type(parent) is dict and parent.get("array") is node and "frame_shift" in parent
+                yield node, parent if wrapped else node
+            children = node.values()
+        stack += [(child, node) for child in reversed(children) if type(child) in (dict, list)]
 
 
-def incomplete(reference: Item) -> str:
-    """What is wrong with the storage fields, if anything."""
+def references(item: Item) -> list[Item]:
+    """The stored things that are arrays."""
+    return [thing for thing, _ in stored_things(item) if not is_image(thing)]
+
+
+def is_image(thing: Item) -> bool:
+    return "width" in thing and "height" in thing and "shape" not in thing
+
+
+def in_shar(reference: Item) -> bool:
+    """A placeholder, which names no file, or a pointer, whose file is in its key."""
+    return reference["storage_type"] == "shar" or str(reference["storage_type"]).startswith("shar_ptr")
+
+
+def unusable(reference: Item) -> str:
+    """Why the storage fields cannot be followed or rewritten, if they cannot."""
+    if in_shar(reference):
+        return (
+            f"its storage_type is {reference['storage_type']!r}: the data is in Shar's tar files, which this command "
+            "does not handle. Use the manifest that the Shar folder was made from"
+        )
     for field in ("storage_path", "storage_key"):
         value = reference.get(field)
         if not isinstance(value, str) or "\0" in value or value.encode(errors="replace").decode() != value:
@@ -38,17 +63,37 @@ def incomplete(reference: Item) -> str:
     return ""
 
 
-def _declared_shape(reference: Item) -> list[int]:
-    shape = reference.get("shape") or [reference.get("num_frames"), reference.get("num_features")]
-    valid = isinstance(shape, list) and all(isinstance(length, int) and length >= 0 for length in shape)
-    return shape if valid else []
+def without_fields(node: Any, fields: tuple[str, ...]) -> Any:
+    if type(node) is dict:
+        return {str(name): without_fields(value, fields) for name, value in node.items() if name not in fields}
+    if type(node) is list:
+        return [without_fields(each, fields) for each in node]
+    return int(node) if type(node) is float and node.is_integer() else node  # tools spell 0 and 0.0 as they like
 
 
-def declared_rows(reference: Item) -> int | None:
-    """The length of axis 0, if the manifest gives one."""
-    return next(iter(_declared_shape(reference)), None)
+def digest(node: Any, ignored: tuple[str, ...] = ()) -> str:
+    """The same for the same data, whatever the order of its fields."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(without_fields(node, ignored), sort_keys=True, default=repr).encode())
+
+
+def declared_shape(reference: Item) -> tuple[int, ...] | None:
+    shape: Any = (
+        reference["shape"] if "shape" in reference else [reference.get("num_frames"), reference.get("num_features")]
+    )
+    valid = isinstance(shape, list) and len(shape) <= MAX_AXES and all(type(n) is int and n >= 0 for n in shape)
+    return tuple(shape) if valid else None
 
 
 def declared_values(reference: Item) -> int:
     """How many values the manifest says the array has, or 1."""
-    return min(math.prod(_declared_shape(reference)), 1 << 60)
+    return min(math.prod(declared_shape(reference) or ()), 1 << 60)
+
+
+def fits(reference: Item, shape: tuple[int, ...]) -> bool:
+    """Whether an array of this shape is the one declared. Lhotse mends one frame too many or too few in features."""
+    declared = declared_shape(reference)
+    if declared is None or "shape" in reference:
+        return declared in (None, shape)
+    # Features with channels declare two of their three axes.
+    pairs = [shape[:2], shape[-2:]] if len(shape) in (2, 3) else []
+    return any(abs(frames - declared[0]) <= 1 and width == declared[1] for frames, width in pairs)

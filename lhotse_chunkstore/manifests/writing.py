@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
@@ -44,7 +45,7 @@ def _restated(path: str) -> Iterator[None]:
 def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
     """Gives a function that writes. The file takes its name if the block ends without an error."""
     target = os.path.realpath(path)
-    partial = os.path.join(os.path.dirname(target), f".{os.path.basename(target)}.partial")
+    partial = os.path.join(os.path.dirname(target), f".{os.path.basename(target)[:50]}.{secrets.token_hex(4)}.partial")
 
     def write(data: bytes) -> None:
         with _restated(path):
@@ -52,7 +53,7 @@ def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
 
     with _restated(path):
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        file = open(partial, "wb")  # noqa: SIM115
+        file = open(partial, "xb")  # noqa: SIM115
     stream: IO[bytes] | gzip.GzipFile = file
     try:
         if path.lower().endswith(".gz"):
@@ -63,8 +64,9 @@ def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
                 stream.close()
             file.flush()
             os.fsync(file.fileno())
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(path + ".idx")  # Lhotse 2 would trust this index of the old content
+            for name in (path, target):
+                with contextlib.suppress(FileNotFoundError):
+                    os.remove(name + ".idx")  # Lhotse 2 would trust this index of the old content
             os.replace(partial, target)
             sync_folder(target)
     finally:
@@ -73,8 +75,12 @@ def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
                 close()
 
 
+class _Empty(Exception):
+    """Leaves the block that would put the file in its place."""
+
+
 @contextlib.contextmanager
-def write_manifest(path: str) -> Iterator[Callable[[Item], None]]:
+def write_manifest(path: str, unless_empty: bool = False) -> Iterator[Callable[[Item], None]]:
     """Gives a function that adds one item, in the format that the name says."""
     form, count = checked_format(path), 0
 
@@ -98,8 +104,10 @@ def write_manifest(path: str) -> Iterator[Callable[[Item], None]]:
         write(text.encode(errors="backslashreplace"))  # half a surrogate pair becomes its JSON escape again
         count += 1
 
-    with replacing(path) as write:
+    with contextlib.suppress(_Empty), replacing(path) as write:
         yield add
+        if unless_empty and not count:
+            raise _Empty
         if form != "jsonl" and not count:
             write(b"[]\n")
         elif form == "json":

@@ -16,10 +16,13 @@ from ..errors import ChunkStoreError, MigrationError
 from ..manifests.reading import read_manifest
 from ..manifests.writing import check_output
 from ..workers import open_workers
-from .journal import NAME, Journal, lock_folder
+from .journal import NAME, Journal
+from .locking import lock_folder
+from .outputs import OutputGuard
 from .passes import CARRY_ON, Run
 from .report import MigrationReport, notes_for
 from .tasks import Settings
+from .tidying import tidy
 from .worklist import WorkList
 
 
@@ -36,13 +39,15 @@ def migrate(
     arithmetic: Literal["auto", "plain", "fused"] = "auto",
     skip_errors: bool = False,
     dry_run: bool = False,
+    overwrite: bool = False,
     progress: bool = True,
 ) -> MigrationReport:
     """Copies each array of a manifest once into archives in ``storage_dir``, and writes the new manifest.
 
     The copy is exact, unless ``recompress`` encodes floats again at ``tick_power``. It runs on
     ``jobs`` local processes, on the Dask cluster at ``scheduler``, or on ``executor`` (a Dask client
-    or a ``concurrent.futures`` executor). After any interruption the same call carries on.
+    or a ``concurrent.futures`` executor). After any interruption the same call carries on, and after
+    damage it repairs. A manifest that is not an earlier output is replaced only with ``overwrite``.
     docs/migration.md has the rest.
     """
     source, output, folder = os.fspath(input_manifest), os.fspath(output_manifest), os.fspath(storage_dir)
@@ -61,21 +66,30 @@ def migrate(
     settings = Settings(os.path.realpath(local_path(folder)), "", tick_power if recompress else None, fused)
     variant = (f"tick {tick_power}" if recompress else "exact") + ("" if fused is None else f" {arithmetic}")
 
+    guard = OutputGuard(source, output, settings.folder, overwrite)
+    if not os.path.exists(os.path.join(settings.folder, NAME)):
+        guard.check(None)  # before anything is made
+
     started = time.monotonic()
     with _restated(folder), _open_state(settings.folder, variant, dry_run) as (journal, work):
+        guard.check(journal)
         run = Run(source, output, folder, journal, work, skip_errors or dry_run, progress)
-        journal.forget_lost_archives()
         run.plan()
+        planner, report = run.planner, run.report
         if dry_run:
-            run.report.copied, run.report.source_bytes = run.planner.pending, run.planner.pending_bytes
+            report.copied, report.reused, report.source_bytes = planner.to_copy, planner.to_check, planner.bytes_to_copy
         else:
-            journal.tidy()
-            if run.planner.pending:
+            tidy(journal, settings.folder)
+            if planner.to_copy or planner.to_check:
                 with _connected(scheduler, executor) as chosen, open_workers(jobs, chosen) as workers:
-                    run.copy(workers, settings._replace(run=journal.begin_run()))
-                journal.tidy()
+                    settings = settings._replace(run=journal.begin_run())
+                    run.copy(workers, settings)
+                tidy(journal, settings.folder, settings.run)
+            guard.check(journal)
             run.rewrite()
-    run.report.notes = notes_for(run.remarks + run.planner.remarks, tick_power)
+            guard.remember(journal)
+        run.remarks["gone"] = work.count_gone()
+    run.report.notes = notes_for(run.remarks, tick_power)
     run.report.seconds = time.monotonic() - started
     return run.report
 
@@ -93,7 +107,7 @@ def _restated(folder: str) -> Iterator[None]:
     except sqlite3.DatabaseError as error:
         raise MigrationError(
             f"{os.path.join(folder, NAME)}: the journal is damaged ({error}). Remove it: the archives stay valid, "
-            "and arrays are copied anew."
+            "and are reused once the sources have been read again."
         ) from error
 
 
@@ -101,19 +115,13 @@ def _restated(folder: str) -> Iterator[None]:
 def _open_state(folder: str, variant: str, dry_run: bool) -> Iterator[tuple[Journal, WorkList]]:
     """A dry run works on a copy of the journal, somewhere else."""
     with contextlib.ExitStack() as stack:
-        if dry_run:
-            home = stack.enter_context(tempfile.TemporaryDirectory())
-            for name in (NAME, NAME + "-journal"):
-                with contextlib.suppress(FileNotFoundError):
-                    shutil.copyfile(os.path.join(folder, name), os.path.join(home, name))
-        else:
-            home = folder
-            stack.enter_context(lock_folder(folder))
-        journal = stack.enter_context(contextlib.closing(Journal(os.path.join(home, NAME), folder, variant)))
-        yield (
-            journal,
-            stack.enter_context(contextlib.closing(WorkList(os.path.join(home, ".migration.work")))),
-        )
+        home = stack.enter_context(tempfile.TemporaryDirectory()) if dry_run else folder
+        for name in (NAME, NAME + "-journal") if dry_run else ():
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(os.path.join(folder, name), os.path.join(home, name))
+        is_latest = stack.enter_context(lock_folder(home))
+        journal = stack.enter_context(contextlib.closing(Journal(os.path.join(home, NAME), variant, is_latest)))
+        yield journal, stack.enter_context(contextlib.closing(WorkList(home)))
 
 
 @contextlib.contextmanager

@@ -10,14 +10,14 @@ import numpy as np
 
 from ..archive.handles import PathSource
 from ..archive.keys import parse_key
-from ..archive.reading import StoredArray, is_sound
+from ..archive.reading import StoredArray, checked_key, is_sound
 from ..archive.writing import ArchiveWriter
 from ..codec.encoding import encode_array, rows_from
 from ..codec.frames import Slab
 from ..codec.layout import LOSSLESS, Array, Layout, is_lossy_dtype, plan
 from ..codec.lilcom_stream import machine_is_fused
 from ..codec.precision import ruin
-from ..errors import ChunkStoreError
+from ..errors import ChunkStoreError, UpgradeNeededError
 from .arithmetic import ArithmeticJudge
 from .lilcom_copy import LilcomArray
 from .locating import file_of
@@ -35,7 +35,7 @@ class Unreadable(Exception):
 def _blaming_source(wanted: Wanted) -> Iterator[None]:
     try:
         yield
-    except MemoryError:
+    except (MemoryError, UpgradeNeededError):
         raise
     except Exception as error:  # every backend's library has exceptions of its own
         cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
@@ -48,6 +48,12 @@ def _blaming_source(wanted: Wanted) -> Iterator[None]:
         raise Unreadable(f"{file}: cannot copy array {wanted.key[:80]!r}: {cause}{remedy}") from error
 
 
+def holds(folder: str, archive: str, key: str) -> bool:
+    """Whether the record is there and sound. Nothing else may lead to its reuse."""
+    path = os.path.join(folder, archive)
+    return is_sound(PathSource(path), checked_key(path, key))
+
+
 class Copier:
     def __init__(self, task: Task, sources: Sources, writer: ArchiveWriter) -> None:
         self._settings, self._arrays, self._sources, self._writer = task.settings, task.arrays, sources, writer
@@ -56,9 +62,14 @@ class Copier:
         self._source_bytes = 0
 
     def copy(self, wanted: Wanted) -> Copied:
-        self._remarks, self._source_bytes = set(), 0
+        if wanted.source_problem:
+            raise Unreadable(
+                f"its copy in {wanted.earlier[0][0]} is damaged or lost, and so is its source. {wanted.source_problem}"
+            )
+        self._remarks, self._source_bytes = {"repaired"} if wanted.unchanged else set(), 0
         name = wanted.key
         with _blaming_source(wanted):
+            links = self._sources.links(wanted)
             opened = self._sources.open(wanted)
             if isinstance(opened, StoredArray):
                 name = opened.name
@@ -81,24 +92,19 @@ class Copier:
             with _blaming_source(wanted):
                 yield from slabs
 
-        size, earlier = self._writer.size, parse_key(wanted.earlier_key)
-        if earlier and not is_sound(
-            PathSource(os.path.join(self._settings.folder, wanted.earlier_archive or "")), earlier
-        ):
-            earlier = None
-        key = self._writer.append(name, layout, blamed(), unless=earlier)
-        archive, written = os.path.basename(self._writer.path), self._writer.size > size
-        if earlier and wanted.earlier_archive and key == wanted.earlier_key:
-            archive = wanted.earlier_archive
-        return Copied(
-            wanted.id,
-            archive,
-            key,
-            layout.codec == LOSSLESS,
-            self._source_bytes,
-            written,
-            tuple(self._remarks),
-        )
+        size, archive = self._writer.size, os.path.basename(self._writer.path)
+
+        def stored_already(tag: int) -> str | None:
+            nonlocal archive
+            for other, key in wanted.earlier:
+                if (parsed := parse_key(key)) and parsed.tag == tag and holds(self._settings.folder, other, key):
+                    archive = other
+                    return key
+            return None
+
+        key = self._writer.append(name, layout, blamed(), stored_already)
+        written, lossless = self._writer.size > size, layout.codec == LOSSLESS
+        return Copied(wanted.id, archive, key, lossless, self._source_bytes, written, tuple(self._remarks), links)
 
     def _from_archive(self, stored: StoredArray) -> tuple[Layout, Iterator[Slab]]:
         layout = stored.layout

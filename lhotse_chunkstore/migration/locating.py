@@ -58,22 +58,22 @@ class Locator:
     """Remembers the last few files, so that a container is not asked about for each of its arrays."""
 
     def __init__(self) -> None:
-        self._look = functools.lru_cache(256)(_look)
+        self.look = functools.lru_cache(256)(look_at)
 
     def locate(self, storage_type: str, path: str, key: str) -> Located:
         ours = parse_key(key) if storage_type in storage_types.OURS else None
         if is_remote(path) or path.rstrip().endswith("|"):
             return Located(key, ours.size) if ours else Located()
         if storage_type not in BUILT_IN:
-            files = (self._look(file) for file in (os.path.join(path, key), path) if os.path.isfile(file))
+            files = (self.look(file) for file in (os.path.join(path, key), path) if os.path.isfile(file))
             return next(files, Located())._replace(shared=not os.path.isdir(path))
-        found = self._look(file_of(storage_type, path, key))
+        found = self.look(file_of(storage_type, path, key))
         if storage_type == KALDI:
             return found._replace(stamp=found.stamp and f"{found.stamp} {path}", shared=True)
         return found._replace(size=ours.size) if ours else found._replace(shared=storage_type in CONTAINERS)
 
 
-def _look(file: str) -> Located:
+def look_at(file: str) -> Located:
     try:
         status = os.stat(file)
     except OSError as error:

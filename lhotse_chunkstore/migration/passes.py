@@ -10,18 +10,20 @@ from dataclasses import dataclass, field
 
 from .. import storage_types
 from ..archive.keys import parse_key
+from ..archive.paths import local_path
 from ..errors import ChunkStoreError, ManifestError, MigrationError
-from ..manifests.reading import Entry, place, read_manifest
-from ..manifests.references import incomplete, references
+from ..manifests.problems import place
+from ..manifests.reading import Entry, read_manifest
+from ..manifests.references import references, unusable
 from ..manifests.writing import replacing, write_manifest
 from ..progress import progress_bar
 from ..workers import Workers
-from .journal import Journal
-from .planning import Planner
+from .journal import Copy, Journal
+from .planning import Planner, joined
 from .report import MigrationReport
 from .tasks import Outcome, Settings
 from .worker import run_task
-from .worklist import WorkList
+from .worklist import Listed, WorkList
 
 CARRY_ON = "Finished work is kept: run the same command again to carry on."
 _MOST_PROBLEMS = 100
@@ -40,7 +42,7 @@ class Run:
     remarks: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
-        self.planner = Planner(self.journal, self.work, self.report, self.output)
+        self.planner = Planner(self.journal, self.work, self.report, self.output, local_path(self.folder))
 
     def plan(self) -> None:
         with progress_bar("Listing", " cuts", self.progress) as bar:
@@ -53,12 +55,13 @@ class Run:
                 bar.update()
 
     def copy(self, workers: Workers, settings: Settings) -> None:
-        with progress_bar("Copying", " arrays", self.progress, self.planner.pending, delay=0) as bar:
+        total = self.planner.to_copy + self.planner.to_check
+        with progress_bar("Copying" if self.planner.to_copy else "Checking", " arrays", self.progress, total, 0) as bar:
             outcomes = workers.map(run_task, self.planner.tasks(settings), ordered=False)
             with contextlib.closing(outcomes):
                 while outcome := self._next(outcomes, workers):
                     self._record(outcome)
-                    bar.update(len(outcome.copied) + len(outcome.unreadable))
+                    bar.update(len(outcome.copied) + len(outcome.confirmed) + len(outcome.unreadable))
 
     def _next(self, outcomes: Iterator[Outcome], workers: Workers) -> Outcome | None:
         try:
@@ -71,24 +74,39 @@ class Run:
             raise MigrationError(f"{self.source}: {cause}. {CARRY_ON}") from error
 
     def _record(self, outcome: Outcome) -> None:
-        report = self.report
+        report, news = self.report, []
+        for listed in map(self.work.get, outcome.confirmed):
+            assert listed.copy
+            report.reused += 1
+            descriptions = joined(listed.copy.descriptions, listed.descriptions)
+            if not listed.source_problem and descriptions != listed.copy.descriptions:
+                news.append(self._settle(listed, listed.copy._replace(descriptions=descriptions)))
         for copied in outcome.copied:
             listed, key = self.work.get(copied.id), parse_key(copied.key)
-            self.journal.add(listed.source, listed.key, listed.stamp, copied)
+            earlier = listed.copy.descriptions if listed.copy and listed.copy.key == copied.key else ""
+            descriptions = joined(listed.descriptions, earlier)
+            copy = Copy(listed.stamp, copied.archive, copied.key, copied.lossless, copied.links, descriptions)
+            news.append(self._settle(listed, copy))
             self.remarks.update(copied.remarks)
             report.copied += copied.written
             report.reused += not copied.written
             if copied.written and key:
                 report.source_bytes += copied.source_bytes
                 report.stored_bytes += key.size
-        self.journal.commit()
+        self.journal.add_copies(news)
         if outcome.failure:
             raise MigrationError(f"{outcome.failure} {CARRY_ON}")
         for array, problem in outcome.unreadable:
             listed = self.work.get(array)
             self._leave_out(listed.line, listed.label, problem)
-            self.work.set_problem(array, problem)
+            self.work.update(listed._replace(problem=problem))
             report.unreadable += 1
+
+    def _settle(self, listed: Listed, copy: Copy) -> tuple[str, str, str, Copy]:
+        """Makes this the copy that the output refers to, and returns its entry for the journal."""
+        self.work.update(listed._replace(copy=copy))
+        storage_type, path, _ = self.work.source(listed.source)
+        return storage_type, path, listed.key, copy
 
     def rewrite(self) -> None:
         report, listing = self.report, self.output + ".skipped.txt"
@@ -107,6 +125,11 @@ class Run:
                 bar.update()
             if cuts != report.cuts:
                 raise self._manifest_changed()
+            if report.skipped == cuts > 0:
+                raise MigrationError(
+                    f"{self.source}: none of its {cuts:,} cuts can be migrated, so {self.output} was not written. "
+                    f"The first: {report.problems[0]}"
+                )
         if not report.skipped:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(listing)
@@ -114,7 +137,7 @@ class Run:
     def _redirect(self, entry: Entry) -> str:
         """Points the entry at the copies. Returns the reason, if it cannot."""
         for reference in references(entry.item):
-            if problem := incomplete(reference):
+            if problem := unusable(reference):
                 return problem
             source = self.planner.source(reference["storage_type"], reference["storage_path"])[0]
             listed = self.work.find(source, reference["storage_key"])
@@ -122,7 +145,7 @@ class Run:
                 raise self._manifest_changed()
             if listed.problem:
                 return listed.problem
-            copy = self.journal.find(source, listed.key)
+            copy = listed.copy
             assert copy
             reference["storage_type"] = storage_types.LOSSLESS if copy.lossless else storage_types.LOSSY
             reference["storage_path"] = os.path.join(self.folder, copy.archive)

@@ -12,7 +12,9 @@ NOTES = {
     "plain": _OTHER_MACHINE.format(count="{count}", name="plain", machines="x86"),
     "doubtful": "{count} arrays read differently in lilcom's two arithmetics, and do not show clearly which wrote "
     "them. If any came from the other architecture (x86 or ARM), migrate those with --arithmetic.",
-    "gone": "{count} arrays were reused unchecked, because their source files are gone.",
+    "gone": "{count} arrays were reused on the manifest's word, because their source files are gone.",
+    "repaired": "{count} arrays were copied again, because their earlier copies were damaged or lost. Run the "
+    "command of any other manifest that shares them again too.",
     "grew": "{count} compressed Kaldi matrices grew, as an exact copy of them must. --recompress makes them small.",
     "recompressed": "{count} arrays were encoded again, which adds an error of at most {error:.6g} to each value.",
     "coarse": "In {count} of them that error ruins many values, which are small beside the tick. Lower --tick-power.",

@@ -15,6 +15,7 @@ from ..archive.paths import is_remote
 from ..archive.reading import StoredArray, checked_key, open_bounded
 from ..codec.encoding import RowReader, rows_of
 from ..codec.layout import Array
+from .links import HDF5, stamp_links
 from .locating import KALDI, file_of, kaldi_file
 from .tasks import Wanted
 
@@ -59,11 +60,17 @@ class Sources(contextlib.ExitStack):
             return _numpy_file(file_of(kind, path, key))
         if kind == "lilcom_chunky":
             return self._chunky(path, key)
-        if kind in ("lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_hdf5"):
+        if kind in HDF5:
             return self._hdf5(kind, path, key)
         if kind == KALDI:
             return _kaldi(wanted.location or path)
         return whole(np.asarray(self._readers[kind](path).read(key)))
+
+    def links(self, wanted: Wanted) -> str | None:
+        """Ask before reading the array, so that a change meanwhile is seen next time."""
+        if wanted.storage_type not in HDF5:
+            return ""
+        return stamp_links(self._hdf5_file(wanted.path), wanted.key, wanted.storage_type != "numpy_hdf5")
 
     def _held(self, path: str, opener: Callable[[], Any]) -> Any:
         if path != self._path:
@@ -84,10 +91,13 @@ class Sources(contextlib.ExitStack):
 
         return Chunks(len(offsets) - 1, read)
 
-    def _hdf5(self, kind: str, path: str, key: str) -> Chunks | Values:
+    def _hdf5_file(self, path: str) -> Any:
         import h5py
 
-        file = self._held(path, lambda: h5py.File(path, "r"))
+        return self._held(path, lambda: h5py.File(path, "r"))
+
+    def _hdf5(self, kind: str, path: str, key: str) -> Chunks | Values:
+        file = self._hdf5_file(path)
         if kind == "lilcom_hdf5":
             return _one_chunk(_opaque_bytes(file, key))
         dataset = file[key]

@@ -23,9 +23,12 @@ class Wanted(NamedTuple):
     location: str
     #: The key of the source's largest array, which shows its arithmetic best.
     witness: str
-    #: Our copy from before the source changed.
-    earlier_archive: str | None
-    earlier_key: str | None
+    #: The archives and keys of records that may hold the array already, with the journal's own first.
+    earlier: list[tuple[str, str]]
+    #: Whether the source is as it was for the first of those, so that it need only be sound.
+    unchanged: bool
+    #: Why the source cannot be read, if it is gone.
+    source_problem: str
 
 
 class Task(NamedTuple):
@@ -45,11 +48,15 @@ class Copied(NamedTuple):
     written: bool = True
     #: Names from ``report.NOTES``.
     remarks: tuple[str, ...] = ()
+    #: The files behind an HDF5 source's links, as ``links.stamp_links`` gives them.
+    links: str | None = ""
 
 
 @dataclass
 class Outcome:
     copied: list[Copied] = field(default_factory=list)
+    #: Ids of unchanged arrays whose earlier copy is sound.
+    confirmed: list[int] = field(default_factory=list)
     #: Ids of arrays whose source could not be read, with the reason.
     unreadable: list[tuple[int, str]] = field(default_factory=list)
     #: Why the task stopped early, if the fault was not a source's.

@@ -4,51 +4,61 @@ Each thread of each process appends to archives that no other ever opens. So a t
 even at the same moment, can waste space but cannot damage anything.
 """
 
-import contextlib
 import itertools
 import os
 import secrets
 import threading
 
 from ..archive.format import SUFFIX
+from ..archive.patience import Patience
 from ..archive.writing import ArchiveWriter
-from ..errors import ArchiveIOError, ChunkStoreError
-from .copier import Copier, Unreadable
+from ..errors import ArchiveIOError, ChunkStoreError, UpgradeNeededError
+from .copier import Copier, Unreadable, holds
 from .sources import Sources
-from .tasks import Outcome, Settings, Task
+from .tasks import Outcome, Settings, Task, Wanted
 
 #: An archive takes no further task once it has this size.
 ARCHIVE_SIZE = 4 << 30
+
+ARCHIVE_PREFIX = "migrated-"
 
 _threads = threading.local()
 
 
 def run_prefix(run: str) -> str:
-    return f"migrated-{run}-"
+    return f"{ARCHIVE_PREFIX}{run}-"
 
 
 def run_task(task: Task) -> Outcome:
     """Everything in the outcome has been synced."""
     outcome = Outcome()
     try:
-        with (
-            contextlib.closing(ArchiveWriter(_own_archive(task.settings))) as writer,
-            Sources(task.readers) as sources,
-        ):
-            writer.begin(keep=True)
-            copier = Copier(task, sources, writer)
-            for wanted in task.arrays:
-                try:
-                    outcome.copied.append(copier.copy(wanted))
-                    writer.write_back()
-                except Unreadable as problem:
-                    outcome.unreadable.append((wanted.id, str(problem)))
-                except ArchiveIOError as error:
-                    outcome.failure = str(error)
-                    break
+        needed = []
+        for wanted in task.arrays:
+            if wanted.unchanged and holds(task.settings.folder, *wanted.earlier[0]):
+                outcome.confirmed.append(wanted.id)
+            else:
+                needed.append(wanted)
+        if needed:
+            _copy(task, needed, outcome)
     except ChunkStoreError as error:
         return Outcome(failure=outcome.failure or str(error))
     return outcome
+
+
+def _copy(task: Task, arrays: list[Wanted], outcome: Outcome) -> None:
+    with ArchiveWriter(_own_archive(task.settings)) as writer, Sources(task.readers) as sources, Patience().shared():
+        writer.begin(keep=True)
+        copier = Copier(task, sources, writer)
+        for wanted in arrays:
+            try:
+                outcome.copied.append(copier.copy(wanted))
+                writer.write_back()
+            except Unreadable as problem:
+                outcome.unreadable.append((wanted.id, str(problem)))
+            except (ArchiveIOError, UpgradeNeededError) as error:
+                outcome.failure = str(error)
+                break
 
 
 def _own_archive(settings: Settings) -> str:

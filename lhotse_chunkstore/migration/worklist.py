@@ -1,22 +1,30 @@
-"""One run's arrays, each once, in a scratch database so that memory stays flat."""
+"""One run's arrays, each once, and what became of them. It is private to the run, and on disk to keep memory flat."""
 
 import contextlib
+import json
 import os
+import secrets
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .journal import connect
+from .journal import Copy, connect
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
+CREATE TABLE sources (
+    id INTEGER PRIMARY KEY, type TEXT, path TEXT, witness TEXT DEFAULT '', witness_values INTEGER DEFAULT -1,
+    UNIQUE (type, path));
 CREATE TABLE arrays (
     id INTEGER PRIMARY KEY, source INTEGER, key TEXT, location TEXT, stamp TEXT, size INTEGER, line INTEGER,
-    label TEXT, pending INTEGER, problem TEXT, UNIQUE (source, key));
-CREATE INDEX by_source ON arrays (source) WHERE pending;
+    label TEXT, descriptions TEXT, step INTEGER, source_problem TEXT, problem TEXT, copy TEXT, UNIQUE (source, key));
+CREATE INDEX by_source ON arrays (step, source) WHERE step;
 CREATE TABLE script (source INTEGER, key TEXT, location TEXT, PRIMARY KEY (source, key)) WITHOUT ROWID;
 CREATE TABLE seen (name TEXT PRIMARY KEY) WITHOUT ROWID;
 """
+
+#: What a worker does for an array. Copies come first, so that a job that keeps being killed still gets on.
+NOTHING, COPY, CHECK = range(3)
 
 
 class Listed(NamedTuple):
@@ -30,41 +38,78 @@ class Listed(NamedTuple):
     #: Where the manifest first refers to it.
     line: int
     label: str
-    pending: bool
+    #: Digests of what the manifest says of it, with spaces between.
+    descriptions: str
+    step: int
+    #: Why the source cannot be read, if it is gone and its copy stands in.
+    source_problem: str
+    #: Why it has no copy that can be used.
     problem: str
+    #: What the journal offers, and after the array's task what the output refers to.
+    copy: Copy | None
 
 
 class WorkList:
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._remove()
-        self._db = connect(path)
-        self._db.executescript(_SCHEMA)
+    def __init__(self, folder: str) -> None:
+        path = os.path.join(folder, f".migration.work-{secrets.token_hex(8)}")
+        try:
+            self._db = connect(path)
+            self._db.executescript(_SCHEMA)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(path)  # it lasts while it is open, so even a killed run leaves nothing
 
     def close(self) -> None:
         self._db.close()
-        self._remove()
 
-    def _remove(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(self._path)
+    def source_id(self, storage_type: str, path: str) -> int:
+        row = self._db.execute("SELECT id FROM sources WHERE type = ? AND path = ?", (storage_type, path)).fetchone()
+        if row:
+            return int(row[0])
+        return self._db.execute("INSERT INTO sources (type, path) VALUES (?, ?)", (storage_type, path)).lastrowid or 0
+
+    def source(self, source: int) -> tuple[str, str, str]:
+        """Its type, its path and its witness."""
+        kind, path, witness = self._db.execute(
+            "SELECT type, path, witness FROM sources WHERE id = ?", (source,)
+        ).fetchone()
+        return kind, path, witness
+
+    def offer_witness(self, source: int, key: str, values: int) -> None:
+        self._db.execute(
+            "UPDATE sources SET witness = ?, witness_values = ? WHERE id = ? AND witness_values < ?",
+            (key, values, source, values),
+        )
 
     def add(self, array: Listed) -> None:
-        self._db.execute("INSERT INTO arrays VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", array)
+        self._db.execute(
+            f"INSERT INTO arrays VALUES ({', '.join('?' * len(array))})", (*array[:-1], _packed(array.copy))
+        )
+
+    def update(self, array: Listed) -> None:
+        """Stores the fields that can change after listing."""
+        self._db.execute(
+            "UPDATE arrays SET descriptions = ?, problem = ?, copy = ? WHERE id = ?",
+            (array.descriptions, storable(array.problem), _packed(array.copy), array.id),
+        )
 
     def find(self, source: int, key: str) -> Listed | None:
         row = self._db.execute("SELECT * FROM arrays WHERE source = ? AND key = ?", (source, key)).fetchone()
-        return Listed(*row) if row else None
+        return _listed(row) if row else None
 
     def get(self, array: int) -> Listed:
-        return Listed(*self._db.execute("SELECT * FROM arrays WHERE id = ?", (array,)).fetchone())
-
-    def set_problem(self, array: int, problem: str) -> None:
-        self._db.execute("UPDATE arrays SET problem = ? WHERE id = ?", (storable(problem), array))
+        return _listed(self._db.execute("SELECT * FROM arrays WHERE id = ?", (array,)).fetchone())
 
     def pending(self) -> Iterator[Listed]:
-        """Source by source, and within one in the manifest's order."""
-        return map(Listed._make, self._db.execute("SELECT * FROM arrays WHERE pending ORDER BY source, id"))
+        """Step by step and source by source, and within one in the manifest's order."""
+        query = "SELECT * FROM arrays WHERE step AND problem = '' ORDER BY step, source, id"
+        return map(_listed, self._db.execute(query))
+
+    def count_gone(self) -> int:
+        """Arrays whose copies stand in for their sources."""
+        return int(
+            self._db.execute("SELECT count(*) FROM arrays WHERE source_problem != '' AND problem = ''").fetchone()[0]
+        )
 
     def first_sight(self, name: str) -> bool:
         return self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", (name,)).rowcount == 1
@@ -78,6 +123,14 @@ class WorkList:
                 self._db.executemany("INSERT OR IGNORE INTO script VALUES (?, ?, ?)", rows)
         row = self._db.execute("SELECT location FROM script WHERE source = ? AND key = ?", (source, key)).fetchone()
         return row[0] if row else None
+
+
+def _packed(copy: Copy | None) -> str | None:
+    return json.dumps(copy) if copy else None
+
+
+def _listed(row: tuple[Any, ...]) -> Listed:
+    return Listed._make((*row[:-1], Copy(*json.loads(row[-1])) if row[-1] else None))
 
 
 def storable(text: str) -> str:

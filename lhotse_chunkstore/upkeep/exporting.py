@@ -13,7 +13,8 @@ from ..archive.reading import StoredArray, checked_key
 from ..codec.encoding import RowReader, rows_of
 from ..codec.layout import Array
 from ..errors import ChunkStoreError, ManifestError
-from ..manifests.reading import place, read_manifest
+from ..manifests.problems import place
+from ..manifests.reading import read_manifest
 from ..manifests.writing import replacing
 
 _BLOCK_VALUES = 1 << 20

@@ -8,23 +8,29 @@ from ..archive.handles import open_source
 from ..archive.paths import is_remote
 from ..archive.reading import StoredArray, checked_key
 from ..errors import ChunkStoreError, ManifestError
-from ..manifests.reading import Item, place, read_manifest
-from ..manifests.references import incomplete, references
+from ..manifests.overwriting import check_replaceable, overlap, same_cuts
+from ..manifests.problems import place
+from ..manifests.reading import Item, read_manifest
+from ..manifests.references import stored_things, unusable
 from ..manifests.writing import check_output, write_manifest
 from ..migration.locating import BUILT_IN, KALDI, Locator
 from ..progress import progress_bar
 
 
-def relocate(source: str, output: str, old: str, new: str, check: bool, progress: bool) -> tuple[int, int]:
+def relocate(
+    source: str, output: str, old: str, new: str, check: bool, overwrite: bool, progress: bool
+) -> tuple[int, int]:
     """Returns how many references moved, and how many there are. On any error there is no output."""
     check_output(output, [source])
+    if not overwrite:
+        check_replaceable(output, lambda: _is_earlier_output(output, source, new))
     _first_ark_problem.cache_clear()
     locator, moved, total, example = Locator(), 0, 0, None
     with write_manifest(output) as add, progress_bar("Relocating", " cuts", progress) as bar:
         for entry in read_manifest(source):
             where = place(source, entry.line, entry.label)
-            found = references(entry.item)
-            if problem := entry.problem or next(filter(None, map(incomplete, found)), ""):
+            found = [thing for thing, _ in stored_things(entry.item)]
+            if problem := entry.problem or next(filter(None, map(unusable, found)), ""):
                 raise ManifestError(f"{where}: {problem}.")
             for reference in found:
                 total, example = total + 1, example or reference["storage_path"]
@@ -41,6 +47,14 @@ def relocate(source: str, output: str, old: str, new: str, check: bool, progress
             hint = f"Its first is {example!r}." if example else "It has none."
             raise ManifestError(f"{source}: no storage path starts with {old!r}. {hint} Nothing was written.")
     return moved, total
+
+
+def _is_earlier_output(output: str, source: str, new: str) -> bool:
+    """It is the input with other paths, or has many of the same cuts and paths under the ``new`` prefix."""
+    if same_cuts(output, source, ("storage_path",)):
+        return True
+    paths = (thing.get("storage_path") for entry in read_manifest(output) for thing, _ in stored_things(entry.item))
+    return any(_moved(str(path), new, new) for path in paths) and overlap(output, source, same_backends=True)
 
 
 def _moved(path: str, old: str, new: str) -> str | None:

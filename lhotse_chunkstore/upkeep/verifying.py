@@ -1,154 +1,208 @@
-"""Reads archives through, or every array that a manifest refers to."""
+"""Reads archives through, and then checks what manifests refer to."""
 
+import contextlib
 import functools
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from .. import storage_types
-from ..archive import diagnosis
-from ..archive.handles import open_source
+from ..archive.keys import parse_key
 from ..archive.listing import Record, records_and_gaps
-from ..archive.reading import checked_key, open_bounded
-from ..archive.scanning import Gap
-from ..errors import (
-    ChunkStoreError,
-    CorruptArchiveError,
-    MissingArchiveError,
-    StaleKeyError,
-    TruncatedArchiveError,
-    UnsupportedFormatError,
-)
-from ..manifests.reading import Entry, Item, place, read_manifest
-from ..manifests.references import declared_rows, incomplete, references
+from ..errors import ArchiveIOError, ManifestError, UnsupportedFormatError
+from ..manifests.formats import format_of
+from ..manifests.problems import CutOff, NotAList, place
+from ..manifests.reading import Entry, Item, read_manifest
+from ..manifests.references import declared_shape, fits, in_shar, references, unusable
 from ..workers import Workers
+from .checking import UNFINISHED, Finding, Verdict, check_keys, check_stretches, dead_link, finding_for
+from .inputs import Input, Inputs
+from .ledger import Ledger
+from .resolving import FolderArchives
 
 _T = TypeVar("_T")
 
-UNFINISHED = "unfinished"
-_KINDS = {
-    CorruptArchiveError: "corrupt",
-    TruncatedArchiveError: "truncated",
-    StaleKeyError: "stale",
-    MissingArchiveError: "missing",
-    UnsupportedFormatError: "unsupported",
-}
 _BATCH = 128
+_FEW = 3
 
 
-class Finding(NamedTuple):
-    kind: str
-    message: str
-    archive: str | None = None
-    offset: int | None = None
-    key: str | None = None
-    #: The record's name, or in a manifest the cut's id.
-    name: str | None = None
-    manifest: str | None = None
-    line: int | None = None
+@dataclass
+class Totals:
+    archives: int = 0
+    manifests: int = 0
+    cuts: int = 0
+    bad_cuts: int = 0
+    #: Distinct arrays of ours.
+    arrays: int = 0
+    #: References to arrays in other backends, which have no checksums.
+    unchecked_arrays: int = 0
+    problems: int = 0
+    unfinished: int = 0
+    #: Cuts that only a later release can check. They are neither sound nor bad.
+    too_new_cuts: int = 0
 
 
-class Checked(NamedTuple):
-    """One stretch of an archive, or one entry of a manifest."""
+@dataclass
+class Verifier:
+    """``on_cut`` is given each cut that could be checked, and whether it is sound."""
 
-    findings: list[Finding]
-    arrays: int
-    size: int = 0
-    #: Arrays in other backends, which have no checksums.
-    unchecked: int = 0
-    entry: Entry | None = None
+    workers: Workers
+    ledger: Ledger
+    bar: Any
+    on_finding: Callable[[Finding], None]
+    on_cut: Callable[[Item, bool], None] | None = None
+    totals: Totals = field(default_factory=Totals)
+    #: How often each of ``_NOTES`` applies, and the first few paths that it applies to.
+    _remarks: Counter[str] = field(default_factory=Counter)
+    _examples: dict[str, list[str]] = field(default_factory=dict)
+
+    def verify(self, inputs: Inputs) -> None:
+        for link in inputs.dead_links:
+            self._report(dead_link(link))
+        for archive in inputs.archives:
+            self._verify_archive(archive.path, remember=bool(inputs.manifests))
+        folders = {folder: FolderArchives(folder, archives) for folder, archives in inputs.folders.items()}
+        for manifest in inputs.manifests:
+            try:
+                self._verify_manifest(manifest, folders.get(manifest.folder or ""))
+            except ManifestError as error:
+                if manifest.folder is None and not isinstance(error, CutOff):
+                    raise
+                self._report(Finding("manifest", str(error), manifest=manifest.path))
+
+    def notes(self) -> list[str]:
+        """What was not done in the plain way."""
+        return [
+            f"{_NOTES[name].format(count=f'{count:,}')}: {', '.join(self._examples[name])}{', ...' * (count > _FEW)}."
+            for name, count in self._remarks.items()
+        ]
+
+    def _verify_archive(self, path: str, remember: bool) -> None:
+        archive = self.ledger.archive_id(path)
+        self.totals.archives += 1
+        check = functools.partial(check_stretches, path)
+        try:
+            for results in self.workers.map(check, _batches(records_and_gaps(path)), ordered=True):
+                for stretch, (shape, finding) in results:
+                    self.bar.update(stretch.size)
+                    if isinstance(stretch, Record):
+                        self.totals.arrays += 1
+                        if remember:  # a wrong footer does not trouble a cut
+                            self.ledger.add_verdict(
+                                archive, stretch.key, Verdict(shape, finding if shape is None else None)
+                            )
+                        finding = finding and finding._replace(name=stretch.name)
+                    if finding:
+                        self._report(finding)
+        except (UnsupportedFormatError, ArchiveIOError) as error:
+            self._report(finding_for(error, path))
+
+    def _verify_manifest(self, manifest: Input, folder: FolderArchives | None) -> None:
+        """Lists the arrays, decodes those that are new, and reads the manifest again to name the cuts."""
+        if folder and not _is_manifest(manifest.path):
+            self._remark("passed over", manifest.path)
+            return
+        self.totals.manifests += 1
+        self.ledger.begin_manifest()
+        archive_for = functools.partial(self._archive_for, manifest, folder)
+        has_shar = False
+        with contextlib.suppress(ManifestError if folder else CutOff):  # the second reading meets it again
+            for entry in read_manifest(manifest.path):
+                for reference in references(entry.item):
+                    has_shar |= in_shar(reference)
+                    if has_shar and self.on_cut:
+                        raise ManifestError(f"{place(manifest.path, entry.line, entry.label)}: {unusable(reference)}.")
+                    if reference["storage_type"] in storage_types.OURS and not unusable(reference):
+                        self.ledger.want(archive_for(reference), reference["storage_key"])
+        if has_shar:
+            self._remark("shar", manifest.path)
+        for results in self.workers.map(check_keys, _batches(self.ledger.wanted()), ordered=False):
+            for path, key, verdict in results:
+                self.ledger.add_verdict(self.ledger.archive_id(path), key, verdict)
+                self.totals.arrays += 1
+                self.bar.update(parsed.size if (parsed := parse_key(key)) else 0)
+        for entry in read_manifest(manifest.path):
+            self._judge_entry(manifest, entry, archive_for)
+
+    def _archive_for(self, manifest: Input, folder: FolderArchives | None, reference: Item) -> int:
+        path = reference["storage_path"]
+        if folder is None:
+            return self.ledger.archive_id(path)
+        archive = self.ledger.resolved(path)
+        if archive is None:
+            found = folder.resolve(manifest, path, reference["storage_key"])
+            archive = self.ledger.archive_id(found)
+            self.ledger.resolve(path, archive)
+            remark = "copied" if found != path else None if folder.holds(path) else "outside"
+            if remark and self.ledger.first_sight(archive):
+                self._remark(remark, path)
+        return archive
+
+    def _judge_entry(self, manifest: Input, entry: Entry, archive_for: Callable[[Item], int]) -> None:
+        found, findings = references(entry.item), []
+        if entry.problem:
+            findings.append(Finding("manifest", f"{entry.problem}. The line counts as neither sound nor bad."))
+        for reference in found:
+            if reference["storage_type"] not in storage_types.OURS:
+                self.totals.unchecked_arrays += 1
+            elif problem := unusable(reference):
+                findings.append(Finding("manifest", f"{problem}."))
+            elif finding := self._judge_reference(manifest.path, archive_for(reference), reference):
+                findings.append(finding)
+        for each in findings:
+            self._report(each.in_entry(manifest.path, entry))
+        # A folder also holds recordings and supervisions.
+        if entry.problem or (manifest.folder and not found and not str(entry.item.get("type")).endswith("Cut")):
+            return
+        bad = any(not each.too_new for each in findings)
+        self.totals.cuts += 1
+        self.totals.bad_cuts += bad
+        if findings and not bad:
+            self.totals.too_new_cuts += 1
+        elif self.on_cut:
+            self.on_cut(entry.item, not bad)
+
+    def _judge_reference(self, manifest: str, archive: int, reference: Item) -> Finding | None:
+        key = reference["storage_key"]
+        verdict = self.ledger.verdict(archive, key)
+        if verdict is None:
+            raise ManifestError(f"{manifest}: it changed while it was being verified. Verify it again.")
+        if verdict.shape is None or fits(reference, verdict.shape):
+            return verdict.finding
+        path, declared = self.ledger.path_of(archive), declared_shape(reference) or ()
+        said = f"shape {declared}" if "shape" in reference else f"{declared[0]} frames of {declared[1]} values"
+        message = f"it declares {said}, and {path} holds shape {verdict.shape}. Extract it again, to a new path."
+        return Finding("manifest", message, path, None, key)
+
+    def _report(self, finding: Finding) -> None:
+        self.totals.unfinished += finding.kind == UNFINISHED
+        self.totals.problems += finding.kind != UNFINISHED
+        self.on_finding(finding)
+
+    def _remark(self, name: str, path: str) -> None:
+        self._remarks[name] += 1
+        if self._remarks[name] <= _FEW:
+            self._examples.setdefault(name, []).append(path)
 
 
-def verify_archive(path: str, workers: Workers) -> Iterator[Checked]:
+_NOTES = {
+    "shar": "{count} manifests keep arrays in Shar's tar files, which cannot be checked",
+    "passed over": "{count} files are not manifests, and were passed over",
+    "copied": "{count} archives were looked for in the folder, and not at the paths that its manifests give, which "
+    "`lhotse-chunkstore relocate` can change",
+    "outside": "{count} archives are not in the folder, and were looked for at the paths that its manifests give",
+}
+
+
+def _is_manifest(path: str) -> bool:
+    """A .json or .yaml file may hold settings, or a list of something else."""
     try:
-        for batch in workers.map(
-            functools.partial(_check_stretches, path), _batches(records_and_gaps(path)), ordered=True
-        ):
-            yield from batch
-    except UnsupportedFormatError as error:
-        yield Checked([Finding("unsupported", str(error), path)], 0)
-
-
-def verify_manifest(path: str, workers: Workers) -> Iterator[Checked]:
-    _check_shared.cache_clear()
-    for batch in workers.map(functools.partial(_check_entries, path), _batches(read_manifest(path)), ordered=True):
-        yield from batch
+        return format_of(path) == "jsonl" or not any(entry.problem for entry in islice(read_manifest(path), 1))
+    except NotAList:
+        return False
 
 
 def _batches(items: Iterator[_T]) -> Iterator[list[_T]]:
     return iter(lambda: list(islice(items, _BATCH)), [])
-
-
-def _check_array(path: str, key: str, footer: bool = False) -> Finding | None:
-    offset = None
-    try:
-        parsed = checked_key(path, key)
-        offset = parsed.offset
-        with open_source(path) as source:
-            stored = open_bounded(source, parsed)
-            deque(stored.blocks(), maxlen=0)
-            if footer and not stored.has_sound_footer():
-                raise diagnosis.bad_record(path, offset, "its footer is wrong, though its values read right")
-    except ChunkStoreError as error:
-        return Finding(_KINDS.get(type(error), "unreadable"), str(error), path, offset, key)
-    return None
-
-
-#: Many cuts can share one long recording.
-_check_shared = functools.lru_cache(4096)(_check_array)
-
-
-def _check_stretches(path: str, stretches: list[Record | Gap]) -> list[Checked]:
-    results = []
-    for each in stretches:
-        if isinstance(each, Record):
-            finding = _check_array(path, each.key, footer=True)
-            results.append(Checked([finding._replace(name=each.name)] if finding else [], 1, each.size))
-        else:
-            results.append(Checked([_describe_gap(path, each)], 0, each.size))
-    return results
-
-
-def _describe_gap(path: str, gap: Gap) -> Finding:
-    if not gap.unfinished:
-        error = diagnosis.bad_record(path, gap.offset, f"{gap.size} bytes hold no sound header")
-        return Finding("corrupt", str(error), path, gap.offset)
-    message = (
-        f"{path}: it ends unfinished, {gap.size} bytes after byte {gap.offset}. A writer that is running or was "
-        "killed leaves this, and mode='a' removes it. So does a copy that stopped early: verify the manifest."
-    )
-    return Finding(UNFINISHED, message, path, gap.offset)
-
-
-def _check_reference(reference: Item) -> Finding | None:
-    if problem := incomplete(reference):
-        return Finding("manifest", f"{problem}.")
-    path, key, declared = reference["storage_path"], reference["storage_key"], declared_rows(reference)
-    finding = _check_shared(path, key)
-    if finding is None and declared is not None and abs((rows := checked_key(path, key).rows) - declared) > 1:
-        return Finding(
-            "manifest", f"it declares {declared} frames, and {path} holds {rows}. Extract it again.", path, None, key
-        )
-    return finding
-
-
-def _check_entries(path: str, entries: list[Entry]) -> list[Checked]:
-    results = []
-    for entry in entries:
-        found = references(entry.item)
-        ours = [each for each in found if each["storage_type"] in storage_types.OURS]
-        findings: list[Finding | None] = (
-            [Finding("manifest", f"{entry.problem}. The line counts as neither sound nor bad.")]
-            if entry.problem
-            else []
-        )
-        findings += map(_check_reference, ours)
-        where = place(path, entry.line, entry.label)
-        named = [
-            each._replace(message=f"{where}: {each.message}", name=entry.label, manifest=path, line=entry.line)
-            for each in findings
-            if each
-        ]
-        results.append(Checked(named, len(ours), unchecked=len(found) - len(ours), entry=entry))
-    return results

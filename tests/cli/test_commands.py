@@ -13,20 +13,8 @@ from lhotse_chunkstore.codec import engine
 from ..support.archives import damage, flip, open_writer, put, store
 from ..support.cuts import feature_cuts
 from ..support.data import assert_same_bits, logmel
-from ..support.manifests import assert_migrated, cli, lines, save
+from ..support.manifests import assert_migrated, cli, findings, lines, save
 from ..support.processes import program, python, run
-
-
-@pytest.fixture
-def cuts(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    cuts = list(feature_cuts(tmp_path / "data/a", "chunkstore", [100, 110, 120, 130]))
-    save(tmp_path / "cuts.jsonl", cuts)
-    return cuts
-
-
-def findings(*arguments, status=1):
-    return json.loads(cli("verify", "--json", *arguments, status=status).stdout)
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -166,7 +154,9 @@ def test_relocate(tmp_path, cuts):
     ("arguments", "message"),
     [
         ("info nothing.lcs", "no such file"),
-        ("ls cuts.jsonl", "does not start as a chunkstore archive"),
+        ("ls /dev/null", "not a regular file"),
+        ("ls nothing.jsonl", "cannot read it"),
+        ("verify nothing.lcs", "no such file"),
         ("ls data", "not a regular file"),
         ("verify nothing.jsonl", "cannot read it"),
         ("verify empty", "no .lcs archive"),

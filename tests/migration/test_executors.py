@@ -94,5 +94,6 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
             )
     assert (tmp_path / "died").exists()
     assert_migrated(cuts, tmp_path / "out.jsonl")
-    assert sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs")) == 30
+    # The dead worker's whole records stay, and its one task ran again.
+    assert 30 <= sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs")) < 30 + planning.TASK_ARRAYS
     cli("verify", tmp_path / "new")

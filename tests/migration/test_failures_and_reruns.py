@@ -9,17 +9,14 @@ from lhotse import CutSet
 from lhotse.features.io import close_cached_file_handles
 from lhotse.utils import fastcopy
 
-from lhotse_chunkstore import Archive, ManifestError, MigrationError, migrate
-from lhotse_chunkstore.migration.journal import lock_folder
+from lhotse_chunkstore import ManifestError, MigrationError, migrate
+from lhotse_chunkstore.migration.locking import lock_folder
 
 from ..support.archives import damage
 from ..support.cuts import feature_cuts
 from ..support.manifests import assert_migrated, cli, lines, save
 from ..support.processes import program, start_python, wait_until
-
-
-def stored_arrays(tmp_path):
-    return sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs"))
+from .folders import stored_arrays
 
 
 @pytest.fixture
@@ -68,6 +65,7 @@ def test_the_same_command_carries_on(tmp_path, run, cuts, jobs, victim, how, sta
     assert report.reused >= 6 and report.copied + report.reused == 40 == stored_arrays(tmp_path)
     assert_migrated(cuts, tmp_path / "out.jsonl")
     cli("verify", tmp_path / "new")
+    assert not list((tmp_path / "new").glob(".migration.work*"))
 
 
 @pytest.mark.parametrize("room", [1000, 30_000, 120_000])
@@ -169,7 +167,7 @@ def test_losing_the_journal_harms_no_earlier_manifest(tmp_path, run, cuts):
     with pytest.raises(MigrationError, match="journal is damaged.*Remove it"):
         run()
     (tmp_path / "new/.migration.sqlite").unlink()
-    run()
+    assert run().reused == 40 == stored_arrays(tmp_path)
     assert_migrated(cuts, tmp_path / "first.jsonl")
 
 

@@ -121,7 +121,7 @@ def test_in_memory_data_and_yaml_anchors(tmp_path, cuts):
         ("in.yaml", b"- id: [a\n- b", "not valid YAML"),
         ("in.yaml", b"- day: 2024-13-45", "not valid YAML"),
         ("in.yaml", b"id: a", "not a list"),
-        ("in.jsonl.gz", gzip.compress(b"{}\n" * 50)[:-9], "in.jsonl.gz: cannot read it"),
+        ("in.jsonl.gz", gzip.compress(b"{}\n" * 50, mtime=0)[:-9], "in.jsonl.gz: cannot read it"),
         ("in.csv", b"", "must end in .jsonl"),
     ],
 )

@@ -32,3 +32,7 @@ def cli(*arguments, status=0):
     result = CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
+
+
+def findings(*arguments, status=1):
+    return json.loads(cli("verify", "--json", *arguments, status=status).stdout)

@@ -1,0 +1,45 @@
+"""Keeps a second migration out of a folder, or where that cannot be done, notices it."""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+
+from ..archive.sinks import LocalSink
+from ..errors import ArchiveLockedError, MigrationError
+
+#: Long enough for a run that has just been overtaken to finish its commit to the journal.
+_HANDOVER_SECONDS = 0.5
+
+
+@contextlib.contextmanager
+def lock_folder(folder: str) -> Iterator[Callable[[], bool]]:
+    """Gives a function that says whether this run is still the latest to have come.
+
+    It stops being so only where locks are absent, or local to a host.
+    """
+    path, token = os.path.join(folder, ".migration.lock"), secrets.token_hex(8).encode()
+    try:
+        lock = LocalSink(path)
+    except ArchiveLockedError:
+        raise MigrationError(f"{folder}: another migration is writing here. Wait, or use another folder.") from None
+
+    def is_latest() -> bool:
+        try:
+            with open(path, "rb") as file:  # opened anew, so that NFS asks the server
+                return file.read(len(token)) == token
+        except FileNotFoundError:
+            return False
+
+    try:
+        os.pwrite(lock.descriptor, token, 0)
+        os.fsync(lock.descriptor)
+        if lock.end or not lock.locked:  # a run that ends takes its token away
+            time.sleep(_HANDOVER_SECONDS)
+        yield is_latest
+    finally:
+        with contextlib.suppress(OSError):
+            if is_latest():
+                lock.truncate(0)
+        lock.discard()

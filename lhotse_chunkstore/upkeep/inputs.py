@@ -1,0 +1,83 @@
+"""Turns a command's paths into the archives and manifests that they stand for."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..archive.format import SUFFIX
+from ..archive.listing import existing_archive
+from ..archive.paths import archive_path
+from ..errors import MissingArchiveError
+from ..manifests.formats import format_of
+from .scratch import real_path
+
+
+class Input(NamedTuple):
+    path: str
+    #: The folder that it was found under. None if it was named itself.
+    folder: str | None = None
+
+
+@dataclass
+class Inputs:
+    """Each file once, however many paths lead to it."""
+
+    archives: list[Input] = field(default_factory=list)
+    manifests: list[Input] = field(default_factory=list)
+    #: The archives under each folder that was named.
+    folders: dict[str, list[str]] = field(default_factory=dict)
+    #: Links that lead nowhere, and so may hide either.
+    dead_links: list[str] = field(default_factory=list)
+
+
+def find_inputs(paths: Iterable[str], with_manifests: bool) -> Inputs:
+    """A folder stands for its archives at any depth, through links, and ``with_manifests`` for its manifests too."""
+    inputs, seen = Inputs(), set()
+
+    def add(found: Input) -> None:
+        if (real := real_path(found.path)) not in seen:
+            seen.add(real)
+            (inputs.manifests if format_of(found.path) else inputs.archives).append(found)
+
+    for path in paths:
+        if not os.path.isdir(path):
+            add(Input(path if format_of(path) else existing_archive(path)))
+            continue
+        files, archives = 0, inputs.folders.setdefault(path, [])
+        for file in _walk(path):
+            if os.path.islink(file) and not os.path.exists(file):
+                inputs.dead_links.append(file)
+            elif file.endswith(SUFFIX):
+                archives.append(file)
+                add(Input(file, path))
+            elif with_manifests and format_of(file):
+                add(Input(file, path))
+            else:
+                continue
+            files += 1
+        if not files:
+            raise nothing_in(path)
+    return inputs
+
+
+def nothing_in(folder: str) -> MissingArchiveError:
+    return MissingArchiveError(f"{folder}: there is no {SUFFIX} archive in this folder. Check the path.")
+
+
+def _walk(top: str) -> Iterator[str]:
+    if os.path.isfile(archive_path(top)):
+        yield archive_path(top)  # where a writer that is given the folder stores
+    visited = set()
+    for folder, folders, names in os.walk(top, onerror=_reraise, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders.sort()
+        # macOS leaves a "._NAME" of attributes beside each file that it copies to another filesystem.
+        yield from (os.path.join(folder, name) for name in sorted(names) if not name.startswith("._"))
+
+
+def _reraise(error: OSError) -> None:
+    raise error

@@ -1,0 +1,82 @@
+"""Finds a manifest's archives inside the folder that holds the manifest, so that checking a copy checks the copy."""
+
+import contextlib
+import filecmp
+import functools
+import operator
+import os
+from collections import defaultdict
+from itertools import takewhile
+from pathlib import PurePath
+
+from ..archive import format
+from ..archive.handles import PathSource
+from ..archive.keys import parse_key
+from ..archive.paths import is_remote, local_path
+from ..errors import ChunkStoreError
+from .inputs import Input
+from .scratch import real_path
+
+#: Of the archives with the right name, only so many of the likeliest are opened.
+_MOST_CANDIDATES = 4
+
+
+class FolderArchives:
+    """``archives`` were found under ``folder``."""
+
+    def __init__(self, folder: str, archives: list[str]) -> None:
+        self._folder = folder
+        self._real_paths = {real_path(path) for path in archives}
+        self._by_name: defaultdict[str, list[str]] = defaultdict(list)
+        for path in archives:
+            self._by_name[os.path.basename(path)].append(path)
+
+    def holds(self, path: str) -> bool:
+        return real_path(path) in self._real_paths
+
+    def resolve(self, manifest: Input, path: str, key: str) -> str:
+        """Where to check what ``manifest`` refers to at ``path``, with ``key`` as one of the keys."""
+        if self.holds(path):
+            return path
+        if twin := self._place_in_copy(manifest.path, path):
+            return twin
+        named = self._by_name.get(os.path.basename(path), [])
+        likeliest = sorted(named, key=functools.partial(_likeness, manifest.path, path), reverse=True)
+        return next((each for each in likeliest[:_MOST_CANDIDATES] if _is_copy(each, path, key)), path)
+
+    def _place_in_copy(self, manifest: str, path: str) -> str | None:
+        """If the archive's own tree has this very manifest, the folder is a copy of that tree, and must have both."""
+        if is_remote(path):
+            return None
+        archive, manifest_path = PurePath(os.path.abspath(local_path(path))), PurePath(manifest)
+        own_folder = PurePath(os.path.realpath(self._folder))
+        for root in manifest_path.parents[: len(manifest_path.relative_to(self._folder).parts)]:
+            for original in archive.parents:
+                if own_folder.is_relative_to(os.path.realpath(original)):
+                    break
+                twin = original / manifest_path.relative_to(root)
+                elsewhere = os.path.isfile(twin) and os.path.abspath(twin) != os.path.abspath(manifest)
+                if elsewhere and filecmp.cmp(twin, manifest, shallow=False):
+                    return str(root / archive.relative_to(original))
+        return None
+
+
+def _likeness(manifest: str, path: str, candidate: str) -> tuple[int, int]:
+    """How many parts end both paths, and then how near the candidate is to the manifest."""
+    parts, wanted = PurePath(candidate).parts, PurePath(path).parts
+    return _shared_start(parts[::-1], wanted[::-1]), _shared_start(parts, PurePath(manifest).parts)
+
+
+def _shared_start(a: tuple[str, ...], b: tuple[str, ...]) -> int:
+    return sum(takewhile(bool, map(operator.eq, a, b)))
+
+
+def _is_copy(candidate: str, path: str, key: str) -> bool:
+    """Names such as feats-0.lcs repeat, so it must have the key's record, or start as the original does."""
+    parsed, source = parse_key(key), PathSource(candidate)
+    with contextlib.suppress(ChunkStoreError):
+        if parsed and (header := format.parse_header(source.read(parsed.offset, format.HEADER_SIZE), parsed.offset)):
+            return header.tag == parsed.tag
+        size = format.FILE_HEADER_SIZE + format.HEADER_SIZE
+        return PathSource(path).read(0, size).startswith(source.read(0, size))
+    return False

@@ -1,0 +1,36 @@
+"""Somewhere for a command to keep what grows with the dataset."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator
+
+from ..archive.paths import is_remote, local_path
+from ..errors import ChunkStoreError
+
+
+@contextlib.contextmanager
+def scratch_database() -> Iterator[sqlite3.Connection]:
+    """Beyond a few megabytes it is an unnamed file in SQLite's temporary folder."""
+    try:
+        with contextlib.closing(sqlite3.connect("")) as database:
+            database.execute("PRAGMA journal_mode = OFF")
+            yield database
+    except sqlite3.OperationalError as error:
+        raise ChunkStoreError(
+            f"Cannot keep a temporary list of arrays: {error}. Set TMPDIR to a folder with free space."
+        ) from error
+
+
+def as_blob(text: str) -> bytes:
+    """SQLite's text must be valid Unicode, and a file's name need not be."""
+    return text.encode(errors="surrogatepass")
+
+
+def from_blob(blob: bytes) -> str:
+    return blob.decode(errors="surrogatepass")
+
+
+def real_path(path: str) -> str:
+    """One spelling for each archive."""
+    return path if is_remote(path) else os.path.realpath(local_path(path))
