@@ -1,8 +1,9 @@
-"""A training loop shaped like an icefall recipe, on audio that it makes.
+"""A training loop shaped like an icefall recipe, on your audio or on audio that it makes.
 
-python scripts/train_example.py
+python scripts/train_example.py [FOLDER_OF_AUDIO]
 """
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from torch.utils.data import DataLoader
 
 from lhotse_chunkstore import ChunkStoreWriter, PrecomputedWithFallback
 
+MOST_CUTS = 100
 
-def prepare(folder: Path) -> None:
+
+def prepare(folder: Path, audio: Path | None = None) -> None:
     """What a recipe's compute_fbank_*.py does."""
 
     def extract(cuts: CutSet, name: str) -> CutSet:
@@ -24,7 +27,7 @@ def prepare(folder: Path) -> None:
             Fbank(), folder / name, storage_type=ChunkStoreWriter, progress_bar=False
         )
 
-    parts = load_cuts(synthesise(folder / "speech", 24, (2, 5))).split(3)
+    parts = load_cuts(audio or synthesise(folder / "speech", 24, (2, 5)), MOST_CUTS).split(3)
     combine(extract(part, f"speech-{i}") for i, part in enumerate(parts)).to_file(folder / "cuts_train.jsonl.gz")
     noise = load_cuts(synthesise(folder / "noise", 4, (6, 7), seed=1)).drop_supervisions().to_eager()
     extract(noise, "noise").to_file(folder / "cuts_noise.jsonl.gz")
@@ -85,9 +88,12 @@ def train_epoch(model: TinyModel, loader: DataLoader[None], epoch: int) -> tuple
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("audio", nargs="?", type=Path, help=f"a folder of audio; its first {MOST_CUTS} files are used")
+    audio = parser.parse_args().audio
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        prepare(folder)
+        prepare(folder, audio)
         module, model = AsrDataModule(folder), TinyModel()
         loader = module.train_dataloader()
         for epoch in range(3):

@@ -12,7 +12,7 @@ from lhotse_chunkstore.codec import engine
 
 from ..support.archives import open_writer, put
 from ..support.cuts import audio_cuts
-from ..support.data import ROOT
+from ..support.data import ROOT, shared
 from ..support.processes import run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -65,3 +65,12 @@ def test_links_lead_somewhere(page):
 
 def test_the_demo():
     assert "30 of 30 migrated cuts load the same bits" in run(sys.executable, ROOT / "scripts/demo.py").stdout
+
+
+def test_the_demo_and_training_on_real_speech():
+    speech = shared("speech")
+    assert "42 of 42 migrated cuts load the same bits" in run(sys.executable, ROOT / "scripts/demo.py", speech).stdout
+    done = run(sys.executable, ROOT / "scripts/train_example.py", speech)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+),", done.stdout)]
+    assert len(losses) == 3 and losses[2] < losses[0] and "'missing': 28" in done.stdout
+    assert "falls back" in done.stderr and "cannot reproduce" not in done.stderr
