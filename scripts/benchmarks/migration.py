@@ -23,14 +23,16 @@ _MIGRATE = ["lhotse-chunkstore", "migrate", "--quiet"]
 _COPY_FEATS = ["lhotse", "copy-feats", "-t", "lilcom_chunky", "-j", "1"]
 
 
-def measure(command: list[str], manifest: Path) -> tuple[float, float, int]:
+def measure(command: list[str], manifest: Path, keep: bool = False) -> tuple[float, float, int]:
     """Seconds, the largest process's peak RSS in MB, and bytes written."""
     out = manifest.with_name("out")
     program = str(Path(sys.executable).with_name(command[0]))
     paths = [str(manifest), str(manifest.with_name("out.jsonl")), str(out)]
     seconds, peak = subprocess.check_output([sys.executable, "-c", _MEASURE, program, *command[1:], *paths]).split()
     size = size_of(out)
-    shutil.rmtree(out)
+    if not keep:
+        shutil.rmtree(out)
+        manifest.with_name("out.jsonl").unlink()
     return float(seconds), float(peak), size
 
 
@@ -71,6 +73,7 @@ def utterances(bench: Bench, arrays: list[np.ndarray]) -> None:
             (measure(_COPY_FEATS, folder / "cuts.jsonl"), measure(_MIGRATE, folder / "cuts.jsonl")) for _ in range(3)
         ]
         theirs, ours = sorted(runs, key=lambda pair: pair[0][0] / pair[1][0])[1]
+        again = [measure(_MIGRATE, folder / "cuts.jsonl", keep=True)[0] for _ in range(4)][1:]
         rows.append(
             [
                 f"`{backend}`",
@@ -78,12 +81,13 @@ def utterances(bench: Bench, arrays: list[np.ndarray]) -> None:
                 f"{ours[0]:.1f}",
                 times(theirs[0] / ours[0]),
                 f"{ours[2] / size:.3f}x",
+                f"{sorted(again)[1]:.1f}",
             ]
         )
         shutil.rmtree(folder)
     table(
         f"{count:,} utterances, one job: seconds",
-        ["source", "`copy-feats`", "`migrate`", "gain", "size"],
+        ["source", "`copy-feats`", "`migrate`", "gain", "size", "run again"],
         rows,
     )
 
