@@ -63,7 +63,7 @@ class _Cursor:
 
     def __init__(self, text: IO[str], path: str) -> None:
         self._text, self._path, self._decoder = text, path, json.JSONDecoder()
-        self._held, self._at, self._line = "", 0, 1
+        self._held, self._at, self._line, self._column = "", 0, 1, 1
 
     def skip_space(self) -> bool:
         """False at the end of the file."""
@@ -79,7 +79,7 @@ class _Cursor:
 
     def take(self, mark: str) -> bool:
         found = self.skip_space() and self._held[self._at] == mark
-        self._at += found
+        self._move_to(self._at + found)
         return found
 
     def value(self) -> tuple[int, object]:
@@ -106,13 +106,17 @@ class _Cursor:
 
     def invalid(self, cause: str, kind: type[ManifestError] = ManifestError) -> ManifestError:
         remedy = "Mend it, or name the file .jsonl if it holds a cut on each line."
-        return kind(f"{place(self._path, self._line)}: it is not a JSON list ({cause}). {remedy}")
+        return kind(
+            f"{place(self._path, self._line)}: it is not a JSON list ({cause}, column {self._column}). {remedy}"
+        )
 
     def _refusal(self, cause: str) -> ManifestError:
         return ManifestError(f"{place(self._path, self._line)}: {cause}.")
 
     def _move_to(self, at: int) -> None:
         self._line += self._held.count("\n", self._at, at)
+        line_end = self._held.rfind("\n", self._at, at)
+        self._column = at - line_end if line_end >= 0 else self._column + at - self._at
         self._at = at
 
     def _read_more(self) -> bool:

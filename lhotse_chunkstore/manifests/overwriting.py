@@ -38,7 +38,7 @@ def mostly_among(some: Sequence[str], others: Sequence[str], same_backends: bool
     """Whether over half of the cuts in ``some`` manifests are in the ``others``, by id and times."""
 
     def mark(entry: Entry) -> str:
-        backends = {thing["storage_type"] for thing, _ in stored_things(entry.item)} if same_backends else ()
+        backends = {str(thing.get("storage_type")) for thing, _ in stored_things(entry.item)} if same_backends else ()
         return digest([entry.label, entry.item.get("start"), entry.item.get("duration"), sorted(backends)])
 
     sample = set(heapq.nsmallest(_SAMPLE, map(mark, _cuts(some))))  # the smallest hashes are a fair sample

@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+from .. import storage_types
 from ..codec.layout import MAX_AXES
 from .reading import Item
 
@@ -27,12 +28,17 @@ def stored_things(item: Item) -> Iterator[tuple[Item, Item]]:
         seen.add(id(node))
         children = node
         if type(node) is dict:
-            kind = node.get("storage_type")
-            if isinstance(kind, str) and ("storage_key" in node or "storage_path" in node) and "memory" not in kind:
+            if ("storage_key" in node or "storage_path" in node) and _names_a_file(node):
                 wrapped = type(parent) is dict and parent.get("array") is node and "frame_shift" in parent
                 yield node, parent if wrapped else node
             children = node.values()
         stack += [(child, node) for child in reversed(children) if type(child) in (dict, list)]
+
+
+def _names_a_file(node: Item) -> bool:
+    """An array that has lost its storage_type counts, so that it is reported."""
+    kind = node.get("storage_type")
+    return "memory" not in kind if isinstance(kind, str) else "num_frames" in node or "shape" in node
 
 
 def references(item: Item) -> list[Item]:
@@ -46,7 +52,12 @@ def is_image(thing: Item) -> bool:
 
 def in_shar(reference: Item) -> bool:
     """A placeholder, which names no file, or a pointer, whose file is in its key."""
-    return reference["storage_type"] == "shar" or str(reference["storage_type"]).startswith("shar_ptr")
+    return str(reference.get("storage_type")).partition("_ptr")[0] == "shar"
+
+
+def in_other_backend(reference: Item) -> bool:
+    kind = reference.get("storage_type")
+    return isinstance(kind, str) and kind not in storage_types.OURS
 
 
 def unusable(reference: Item) -> str:
@@ -56,7 +67,7 @@ def unusable(reference: Item) -> str:
             f"its storage_type is {reference['storage_type']!r}: the data is in Shar's tar files, which this command "
             "does not handle. Use the manifest that the Shar folder was made from"
         )
-    for field in ("storage_path", "storage_key"):
+    for field in STORAGE_FIELDS:
         value = reference.get(field)
         if not isinstance(value, str) or "\0" in value or value.encode(errors="replace").decode() != value:
             return f"its {field} is {repr(value)[:80]}, which is not usable text. Mend the line"

@@ -43,7 +43,7 @@ def _looks_migrated(output: str, source: str, folder: str) -> bool:
     places = set()
     for entry in read_manifest(output):
         found = references(entry.item)
-        if entry.problem or any(each["storage_type"] not in storage_types.OURS for each in found):
+        if entry.problem or any(each.get("storage_type") not in storage_types.OURS for each in found):
             return False
         places |= {in_folder(str(each.get("storage_path"))) for each in found}
     return (places == {True} and overlap(output, source)) or same_cuts(output, source, STORAGE_FIELDS)

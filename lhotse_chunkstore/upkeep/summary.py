@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .. import storage_types
 from ..archive.handles import PathSource
 from ..archive.listing import LaterRecord, Record, record_at, records_and_gaps
 from ..archive.patience import Patience
@@ -14,7 +13,7 @@ from ..archive.scanning import Gap
 from ..errors import ChunkStoreError
 from ..manifests.problems import CutOff
 from ..manifests.reading import Entry, read_manifest
-from ..manifests.references import references, unusable
+from ..manifests.references import in_other_backend, references, unusable
 from .checking import Finding, Verdict, dead_link, finding_for
 from .inputs import Inputs
 from .ledger import Ledger
@@ -97,7 +96,7 @@ def _referred(entry: Entry, ledger: Ledger, summary: Summary) -> Iterator[Referr
     if entry.problem:
         yield Finding("manifest", f"{entry.problem}.")
     for reference in references(entry.item):
-        if reference["storage_type"] not in storage_types.OURS:
+        if in_other_backend(reference):
             summary.other_arrays += 1
             continue
         if problem := unusable(reference):

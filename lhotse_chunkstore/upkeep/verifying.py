@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
 
-from .. import storage_types
 from ..archive.keys import parse_key
 from ..archive.listing import Record, records_and_gaps
 from ..errors import ArchiveIOError, ManifestError, UnsupportedFormatError
 from ..manifests.formats import format_of
 from ..manifests.problems import CutOff, NotAList, place
 from ..manifests.reading import Entry, Item, read_manifest
-from ..manifests.references import declared_shape, fits, in_shar, references, unusable
+from ..manifests.references import declared_shape, fits, in_other_backend, in_shar, references, unusable
 from ..workers import Workers
 from .checking import UNFINISHED, Finding, Verdict, check_keys, check_stretches, dead_link, finding_for
 from .inputs import Input, Inputs
@@ -114,7 +113,7 @@ class Verifier:
                     has_shar |= in_shar(reference)
                     if has_shar and self.on_cut:
                         raise ManifestError(f"{place(manifest.path, entry.line, entry.label)}: {unusable(reference)}.")
-                    if reference["storage_type"] in storage_types.OURS and not unusable(reference):
+                    if not in_other_backend(reference) and not unusable(reference):
                         self.ledger.want(archive_for(reference), reference["storage_key"])
         if has_shar:
             self._remark("shar", manifest.path)
@@ -145,7 +144,7 @@ class Verifier:
         if entry.problem:
             findings.append(Finding("manifest", f"{entry.problem}. The line counts as neither sound nor bad."))
         for reference in found:
-            if reference["storage_type"] not in storage_types.OURS:
+            if in_other_backend(reference):
                 self.totals.unchecked_arrays += 1
             elif problem := unusable(reference):
                 findings.append(Finding("manifest", f"{problem}."))

@@ -169,6 +169,14 @@ def test_shar_is_refused_or_named_as_unchecked(cuts, kind):
     assert report["unchecked_arrays"] == 4 and "Shar" in report["notes"][0]
 
 
+@pytest.mark.parametrize("spelling", ["", '"storage_type": null, ', '"storage_type": ["chunkstore"], '])
+def test_an_array_without_a_storage_type_is_not_overlooked(cuts, spelling):
+    Path("cuts.jsonl").write_text(Path("cuts.jsonl").read_text().replace('"storage_type": "chunkstore", ', spelling, 1))
+    for line, status in [("verify", 1), ("info", 1), ("ls", 1), ("migrate out.jsonl new", 2)]:
+        name, *rest = line.split()
+        assert "line 1, cut 'a-0': its storage_type is" in cli(name, "cuts.jsonl", *rest, status=status).output
+
+
 def test_an_image_is_not_an_array(tmp_path, cuts):
     image = pytest.importorskip("PIL.Image")
     image.new("RGB", (4, 3)).save("data/slide.png")

@@ -116,7 +116,7 @@ def test_in_memory_data_and_yaml_anchors(tmp_path, cuts):
         ("in.jsonl", b'{}\n{"text": "caf\xe9"}\n', "line 2: it is not UTF-8"),
         ("in.json", b'[{},\n{"text": "caf\xe9"}]', "line 2: it is not UTF-8"),
         ("in.json", b'{"id": "a"}\n{"id": "b"}\n', "line 1: it is not a JSON list.*name the file .jsonl"),
-        ("in.json", b"[{},\n{}", "line 2: it is not a JSON list"),
+        ("in.json", b"[{},\n{}", "line 2: it is not a JSON list.*column 3"),
         ("in.json", b"[{}]\n[{}]", "line 2: .*Extra data"),
         ("in.yaml", b"- id: [a\n- b", "not valid YAML"),
         ("in.yaml", b"- day: 2024-13-45", "not valid YAML"),
