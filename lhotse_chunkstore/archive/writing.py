@@ -78,10 +78,11 @@ class ArchiveWriter:
             sink = self._sink
             if not keep and (size := self.earlier_size() or 0) > format.FILE_HEADER_SIZE:
                 _log.warning(
-                    "%s: mode 'w' is replacing its %d bytes of records, so manifests that refer to them will stop "
+                    "%s: mode 'w' is replacing its %d bytes of records%s, so manifests that refer to them will stop "
                     "loading. To keep an archive, give each extraction a path of its own, or use mode='a'.",
                     self.path,
                     size,
+                    " when the writer closes" if is_remote(self.path) else "",
                 )
             if isinstance(sink, LocalSink) and sink.end:
                 end = _resume_point(sink) if keep else 0

@@ -23,6 +23,9 @@ class _Commands(click.Group):
         except (ChunkStoreError, OSError, BrokenExecutor) as error:
             complain(f"Error: {error}")
             ctx.exit(FAILED)
+        except MemoryError:
+            complain("Error: there is not enough memory. Allow the job more, or use fewer --jobs.")
+            ctx.exit(FAILED)
         except Exception:  # a bug. Python's own status for it would mean "finished, and found damage".
             traceback.print_exc()
             ctx.exit(FAILED)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import click
 
 from ..archive.handles import PathSource
-from ..manifests.overwriting import check_replaceable, mostly_among
+from ..manifests.overwriting import KEPT_FIELDS, check_replaceable, mostly_among
 from ..manifests.reading import Item
 from ..manifests.writing import check_output, write_manifest
 from ..progress import progress_bar
@@ -65,7 +65,9 @@ def command(
     ):
         raise nothing_in(paths[0])
     if sound and totals.cuts == totals.bad_cuts + totals.too_new_cuts:
-        notes.append(f"No cut is sound, so {sound} was not written.")
+        notes.append(f"No cut is sound, so {sound} was not written. An earlier one is unchanged, and out of date.")
+    if totals.problems and totals.archives and totals.cuts and not totals.bad_cuts + totals.too_new_cuts:
+        notes.append("Every cut that was checked is sound. Damaged records that no manifest uses need no repair.")
     _conclude(totals, notes, as_json)
 
 
@@ -76,7 +78,7 @@ def _check_outputs(outputs: list[str], inputs: Inputs, overwrite: bool) -> None:
     for place, output in enumerate(outputs):
         check_output(output, manifests + outputs[:place])
         if not overwrite:
-            check_replaceable(output, functools.partial(mostly_among, [output], manifests, same_backends=True))
+            check_replaceable(output, functools.partial(mostly_among, [output], manifests, KEPT_FIELDS))
 
 
 @contextlib.contextmanager

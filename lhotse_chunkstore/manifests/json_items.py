@@ -28,8 +28,10 @@ def jsonl_items(text: IO[str], path: str) -> Iterator[tuple[int, object]]:
 def _parse_line(content: str) -> object:
     if first_undecoded(content) is not None:
         return BadItem(NOT_UTF8)
+    if (containers := _containers(content)) > limits.MOST_CONTAINERS:
+        return BadItem(limits.TOO_MANY)
     try:
-        return _within_depth(json.loads(content), content)
+        return _within_depth(json.loads(content), containers)
     except ValueError as error:
         cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         return BadItem(f"it is not valid JSON ({cause}). Each line must hold one whole cut")
@@ -39,15 +41,19 @@ def _parse_line(content: str) -> object:
         return BadItem(limits.NO_MEMORY)
 
 
-def _within_depth(item: object, content: str) -> object:
-    too_deep = content.count("{") + content.count("[") > limits.DEEPEST and limits.is_too_deep(item)
-    return BadItem(limits.TOO_DEEP) if too_deep else item
+def _containers(content: str) -> int:
+    """At least as many as its lists and objects."""
+    return content.count("{") + content.count("[")
+
+
+def _within_depth(item: object, containers: int) -> object:
+    return BadItem(limits.TOO_DEEP) if containers > limits.DEEPEST and limits.is_too_deep(item) else item
 
 
 def json_list_items(text: IO[str], path: str) -> Iterator[tuple[int, object]]:
     cursor = _Cursor(text, path)
     if not cursor.take("["):
-        raise cursor.invalid("Expecting '['", NotAList if cursor.take("{") else ManifestError)
+        raise cursor.invalid("Expecting '['", NotAList if cursor.starts_other_value() else ManifestError)
     more = not cursor.take("]")
     while more:
         yield cursor.value()
@@ -82,6 +88,10 @@ class _Cursor:
         self._move_to(self._at + found)
         return found
 
+    def starts_other_value(self) -> bool:
+        """Or the file has nothing more. Damage seldom looks like either."""
+        return not self.skip_space() or self._held[self._at] in '{"-0123456789tfn'
+
     def value(self) -> tuple[int, object]:
         self.skip_space()
         while True:
@@ -102,7 +112,10 @@ class _Cursor:
             self._move_to(self._at + bad)
             raise self._refusal(NOT_UTF8)
         self._move_to(end)
-        return line, _within_depth(item, content)
+        containers = _containers(content)
+        return line, BadItem(limits.TOO_MANY) if containers > limits.MOST_CONTAINERS else _within_depth(
+            item, containers
+        )
 
     def invalid(self, cause: str, kind: type[ManifestError] = ManifestError) -> ManifestError:
         remedy = "Mend it, or name the file .jsonl if it holds a cut on each line."

@@ -13,6 +13,8 @@ from .references import digest, stored_things
 
 #: How many cuts of one manifest are looked for in the other.
 _SAMPLE = 256
+#: Fields of an array that ``verify`` and ``relocate`` keep, and that tell one set of features from another.
+KEPT_FIELDS = ("storage_type", "type", "num_features", "frame_shift")
 
 
 def check_replaceable(output: str, is_earlier_output: Callable[[], bool]) -> None:
@@ -20,12 +22,16 @@ def check_replaceable(output: str, is_earlier_output: Callable[[], bool]) -> Non
     if not os.path.exists(output):
         return
     with contextlib.suppress(ManifestError):  # what cannot be read cannot be shown to be related
-        if os.path.isfile(output) and (next(read_manifest(output), None) is None or is_earlier_output()):
+        if os.path.isfile(output) and (_is_empty(output) or is_earlier_output()):
             return
     raise ManifestError(
         f"{output}: it exists, and is not an earlier output of this job. Check the order of the arguments. Choose "
         "another name, or give --overwrite to replace it."
     )
+
+
+def _is_empty(path: str) -> bool:
+    return not os.path.getsize(path) or next(read_manifest(path), None) is None
 
 
 def same_cuts(a: str, b: str, ignored: tuple[str, ...]) -> bool:
@@ -34,12 +40,12 @@ def same_cuts(a: str, b: str, ignored: tuple[str, ...]) -> bool:
     return all(x == y for x, y in zip_longest(*digests))
 
 
-def mostly_among(some: Sequence[str], others: Sequence[str], same_backends: bool = False) -> bool:
-    """Whether over half of the cuts in ``some`` manifests are in the ``others``, by id and times."""
+def mostly_among(some: Sequence[str], others: Sequence[str], fields: tuple[str, ...]) -> bool:
+    """Whether over half of the cuts in ``some`` manifests are in the ``others``, by id, times and array ``fields``."""
 
     def mark(entry: Entry) -> str:
-        backends = {str(thing.get("storage_type")) for thing, _ in stored_things(entry.item)} if same_backends else ()
-        return digest([entry.label, entry.item.get("start"), entry.item.get("duration"), sorted(backends)])
+        first = next((thing for thing, _ in stored_things(entry.item)), {})
+        return digest([entry.label, entry.item.get("start"), entry.item.get("duration"), *map(first.get, fields)])
 
     sample = set(heapq.nsmallest(_SAMPLE, map(mark, _cuts(some))))  # the smallest hashes are a fair sample
     needed = len(sample) // 2 + 1
@@ -52,9 +58,9 @@ def mostly_among(some: Sequence[str], others: Sequence[str], same_backends: bool
     return False
 
 
-def overlap(a: str, b: str, same_backends: bool = False) -> bool:
+def overlap(a: str, b: str, fields: tuple[str, ...]) -> bool:
     """Whether one could be an update of the other, with cuts added or removed."""
-    return mostly_among([a], [b], same_backends) or mostly_among([b], [a], same_backends)
+    return mostly_among([a], [b], fields) or mostly_among([b], [a], fields)
 
 
 def _cuts(paths: Sequence[str]) -> Iterator[Entry]:

@@ -5,6 +5,7 @@ import re
 from ..errors import ManifestError
 
 NOT_UTF8 = "it is not UTF-8 text. Convert the file, with iconv for example"
+NOT_A_CUT = "it is not a cut: no fields"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 

@@ -13,7 +13,7 @@ from ..errors import ManifestError
 from . import limits
 from .formats import checked_format
 from .json_items import json_list_items, jsonl_items
-from .problems import BadItem, CutOff
+from .problems import NOT_A_CUT, BadItem, CutOff
 
 Item = dict[str, Any]
 
@@ -49,7 +49,7 @@ def read_manifest(path: str) -> Iterator[Entry]:
                 if isinstance(item, dict):
                     yield Entry(line, item)
                 else:
-                    yield Entry(line, {}, str(item) if isinstance(item, BadItem) else "it is not a cut: no fields")
+                    yield Entry(line, {}, str(item) if isinstance(item, BadItem) else NOT_A_CUT)
     except EOFError as error:
         raise CutOff(
             f"{path}: cannot read it{_after(line)}: it is cut off, as when the job that wrote it was killed. Restore "
@@ -83,6 +83,8 @@ def _check_size(path: str, form: str) -> None:
 @contextlib.contextmanager
 def _open_bytes(path: str) -> Iterator[Any]:
     with open(path, "rb") as file:
+        if path.lower().endswith(".gz") and not file.peek(1):
+            raise EOFError  # even an empty gzip file has a header
         yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 

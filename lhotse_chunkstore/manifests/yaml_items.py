@@ -33,7 +33,10 @@ def yaml_items(text: IO[str], path: str) -> Iterator[tuple[int, object]]:
     except (ManifestError, UnicodeError):
         raise
     except (yaml.YAMLError, ValueError) as error:  # an impossible date is a ValueError
-        raise ManifestError(f"{path}: it is not valid YAML ({' '.join(str(error).split())}). Mend it.") from None
+        has_own_tags = isinstance(error, yaml.constructor.ConstructorError)  # as a program's settings may
+        raise (NotAList if has_own_tags else ManifestError)(
+            f"{path}: it is not valid YAML ({' '.join(str(error).split())}). Mend it."
+        ) from None
 
 
 class _CheckedText:

@@ -17,7 +17,7 @@ from ..manifests.reading import read_manifest
 from ..manifests.writing import check_output
 from ..workers import open_workers
 from .journal import NAME, Journal
-from .locking import lock_folder
+from .locking import lock_folder, new_run
 from .outputs import OutputGuard
 from .passes import CARRY_ON, Run
 from .report import MigrationReport, notes_for
@@ -81,10 +81,14 @@ def migrate(
         else:
             tidy(journal, settings.folder)
             if planner.to_copy or planner.to_check:
-                with _connected(scheduler, executor) as chosen, open_workers(jobs, chosen) as workers:
-                    settings = settings._replace(run=journal.begin_run())
-                    run.copy(workers, settings)
-                tidy(journal, settings.folder, settings.run)
+                with (
+                    new_run() as owner,
+                    _connected(scheduler, executor) as chosen,
+                    open_workers(jobs, chosen) as workers,
+                ):
+                    journal.add_run(owner)
+                    run.copy(workers, settings._replace(run=owner.run))
+                tidy(journal, settings.folder, owner)
             guard.check(journal)
             run.rewrite()
             guard.remember(journal)
@@ -107,7 +111,7 @@ def _restated(folder: str) -> Iterator[None]:
     except sqlite3.DatabaseError as error:
         raise MigrationError(
             f"{os.path.join(folder, NAME)}: the journal is damaged ({error}). Remove it: the archives stay valid, "
-            "and are reused once the sources have been read again."
+            "and so do the manifests written so far. To be reused, their arrays then need their sources again."
         ) from error
 
 

@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 from ..archive.keys import parse_key
 from ..errors import MigrationError
+from .locking import RunOwner
 
 NAME = ".migration.sqlite"
 #: The script at position N brings a journal from version N to the next.
@@ -31,6 +32,8 @@ _UPGRADES = [
     """
     ALTER TABLE copies ADD COLUMN links TEXT;
     ALTER TABLE copies ADD COLUMN descriptions TEXT DEFAULT '';
+    ALTER TABLE unfinished_runs ADD COLUMN host TEXT;
+    ALTER TABLE unfinished_runs ADD COLUMN pid INTEGER;
     CREATE TABLE strays (name TEXT, archive TEXT, key TEXT, PRIMARY KEY (name, archive, key)) WITHOUT ROWID;
     CREATE TABLE outputs (output TEXT PRIMARY KEY, input TEXT, stamp TEXT) WITHOUT ROWID;
     """,
@@ -131,13 +134,11 @@ class Journal:
         """For one that is not as it was. Its copies stay on offer, since each is checked."""
         self._write("DELETE FROM archives WHERE name = ?", (archive,))
 
-    def begin_run(self) -> str:
-        run = secrets.token_hex(4)
-        self._write("INSERT INTO unfinished_runs VALUES (?)", (run,))
-        return run
+    def add_run(self, run: RunOwner) -> None:
+        self._write("INSERT INTO unfinished_runs VALUES (?, ?, ?)", run)
 
-    def unfinished_runs(self) -> list[str]:
-        return [run for (run,) in self._read("SELECT run FROM unfinished_runs", ())]
+    def unfinished_runs(self) -> list[RunOwner]:
+        return list(map(RunOwner._make, self._read("SELECT run, host, pid FROM unfinished_runs", ())))
 
     def end_run(self, run: str) -> None:
         self._write("DELETE FROM unfinished_runs WHERE run = ?", (run,))

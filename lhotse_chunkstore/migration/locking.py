@@ -1,10 +1,12 @@
-"""Keeps a second migration out of a folder, or where that cannot be done, notices it."""
+"""Keeps a second migration out of a folder, or where locks cannot do that, tells which runs are alive."""
 
 import contextlib
 import os
 import secrets
+import socket
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ..archive.sinks import LocalSink
 from ..errors import ArchiveLockedError, MigrationError
@@ -43,3 +45,36 @@ def lock_folder(folder: str) -> Iterator[Callable[[], bool]]:
             if is_latest():
                 lock.truncate(0)
         lock.discard()
+
+
+class RunOwner(NamedTuple):
+    """A run and its coordinator, which a journal of version 1 does not name."""
+
+    run: str
+    host: str | None
+    pid: int | None
+
+    def has_ended(self) -> bool:
+        """True only if that is certain. Nothing that its workers write after that can reach a manifest."""
+        if self.host != socket.gethostname() or self.pid is None:
+            return False
+        if self.pid == os.getpid():
+            return self.run not in _RUNNING
+        try:
+            os.kill(self.pid, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+        return False
+
+
+_RUNNING: set[str] = set()
+
+
+@contextlib.contextmanager
+def new_run() -> Iterator[RunOwner]:
+    owner = RunOwner(secrets.token_hex(4), socket.gethostname(), os.getpid())
+    _RUNNING.add(owner.run)
+    try:
+        yield owner
+    finally:
+        _RUNNING.remove(owner.run)

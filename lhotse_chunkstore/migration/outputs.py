@@ -3,13 +3,13 @@
 import functools
 import os
 
-from .. import storage_types
 from ..archive.paths import local_path
 from ..manifests.overwriting import check_replaceable, overlap, same_cuts
 from ..manifests.reading import read_manifest
-from ..manifests.references import STORAGE_FIELDS, references
+from ..manifests.references import STORAGE_FIELDS, in_other_backend, references
 from .journal import Journal
 from .locating import look_at
+from .worker import ARCHIVE_PREFIX
 
 
 class OutputGuard:
@@ -34,16 +34,23 @@ class OutputGuard:
             return False
         if journal and journal.has_output(self._output, self._source, stamp):
             return True
-        return _looks_migrated(self._output, self._source, self._folder)
+        # Archives that are in the folder already are used in place, so an output can equal its input.
+        return _looks_migrated(self._output, self._source, self._folder) or (
+            _all_ours(self._output) and same_cuts(self._output, self._source, ("storage_path",))
+        )
+
+
+def _all_ours(manifest: str) -> bool:
+    return not any(in_other_backend(each) for entry in read_manifest(manifest) for each in references(entry.item))
 
 
 def _looks_migrated(output: str, source: str, folder: str) -> bool:
-    """It has the input's very cuts in our archives, or many of the same cuts in archives of this ``folder``."""
+    """It has the input's very cuts in migrated archives, or many of the same cuts in those of this ``folder``."""
     in_folder = functools.lru_cache(256)(lambda path: os.path.realpath(os.path.dirname(local_path(path))) == folder)
     places = set()
     for entry in read_manifest(output):
-        found = references(entry.item)
-        if entry.problem or any(each.get("storage_type") not in storage_types.OURS for each in found):
+        paths = [str(each.get("storage_path")) for each in references(entry.item)]
+        if entry.problem or not all(os.path.basename(path).startswith(ARCHIVE_PREFIX) for path in paths):
             return False
-        places |= {in_folder(str(each.get("storage_path"))) for each in found}
-    return (places == {True} and overlap(output, source)) or same_cuts(output, source, STORAGE_FIELDS)
+        places |= set(map(in_folder, paths))
+    return (places == {True} and overlap(output, source, ("type",))) or same_cuts(output, source, STORAGE_FIELDS)

@@ -1,7 +1,7 @@
 """Brings the journal up to date with the folder's archives. It never removes a whole record."""
 
-import contextlib
 import os
+import time
 from collections.abc import Iterator
 from itertools import islice
 
@@ -13,31 +13,31 @@ from ..archive.scanning import Gap
 from ..archive.sinks import LocalSink
 from ..errors import ArchiveIOError, UnsupportedFormatError
 from .journal import Journal
+from .locking import RunOwner
 from .worker import ARCHIVE_PREFIX, run_prefix
 
 _RECORDS_A_COMMIT = 4096
+#: A run on another host is taken for dead when its unfinished record has not grown for this long.
+_ABANDONED_SECONDS = 3600
 
 
-def tidy(journal: Journal, folder: str, own_run: str | None = None) -> None:
-    """Notes the records that no run reported, and drops the unfinished ones that killed workers left.
-
-    With ``own_run``, whose workers are done, it looks only at that run's archives.
-    """
-    runs = [own_run] if own_run else journal.unfinished_runs()
-    prefix, still_open = run_prefix(own_run) if own_run else ARCHIVE_PREFIX, set()
+def tidy(journal: Journal, folder: str, only: RunOwner | None = None) -> None:
+    """Notes the records that no run reported, and drops the unfinished ones that killed workers left."""
+    owners = [only] if only else journal.unfinished_runs()
+    prefix, still_open = run_prefix(only.run) if only else ARCHIVE_PREFIX, set()
     with os.scandir(folder) as entries:
         for entry in entries:
             if not entry.name.startswith(prefix) or not entry.name.endswith(SUFFIX):
                 continue
-            run = next((run for run in runs if entry.name.startswith(run_prefix(run))), None)
+            owner = next((each for each in owners if entry.name.startswith(run_prefix(each.run))), None)
             try:
                 ending = _catch_up(journal, entry.path, entry.name)
-                if run and ending and not _drop_unfinished(entry.path, ending, writer_is_done=run == own_run):
-                    still_open.add(run)
+                if owner and ending and not _drop_unfinished(entry.path, ending, owner):
+                    still_open.add(owner)
             except (ArchiveIOError, UnsupportedFormatError):  # locked, another user's, or not this release's
-                still_open.add(run or "")
-    for run in set(runs) - still_open:
-        journal.end_run(run)
+                still_open |= {owner} if owner else set()
+    for owner in set(owners) - still_open:
+        journal.end_run(owner.run)
 
 
 def _catch_up(journal: Journal, path: str, name: str) -> Gap | None:
@@ -73,15 +73,18 @@ def _sync(path: str) -> None:
         os.fsync(file.fileno())
 
 
-def _drop_unfinished(path: str, ending: Gap, writer_is_done: bool) -> bool:
-    """Without a lock, a record that another run is writing now looks the same, so it is left."""
+def _drop_unfinished(path: str, ending: Gap, owner: RunOwner) -> bool:
+    """A record that is being written now looks the same. The lock alone does not tell: it may be local to a host."""
     sink = LocalSink(path)
-    with contextlib.ExitStack() as stack:
-        stack.callback(sink.discard)
-        if not (sink.locked or writer_is_done) or sink.size() != ending.offset + ending.size:
+    try:
+        status = os.fstat(sink.descriptor)
+        abandoned = sink.locked and time.time() - status.st_mtime > _ABANDONED_SECONDS
+        if not (owner.has_ended() or abandoned) or status.st_size != ending.offset + ending.size:
             return False
-        if not ending.offset:  # not even the file's header is whole
-            os.remove(path)
-        else:
+        if ending.offset:
             sink.truncate(ending.offset)
+        else:  # not even the file's header is whole
+            os.remove(path)
         return True
+    finally:
+        sink.discard()

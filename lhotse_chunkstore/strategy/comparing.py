@@ -27,11 +27,12 @@ class NothingToCompare(Exception):
     """The cut is too short or too silent to tell one extractor from another."""
 
 
-def difference(stored: Array, computed: Array, again: Array, stored_error: float) -> str | None:
+def difference(stored: Array, computed: Array, again: Array, stored_error: float, aligned: bool) -> str | None:
     """Says how the features differ, if they do.
 
     ``again`` is a second extraction, which differs from ``computed`` by the extractor's dither.
     ``stored_error`` is the most that the backend says it changes a value by.
+    Frames that may not be ``aligned`` with the stored ones can differ from them as neighbouring frames do.
     """
     inner = slice(_EDGE_FRAMES, -_EDGE_FRAMES)
     stored, computed, again = (each[inner].astype(np.float64) for each in (stored, computed, again))
@@ -50,11 +51,13 @@ def difference(stored: Array, computed: Array, again: Array, stored_error: float
 
     shift, scatter, deviation = median(errors), median(np.abs(errors)), stored.std(axis=0)
     allowed = max(stored_error, _USUAL_ERROR, _half_tick_shown_by(errors)) + _ROUNDING * median(np.abs(stored))
-    dither = median(np.abs(again - computed))
+    noise = median(np.abs(again - computed))
+    if not aligned:
+        noise += median(np.abs(np.diff(stored, axis=0, prepend=stored[:1]))) / 2
     # The median of ``count`` errors strays by about twice their own median over its root.
     chance = 5 * 2 * scatter / math.sqrt(count)
     shifted = np.abs(shift) > allowed + _SHIFT * deviation + chance
-    scattered = scatter > allowed + _SCATTER * deviation + dither * (2 + 10 / math.sqrt(count))
+    scattered = scatter > allowed + _SCATTER * deviation + noise * (2 + 10 / math.sqrt(count))
     # A small shift that all bins share, as another window gives, is clear long before it is in any one of them.
     all_shifted = abs(np.median(shift)) > np.median(allowed + chance / 5)
     wrong = shifted | scattered | all_shifted

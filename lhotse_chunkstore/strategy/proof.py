@@ -1,5 +1,6 @@
 """Proves the extractor on cuts that have both sound features and audio, before its values are trusted."""
 
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from .comparing import FEWEST_FRAMES, NothingToCompare, difference
 from .extractors import PASS_IT, Extractors, WrongExtractor
 from .kinds import Kind
 from .recomputing import compute, load_audio
-from .stored import place, read_stored, storage_error, why_unusable
+from .stored import NOTHING_STORED, place, read_stored, storage_error, why_unusable
 
 #: Cuts whose audio is tried in one batch: in passing, and when a fallback waits for the answer.
 _TRIES_IN_PASSING, _TRIES_WHEN_NEEDED = 3, 16
@@ -40,15 +41,30 @@ class Origin(NamedTuple):
 
 @dataclass
 class _Evidence:
-    proven: bool = False
-    #: How the extractor is wrong, if it is.
-    difference: str | None = None
+    """One cut that agrees is proof. One that does not may itself be at fault, so two others can outvote it."""
+
+    #: For each cut compared, how it differed. None if it did not.
+    votes: dict[str, str | None] = field(default_factory=dict)
+    #: Why no extractor could be right, whatever the cut.
+    veto: str | None = None
     batches: int = 0
     tries: int = 0
 
     @property
+    def proven(self) -> bool:
+        return self.veto is None and 2 * len(self._differences) < len(self.votes)
+
+    @property
+    def difference(self) -> str | None:
+        return None if self.proven else self.veto or next(iter(self._differences), None)
+
+    @property
     def settled(self) -> bool:
-        return self.proven or self.difference is not None
+        return self.proven or self.veto is not None or len(self._differences) > 1
+
+    @property
+    def _differences(self) -> list[str]:
+        return [f"for cut {cut_id!r}, {vote}" for cut_id, vote in self.votes.items() if vote]
 
 
 @dataclass
@@ -75,11 +91,13 @@ class Prover:
             if not self._evidence[each].settled and self._evidence[each].tries < _MOST_TRIES:
                 self._examine(each, self._usable(tracks[each]), _TRIES_WHEN_NEEDED)
         own = self._evidence[origin]
-        others = [(each.kind, evidence) for each, evidence in list(self._evidence.items())]
-        for kind, evidence in [(origin.kind, own)] if own.settled else others:
+        known = [(each.kind, evidence) for each, evidence in list(self._evidence.items())]
+        for kind, evidence in [(origin.kind, own)] if own.proven else [(origin.kind, own), *known]:
             if evidence.difference and kind.goes_with(origin.kind):
                 raise refusal(cut_id, kind, evidence.difference)
-        return any(evidence.proven and kind == origin.kind for kind, evidence in others)
+        if origin.storage_type in NOTHING_STORED:
+            return any(evidence.proven and kind == origin.kind for kind, evidence in known)
+        return own.proven
 
     def _usable(self, cuts: Iterable[Any]) -> list[Any]:
         """The best witnesses come first: a transform can be random, and a short cut shows little."""
@@ -88,26 +106,23 @@ class Prover:
         return sorted(long_enough, key=lambda cut: (bool(cut.recording.transforms), cut.duration < 1))
 
     def _examine(self, origin: Origin, cuts: list[Any], most_tries: int) -> None:
-        """One cut that agrees proves it. One that does not may itself be at fault, so two others can outvote it."""
         evidence = self._evidence[origin]
-        last_try, agreeing = evidence.tries + most_tries, 0
-        differences: list[str] = []
+        last_try, warned = evidence.tries + most_tries, evidence.difference is not None
         for cut in cuts:
-            try:
-                found = self._compare(cut, evidence)
-            except WrongExtractor as wrong:
-                differences = [str(wrong)]
+            if evidence.settled or evidence.tries >= last_try:
                 break
+            try:
+                if cut.id not in evidence.votes:
+                    evidence.votes[cut.id] = self._compare(cut, evidence)
+            except WrongExtractor as wrong:
+                evidence.veto = str(wrong)
             except Exception:  # Whatever a batch really needs will fail again there, with its own error.
                 pass
-            else:
-                agreeing += found is None
-                differences += [f"for cut {cut.id!r}, {found}"] if found else []
-            if agreeing > len(differences) or len(differences) > 1 or evidence.tries >= last_try:
-                break
-        evidence.proven = agreeing > len(differences)
-        if differences and not evidence.proven:
-            evidence.difference = differences[0]
+        if warned and evidence.proven:
+            _log.warning(
+                "Other cuts show that the fallback does reproduce the stored %s. It will be used.", origin.kind
+            )
+        elif not warned and evidence.difference:
             _log.warning(
                 "The fallback cannot reproduce the stored %s: %s. Stored features are still used, and a cut that "
                 "needs the fallback will raise an error. %s",
@@ -132,8 +147,11 @@ class Prover:
             return out
 
         with torch.random.fork_rng(devices=[]):  # dither must not disturb a seeded run
-            first, error = computed(), storage_error(cut.features)
-            return difference(stored, first, first, error) and difference(stored, first, computed(), error)
+            first = computed()
+            # In moving a trimmed cut to memory or to Shar, Lhotse forgets where between two frames it started.
+            aligned = not cut.features.storage_type.startswith(("memory", "shar"))
+            differs = functools.partial(difference, stored_error=storage_error(cut.features), aligned=aligned)
+            return differs(stored, first, first) and differs(stored, first, computed())
 
 
 def refusal(cut_id: str, kind: Kind, reason: str) -> FeaturesUnavailableError:

@@ -18,6 +18,8 @@ from .planning import NOT_STORED
 
 #: No logarithm of an energy is this large. A damaged lilcom stream soon is.
 _LARGEST_LOG = 1000
+#: A plan, and a Shar placeholder that was not filled in.
+NOTHING_STORED = (NOT_STORED, "shar")
 #: Lhotse applies these to the audio and keeps the features of before.
 _STALING_TRANSFORMS = ("Clipping", "Compress")
 
@@ -42,7 +44,7 @@ def place(values: Array, out: Array) -> bool:
 def why_unusable(cut: Any, recompute_stale: bool) -> tuple[str, str] | None:
     """The cause and its detail, if the manifest alone shows that there are no good features to read."""
     transforms = cut.recording.transforms if cut.recording is not None else None
-    if cut.features.storage_type in (NOT_STORED, "shar"):
+    if cut.features.storage_type in NOTHING_STORED:
         return ("perturbed", "its audio is transformed") if transforms else ("absent", "no features are stored")
     if transforms and recompute_stale and any(_name_of(each) in _STALING_TRANSFORMS for each in transforms):
         return "stale", "its audio is clipped or compressed"

@@ -1,6 +1,7 @@
 """Turns a command's paths into the archives and manifests that they stand for."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from ..archive.paths import archive_path
 from ..errors import MissingArchiveError
 from ..manifests.formats import format_of
 from .scratch import real_path
+
+_FILE_EXTENSION = re.compile(r"\.(?!v\d)[A-Za-z][A-Za-z0-9]{1,3}$")
 
 
 class Input(NamedTuple):
@@ -46,7 +49,7 @@ def find_inputs(paths: Iterable[str], with_manifests: bool) -> Inputs:
             continue
         files, archives = 0, inputs.folders.setdefault(path, [])
         for file in _walk(path):
-            if os.path.islink(file) and not os.path.exists(file):
+            if _may_hide_data(file) and os.path.islink(file) and not os.path.exists(file):
                 inputs.dead_links.append(file)
             elif file.endswith(SUFFIX):
                 archives.append(file)
@@ -63,6 +66,11 @@ def find_inputs(paths: Iterable[str], with_manifests: bool) -> Inputs:
 
 def nothing_in(folder: str) -> MissingArchiveError:
     return MissingArchiveError(f"{folder}: there is no {SUFFIX} archive in this folder. Check the path.")
+
+
+def _may_hide_data(link: str) -> bool:
+    """By its name it is an archive, a manifest or a folder, such as "train" or "v1.0", and not "a.wav"."""
+    return link.endswith(SUFFIX) or bool(format_of(link)) or not _FILE_EXTENSION.search(link)
 
 
 def _walk(top: str) -> Iterator[str]:

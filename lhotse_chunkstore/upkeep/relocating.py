@@ -8,7 +8,7 @@ from ..archive.handles import open_source
 from ..archive.paths import is_remote
 from ..archive.reading import StoredArray, checked_key
 from ..errors import ChunkStoreError, ManifestError
-from ..manifests.overwriting import check_replaceable, overlap, same_cuts
+from ..manifests.overwriting import KEPT_FIELDS, check_replaceable, overlap, same_cuts
 from ..manifests.problems import place
 from ..manifests.reading import Item, read_manifest
 from ..manifests.references import stored_things, unusable
@@ -54,7 +54,7 @@ def _is_earlier_output(output: str, source: str, new: str) -> bool:
     if same_cuts(output, source, ("storage_path",)):
         return True
     paths = (thing.get("storage_path") for entry in read_manifest(output) for thing, _ in stored_things(entry.item))
-    return any(_moved(str(path), new, new) for path in paths) and overlap(output, source, same_backends=True)
+    return any(_moved(str(path), new, new) for path in paths) and overlap(output, source, KEPT_FIELDS)
 
 
 def _moved(path: str, old: str, new: str) -> str | None:

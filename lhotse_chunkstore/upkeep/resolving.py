@@ -6,7 +6,7 @@ import functools
 import operator
 import os
 from collections import defaultdict
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import PurePath
 
 from ..archive import format
@@ -14,6 +14,7 @@ from ..archive.handles import PathSource
 from ..archive.keys import parse_key
 from ..archive.paths import is_remote, local_path
 from ..errors import ChunkStoreError
+from ..manifests.reading import read_manifest
 from .inputs import Input
 from .scratch import real_path
 
@@ -38,14 +39,15 @@ class FolderArchives:
         """Where to check what ``manifest`` refers to at ``path``, with ``key`` as one of the keys."""
         if self.holds(path):
             return path
-        if twin := self._place_in_copy(manifest.path, path):
-            return twin
+        expected = self._place_in_copy(manifest.path, path)
+        if expected and os.path.exists(expected):
+            return expected
         named = self._by_name.get(os.path.basename(path), [])
         likeliest = sorted(named, key=functools.partial(_likeness, manifest.path, path), reverse=True)
-        return next((each for each in likeliest[:_MOST_CANDIDATES] if _is_copy(each, path, key)), path)
+        return next((each for each in likeliest[:_MOST_CANDIDATES] if _is_copy(each, path, key)), expected or path)
 
     def _place_in_copy(self, manifest: str, path: str) -> str | None:
-        """If the archive's own tree has this very manifest, the folder is a copy of that tree, and must have both."""
+        """If the archive's own tree has this manifest too, the folder is a copy of that tree, and must have both."""
         if is_remote(path):
             return None
         archive, manifest_path = PurePath(os.path.abspath(local_path(path))), PurePath(manifest)
@@ -55,10 +57,23 @@ class FolderArchives:
                 if own_folder.is_relative_to(os.path.realpath(original)):
                     break
                 twin = original / manifest_path.relative_to(root)
-                elsewhere = os.path.isfile(twin) and os.path.abspath(twin) != os.path.abspath(manifest)
-                if elsewhere and filecmp.cmp(twin, manifest, shallow=False):
-                    return str(root / archive.relative_to(original))
+                expected = root / archive.relative_to(original)
+                if not os.path.isfile(twin) or os.path.abspath(twin) == os.path.abspath(manifest):
+                    continue
+                # A subset of a manifest starts alike too, but is not kept with a place for the archives.
+                has_place = bool(self._real_paths) if expected.parent == root else os.path.isdir(expected.parent)
+                if (has_place and _start_alike(str(twin), manifest)) or filecmp.cmp(twin, manifest, shallow=False):
+                    return str(expected)
         return None
+
+
+def _start_alike(a: str, b: str) -> bool:
+    """Either may have been added to since the copy. A migrated or relocated manifest differs in its paths."""
+    try:
+        first, second = ([entry.item for entry in islice(read_manifest(path), 1)] for path in (a, b))
+    except ChunkStoreError:
+        return False
+    return first == second
 
 
 def _likeness(manifest: str, path: str, candidate: str) -> tuple[int, int]:

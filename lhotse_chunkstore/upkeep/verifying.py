@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 from ..archive.keys import parse_key
 from ..archive.listing import Record, records_and_gaps
 from ..errors import ArchiveIOError, ManifestError, UnsupportedFormatError
-from ..manifests.formats import format_of
-from ..manifests.problems import CutOff, NotAList, place
+from ..manifests.problems import NOT_A_CUT, CutOff, NotAList, place
 from ..manifests.reading import Entry, Item, read_manifest
 from ..manifests.references import declared_shape, fits, in_other_backend, in_shar, references, unusable
 from ..workers import Workers
@@ -196,9 +195,9 @@ _NOTES = {
 
 
 def _is_manifest(path: str) -> bool:
-    """A .json or .yaml file may hold settings, or a list of something else."""
+    """A file with such a name may hold settings, or a list of something else."""
     try:
-        return format_of(path) == "jsonl" or not any(entry.problem for entry in islice(read_manifest(path), 1))
+        return all(entry.problem != NOT_A_CUT for entry in islice(read_manifest(path), 1))
     except NotAList:
         return False
 

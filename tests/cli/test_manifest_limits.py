@@ -50,7 +50,11 @@ BOMBS = {
     "blank.json.gz": (lambda: huge(b"[", b" ", 1500, b"]"), "over the limit of 67,108,864 characters"),
     "large.json.gz": (lambda: huge(b"[", b"{}, ", 9000), "over the limit of 2,048 MiB for JSON"),
     "large.yaml.gz": (lambda: huge(b"", b"- a: 10\n", 9000), "over the limit of 256 MiB for YAML"),
-    "dense.jsonl.gz": (lambda: huge(b'{"id": [', b"[], ", 60, b"[]]}"), "not enough memory"),
+    "dense.jsonl.gz": (
+        lambda: huge(b'{"id": [', b"[], ", 60, b"[]]}"),
+        "over the limit of 2,000,000 lists and objects",
+    ),
+    "dense.json.gz": (lambda: huge(b'[{"id": [', b"[], ", 60, b"[]]}]"), "not enough memory"),
     "deep.jsonl": (lambda: b'{"a": ' * 100_000, "line 1: it is nested over the limit of 200"),
     "deep.json": (lambda: b"[" * 100_000, "line 1: it is nested over the limit of 200"),
     "deep.yaml": (lambda: b"- " * 100_000, "line 1: it is nested over the limit of 200"),

@@ -31,12 +31,17 @@ def ids(path):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-@pytest.mark.parametrize("victim", ["other cuts", "another job's output", "no features", "another backend", "notes"])
+@pytest.mark.parametrize(
+    "victim", ["other cuts", "another job's output", "no features", "another backend", "MFCCs", "notes"]
+)
 def test_an_unrelated_manifest_is_replaced_only_when_asked(tmp_path, cuts, name, victim):
     if victim == "notes":
         Path("out.jsonl").write_text("to do")
     elif victim == "no features":
         save("out.jsonl", [fastcopy(cut, features=None) for cut in cuts])
+    elif victim == "MFCCs":
+        mfccs = feature_cuts(tmp_path / "store/a", "chunkstore", [100, 110, 120, 130], bins=13)
+        save("out.jsonl", [fastcopy(cut, features=fastcopy(cut.features, type="kaldi-mfcc")) for cut in mfccs])
     elif victim == "another backend":
         save("out.jsonl", feature_cuts(tmp_path / "old/a", "lilcom_chunky", [100, 110, 120, 130]))
     else:
@@ -69,6 +74,17 @@ def test_migrate_knows_its_own_output_and_no_other(tmp_path, cuts):
     with pytest.raises(ManifestError, match="not an earlier output"):
         migrate("cuts.jsonl", "out.jsonl", "second")
     assert migrate("cuts.jsonl", "out.jsonl", "second", overwrite=True).reused == 1
+
+
+def test_swapped_arguments_do_not_replace_the_original(cuts):
+    cli("migrate", "cuts.jsonl", "coarse.jsonl", "store", "--recompress", "--tick-power", -2)
+    cli("migrate", "coarse.jsonl", "cuts.jsonl", "second", status=2)
+
+
+def test_an_output_that_uses_the_folders_own_archive_can_be_written_again(cuts):
+    for _ in range(2):
+        assert "4 already there" in cli("migrate", "cuts.jsonl", "out.jsonl", "data").stdout
+        os.remove("data/.migration.sqlite")
 
 
 def test_a_subset_that_a_glob_names_second_is_kept(cuts):

@@ -40,11 +40,16 @@ def test_a_folders_manifests_are_checked_and_its_other_files_passed_over(tmp_pat
     Fbank().to_yaml("data/extractor.yaml")
     Path("data/stats.json").write_text('{"mean": 1}')
     Path("data/tokens.json").write_text('["a", "b"]')
+    Path("data/empty.json").touch()
+    Path("data/log.jsonl").write_text("[1, 0.5]\n")
+    Path("data/model.yaml").write_text("- !new:Encoder {}")
+    os.symlink("gone", "data/a.wav")
     report = findings("data", status=0)
-    assert (report["cuts"], report["arrays"], report["manifests"]) == (4, 4, 2) and "3 files" in report["notes"][0]
+    assert (report["cuts"], report["arrays"], report["manifests"]) == (4, 4, 2) and "6 files" in report["notes"][0]
     Path("data/broken.json.gz").write_bytes(b"\x1f\x8b" + bytes(99))
+    Path("data/begun.jsonl.gz").touch()
     os.remove("data/a.lcs")
-    assert [each["kind"] for each in findings("data")["findings"]] == ["manifest"] + ["missing"] * 4
+    assert [each["kind"] for each in findings("data")["findings"]] == ["manifest"] * 2 + ["missing"] * 4
 
 
 @pytest.fixture(params=["absolute", "relative"])
@@ -76,8 +81,15 @@ def test_checking_a_copy_checks_the_copy(copied, folder, original):
 
 def test_an_archive_that_the_copy_lacks_is_not_excused_by_the_original(copied):
     os.remove("backup/fbank/train/feats-0.lcs")
+    save("data/fbank/cuts.jsonl", copied[:3])
     assert [each["kind"] for each in findings("backup")["findings"]] == ["missing"] * 2
     assert findings("data", "backup")["bad_cuts"] == 2
+
+
+def test_a_copy_may_be_laid_out_otherwise(copied):
+    os.renames("backup/fbank/cuts.jsonl", "backup/manifests/cuts.jsonl")
+    shutil.rmtree("data/fbank/dev")
+    assert findings("backup", status=0)["arrays"] == 4
 
 
 def test_archives_that_belong_elsewhere_are_checked_there_and_named(tmp_path, copied):

@@ -4,8 +4,10 @@ import errno
 import fcntl
 import os
 import shutil
+import socket
 import sqlite3
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,7 +27,7 @@ from ..archive.forgery import descriptor, forge
 from ..support.archives import damage, flip
 from ..support.cuts import feature_cuts
 from ..support.data import assert_same_bits, logmel
-from ..support.manifests import assert_migrated, lines, save
+from ..support.manifests import assert_migrated, cli, lines, save
 from .folders import stored_arrays
 from .golden.make import ARRAYS, make_sources
 
@@ -74,13 +76,16 @@ def test_an_older_journal_loses_nothing_and_stores_nothing_twice(tmp_path, run, 
     assert_migrated(parts[0], tmp_path / "out.jsonl")
 
 
-@pytest.mark.parametrize("locks", ["absent", "local to each host"])
-def test_two_runs_share_a_folder_without_locks(tmp_path, run, parts, monkeypatch, locks):
+@pytest.fixture(params=["absent", "local to each host"])
+def no_locks(request, monkeypatch):
     def flock(*_):
-        if locks == "absent":
+        if request.param == "absent":
             raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", flock)
+
+
+def test_two_runs_share_a_folder_without_locks(tmp_path, run, parts, no_locks):
     with Interrupting(lambda: migrate_dev(tmp_path)) as executor:
         run(executor=executor)
     for _ in range(2):
@@ -89,10 +94,7 @@ def test_two_runs_share_a_folder_without_locks(tmp_path, run, parts, monkeypatch
         assert (run().reused, migrate_dev(tmp_path).reused, stored_arrays(tmp_path)) == (20, 20, 40)
 
 
-def test_without_locks_another_runs_record_in_progress_is_left(tmp_path, run, parts, monkeypatch):
-    def no_locks(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
+def test_without_locks_another_runs_record_in_progress_is_left(tmp_path, run, parts, no_locks):
     def second_run():
         (archive,) = (tmp_path / "new").glob("*.lcs")
         size = archive.stat().st_size
@@ -102,9 +104,24 @@ def test_without_locks_another_runs_record_in_progress_is_left(tmp_path, run, pa
         assert archive.stat().st_size == size + 5
         os.truncate(archive, size)
 
-    monkeypatch.setattr(fcntl, "flock", no_locks)
     with Interrupting(second_run) as executor:
         assert run(executor=executor).copied == 20
+
+
+@pytest.mark.parametrize(("host", "age", "status"), [("this", 0, 0), ("another", 0, 3), ("another", 7200, 0)])
+def test_an_unfinished_record_is_dropped_once_its_run_is_known_to_be_dead(
+    tmp_path, run, parts, monkeypatch, host, age, status
+):
+    with monkeypatch.context() as patch, pytest.raises(MigrationError), Interrupting(lambda: 1 / 0) as executor:
+        if host == "another":
+            patch.setattr(socket, "gethostname", lambda: "elsewhere")
+        run(executor=executor)
+    (archive,) = (tmp_path / "new").glob("*.lcs")
+    with open(archive, "ab") as file:
+        file.write(b"\xf5REC\x01")
+    os.utime(archive, (time.time() - age,) * 2)
+    assert run().reused == 8
+    cli("verify", tmp_path / "new", status=status)
 
 
 @pytest.mark.parametrize("source", ["lilcom_chunky", "chunkstore"])

@@ -1,5 +1,6 @@
 """What the fallback computes is what was stored, or it is refused, or it is called unproven."""
 
+import contextlib
 import functools
 import os
 
@@ -147,6 +148,20 @@ def test_one_cut_whose_audio_was_replaced_is_outvoted(extract, caplog):
     soundfile.write(path, soundfile.read(path)[0] / 4, 16000)
     batch(PrecomputedWithFallback(), *cuts)
     assert not caplog.messages
+    strategy = PrecomputedWithFallback()
+    batch(strategy, cuts[0])
+    with pytest.raises(FeaturesUnavailableError, match=f"for cut '{cuts[0].id}'"):
+        batch(strategy, cuts[0], lost(cuts[1]))
+    batch(strategy, *cuts[1:], lost(cuts[0]))
+    assert "does reproduce" in caplog.text and "unproven" not in caplog.text
+
+
+@pytest.mark.parametrize("make", [Fbank, KaldiScale, functools.partial(fbank, high_freq=-2000)])
+def test_cuts_that_were_trimmed_between_frames_and_moved_to_memory(tmp_path, audio, caplog, make):
+    cuts = [cut.truncate(offset=0.2345, duration=1.7).move_to_memory() for cut in store(audio, tmp_path / "f", make())]
+    with contextlib.nullcontext() if make is Fbank else pytest.raises(FeaturesUnavailableError, match="bins"):
+        batch(PrecomputedWithFallback(), *cuts[1:], cuts[0].drop_features())
+    assert "unproven" not in caplog.text
 
 
 def test_audio_out_of_reach_is_seldom_tried_and_stops_nothing(extract, caplog, monkeypatch):
@@ -173,9 +188,11 @@ def test_an_extractor_that_cannot_run_stops_no_run_that_needs_none(extract):
     assert counted(strategy) == {"stored": 3}
 
 
-def test_each_backend_answers_for_its_own_features(extract):
+def test_each_backend_answers_for_its_own_features(extract, caplog):
     imported = extract("kaldi", 2, get_writer("numpy_files"), KaldiScale())
     own, strategy = extract("own", 2, seed=1), PrecomputedWithFallback()
+    batch(strategy, own[0], lost(imported[1]))
+    assert "unproven" in caplog.text
     batch(strategy, imported[0], own[0], lost(own[1]))
     with pytest.raises(FeaturesUnavailableError, match="20.8 lower"):
         batch(strategy, lost(imported[1]))
