@@ -27,6 +27,8 @@ class Located(NamedTuple):
     problem: str = ""
     #: Whether the problem is that no such file exists.
     gone: bool = False
+    #: Whether a file that this one links to may have changed, which the stamp does not show.
+    changed_behind: bool = False
 
 
 def canonical_path(storage_type: str, path: str) -> str:

@@ -74,15 +74,14 @@ class Planner:
         if self._output_exists and found.stamp and found.file and os.path.samefile(found.file, self._output):
             raise ManifestError(f"{self._output}: it holds arrays of the input. Choose another name for the output.")
         copy = self._journal.find(kind, path, key)
-        unchanged = copy is not None and bool(found.stamp) and found.stamp == copy.stamp
-        gone = found.problem if found.gone else ""
-        if copy and unchanged and kind in HDF5:
-            link = changed_link(copy.links or "", self._locator.look)
-            unchanged, gone = copy.links is not None and link is None, link.problem if link and link.gone else ""
-        if copy and not self._has_room_for(copy):
-            unchanged, gone, found = False, "", found._replace(problem=found.problem or gone)
-        problem = self._why_not_the_same(copy, reference, description, gone) if copy and gone else found.problem
-        step = NOTHING if problem else CHECK if unchanged or gone else COPY
+        if copy and found.stamp == copy.stamp and kind in HDF5:
+            found = self._behind_links(found, copy)
+        usable = copy is not None and self._has_room_for(copy)
+        gone, problem = found.problem if found.gone and usable else "", found.problem
+        if copy and gone:
+            problem = self._why_not_the_same(copy, reference, description, gone)
+        unchanged = copy is not None and bool(found.stamp) and found.stamp == copy.stamp and not found.changed_behind
+        step = NOTHING if problem else CHECK if gone or (usable and unchanged) else COPY
         size, place = declared_values(reference), (entry.line, storable(entry.label))
         self._work.add(
             Listed(None, source, key, location, found.stamp, size, *place, description, step, gone, problem, copy)
@@ -96,6 +95,13 @@ class Planner:
         if step != NOTHING:
             self._work.offer_witness(source, key, size)
         return problem
+
+    def _behind_links(self, found: Located, copy: Copy) -> Located:
+        """For an HDF5 file that is itself as it was."""
+        link = changed_link(copy.links or "", self._locator.look)
+        if link and link.gone:
+            return found._replace(problem=link.problem, gone=True)
+        return found._replace(changed_behind=link is not None or copy.links is None)
 
     def _has_room_for(self, copy: Copy) -> bool:
         """False if its archive was removed or cut short. A worker looks closer."""

@@ -13,10 +13,11 @@ from ..archive.patience import Patience
 from ..codec.layout import Array
 from ..errors import ChunkStoreError, FeaturesUnavailableError
 from .extractors import Extractors, WrongExtractor
+from .kinds import Origin
 from .mixing import audible_tracks, can_mix, mix_log_mel
 from .monitor import Event
 from .planning import NoSource, sounding_leaves
-from .proof import Origin, refusal
+from .proof import refusal
 from .recomputing import compute, load_audio
 from .stored import FailedRead, place, read_stored, why_unusable
 

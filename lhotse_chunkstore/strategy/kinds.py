@@ -43,3 +43,14 @@ class Kind(NamedTuple):
         """Whether the two can share a batch. Shifts that differ only by their rounding to samples are the same."""
         same_shift = math.isclose(self.frame_shift, other.frame_shift, rel_tol=0.01)
         return same_shift and (self.family, self.num_features) == (other.family, other.num_features)
+
+
+class Origin(NamedTuple):
+    """Features of one kind in two backends can have two makers, as when some were imported from Kaldi."""
+
+    kind: Kind
+    storage_type: str
+
+    @classmethod
+    def of(cls, features: Any) -> "Origin":
+        return cls(Kind.of(features), features.storage_type)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..errors import FeaturesUnavailableError
 from .counters import SharedCounters
-from .proof import Origin
+from .kinds import Origin
 
 FAILURES = ("missing", "damaged", "overwritten", "mismatched", "unreadable")
 CAUSES = ("stored", "absent", "perturbed", "stale", *FAILURES, "dropped")

@@ -12,10 +12,11 @@ from ..archive.patience import Patience
 from ..errors import FeaturesUnavailableError
 from .extractors import Extractors, default_extractor
 from .filling import Filled, RowFiller
+from .kinds import Origin
 from .monitor import Event, Monitor
 from .planning import NoSource, Planner, sounding_leaves
 from .pools import fill_rows
-from .proof import Origin, Prover
+from .proof import Prover
 
 
 class _Row(NamedTuple):

@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from lhotse.utils import fastcopy
 from ..errors import FeaturesUnavailableError
 from .comparing import FEWEST_FRAMES, NothingToCompare, difference
 from .extractors import PASS_IT, Extractors, WrongExtractor
-from .kinds import Kind
+from .kinds import Kind, Origin
 from .recomputing import compute, load_audio
 from .stored import NOTHING_STORED, place, read_stored, storage_error, why_unusable
 
@@ -26,17 +26,6 @@ _MOST_TRIES = 128
 _LONGEST_SAMPLE = 10.0
 
 _log = logging.getLogger("lhotse_chunkstore")
-
-
-class Origin(NamedTuple):
-    """Features of one kind in two backends can have two makers, as when some were imported from Kaldi."""
-
-    kind: Kind
-    storage_type: str
-
-    @classmethod
-    def of(cls, features: Any) -> "Origin":
-        return cls(Kind.of(features), features.storage_type)
 
 
 @dataclass
