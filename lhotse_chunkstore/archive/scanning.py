@@ -64,11 +64,11 @@ def scan(source: Source, start: int = 0) -> Iterator[Found | Gap]:
     size = source.size()
     if start:
         offset = start
+    elif size < FILE_HEADER_SIZE and format.pack_file_header().startswith(source.read(0, size)):
+        yield Gap(0, size, True)  # judged at one size, since a writer may be adding the header now
+        return
     elif has_file_header(source):
         offset = FILE_HEADER_SIZE
-    elif is_unstarted(source):
-        yield Gap(0, size, True)
-        return
     else:
         offset = _find_record(source, 1, size)
         if offset == size and not _resembles_archive(source):

@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import itertools
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from lhotse_chunkstore import Archive, ArchiveIOError, ArchiveLockedError, UnsupportedFormatError
+from lhotse_chunkstore.archive import format
 from lhotse_chunkstore.archive.keys import parse_key
 from lhotse_chunkstore.archive.listing import records_and_gaps
 from lhotse_chunkstore.archive.reading import read_array
@@ -130,3 +132,17 @@ def test_a_writer_notices_that_its_archive_was_removed(tmp_path):
     with pytest.raises(ArchiveIOError, match="removed"), open_writer(tmp_path / "a.lcs") as writer:
         (tmp_path / "a.lcs").unlink()
         put(writer, np.arange(3))
+
+
+@pytest.mark.parametrize("reads_before", range(4))
+def test_a_scan_that_meets_a_writer_starting_finds_no_damage(tmp_path, monkeypatch, reads_before):
+    path, reads, pread = tmp_path / "a.lcs", itertools.count(), os.pread
+    path.touch()
+
+    def racing(*given):
+        if next(reads) == reads_before:
+            path.write_bytes(format.pack_file_header())
+        return pread(*given)
+
+    monkeypatch.setattr(os, "pread", racing)
+    assert [gap.unfinished for gap in records_and_gaps(str(path))] == [True]
