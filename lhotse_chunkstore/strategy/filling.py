@@ -41,11 +41,15 @@ class RowFiller(NamedTuple):
     def fill(self, cut: Any, row: Array) -> Filled:
         tracks = _TrackFiller(cut.id, self.extractors, self.strict, self.recompute_stale)
         try:
-            with self.patience.shared():
-                tracks.fill_row(cut, row, self.pad_direction)
+            tracks.fill_row(cut, row, self.pad_direction)
         except NoSource as error:
             return Filled(tracks.events, error)
         return Filled(tracks.events)
+
+    def fill_on_worker(self, cut: Any, row: Array) -> Filled:
+        """Another thread or process has yet to join the batch's group of reads."""
+        with self.patience.shared():
+            return self.fill(cut, row)
 
 
 @dataclass

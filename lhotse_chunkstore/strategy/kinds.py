@@ -1,12 +1,15 @@
 """Kinds of features, as far as a manifest tells them apart."""
 
+import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 #: Lhotse's own, torchaudio's, kaldifeat's, and Kaldi's as Lhotse once imported it.
 KALDI_FBANK = ("kaldi-fbank", "fbank", "kaldifeat-fbank", "kaldi_native_io")
 KALDI_MFCC = ("kaldi-mfcc", "mfcc", "kaldifeat-mfcc")
 _USUAL_NAMES = {name: names[0] for names in (KALDI_FBANK, KALDI_MFCC) for name in names}
+_KIND_FIELDS = operator.attrgetter("type", "num_features", "frame_shift", "sampling_rate")
 
 
 class Kind(NamedTuple):
@@ -23,7 +26,7 @@ class Kind(NamedTuple):
 
     @classmethod
     def of(cls, features: Any) -> "Kind":
-        return cls(features.type, features.num_features, features.frame_shift, features.sampling_rate)
+        return cls(*_KIND_FIELDS(features))
 
     @property
     def family(self) -> str:
@@ -53,4 +56,9 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, features: Any) -> "Origin":
-        return cls(Kind.of(features), features.storage_type)
+        return _origin(features.storage_type, *_KIND_FIELDS(features))
+
+
+@functools.lru_cache(64)  # asked for each track of each batch
+def _origin(storage_type: str, *kind: Any) -> Origin:
+    return Origin(Kind(*kind), storage_type)

@@ -28,7 +28,9 @@ def leaves(cut: Any) -> Iterator[Any]:
 
 
 def sounding_leaves(cut: Any) -> list[Any]:
-    return [part for part in leaves(cut) if not isinstance(part, PaddingCut)]
+    if isinstance(cut, MixedCut):
+        return [part for track in cut.tracks for part in sounding_leaves(track.cut)]
+    return [] if isinstance(cut, PaddingCut) else [cut]
 
 
 class Planner:
@@ -46,7 +48,7 @@ class Planner:
 
     def with_features(self, cut: Any, kind: Kind | None) -> Any:
         """Returns the cut itself when every track has features."""
-        if all(part.has_features for part in leaves(cut)):
+        if all(part.has_features for part in leaves(cut)) if isinstance(cut, MixedCut) else cut.has_features:
             return cut
         sounding = sounding_leaves(cut)
         for part in sounding:

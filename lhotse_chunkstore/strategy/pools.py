@@ -18,7 +18,7 @@ def fill_rows(filler: RowFiller, cuts: list[Any], batch: Array, workers: int, po
     if isinstance(pool_type, type) and issubclass(pool_type, ThreadPoolExecutor):
         # A pool that outlived the batch would lose its threads in a fork.
         with pool_type(max_workers=workers) as pool:
-            return list(pool.map(filler.fill, cuts, batch))
+            return list(pool.map(filler.fill_on_worker, cuts, batch))
     pid = os.getpid()
     results = _lasting_pool(pool_type, workers, pid).map(partial(_fill_new, filler, batch.shape[1:], pid), cuts)
     outcomes = []
@@ -40,4 +40,4 @@ def _fill_new(filler: RowFiller, shape: tuple[int, ...], parent: int, cut: Any) 
     if os.getpid() != parent:
         torch.set_num_threads(1)  # OpenMP hangs in a child that was forked after it had been used
     row = np.empty(shape, np.float32)
-    return row, filler.fill(cut, row)
+    return row, filler.fill_on_worker(cut, row)

@@ -147,6 +147,8 @@ class PrecomputedWithFallback(PrecomputedFeatures):
     def _vouched(self, events: list[Event], tracks: dict[Origin, list[Any]]) -> list[Event]:
         """Raises if something was computed by an extractor that is wrong, and marks what an unproven one computed."""
         computed = {event.computed: event.cut_id for event in reversed(events) if event.computed}
+        if not computed:
+            return events
         unproven = [each for each, cut_id in computed.items() if not self._prover.vouch_for(each, tracks, cut_id)]
         return [event._replace(unproven=True) if event.computed in unproven else event for event in events]
 
