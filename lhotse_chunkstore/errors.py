@@ -59,3 +59,8 @@ class FeaturesUnavailableError(ChunkStoreError, RuntimeError):
 
 class ChunkStoreWarning(UserWarning):
     """The category of every warning from the package."""
+
+
+def is_setup_fault(error: ChunkStoreError) -> bool:
+    """Whether it is a wrong setting or a missing package, and so says nothing of the data."""
+    return type(error) is ChunkStoreError or isinstance(error.__cause__, ImportError)

@@ -44,9 +44,10 @@ def wrong_header(source: Source, key: Key, head: bytes) -> ChunkStoreError:
     if header is None:
         is_archive = scanning.has_file_header(source)
         if len(head) < format.HEADER_SIZE:
-            if not is_archive and not scanning.is_unstarted(source):
+            size = source.size()
+            if not is_archive and not scanning.is_unstarted(source, size):
                 return scanning.not_an_archive(source.path)
-            if not scanning.ends_cleanly(source, source.size()):
+            if not scanning.ends_cleanly(source, size):
                 return cut_short(source, key)
         elif _has_traces(source, key, head[: format.HEADER_SIZE]):
             return bad_record(source.path, key.offset, "its header fails its checksum")

@@ -44,10 +44,9 @@ def has_file_header(source: Source) -> bool:
         raise too_new(source.path, error) from None
 
 
-def is_unstarted(source: Source) -> bool:
-    """Whether the file is empty, or ends within its header."""
-    start = source.read(0, FILE_HEADER_SIZE)
-    return len(start) < FILE_HEADER_SIZE and format.pack_file_header().startswith(start)
+def is_unstarted(source: Source, size: int) -> bool:
+    """Whether the file, at this size, is empty or ends within its header. A writer may be adding to it now."""
+    return size < FILE_HEADER_SIZE and format.pack_file_header().startswith(source.read(0, size))
 
 
 def ends_cleanly(source: Source, size: int) -> bool:
@@ -64,8 +63,8 @@ def scan(source: Source, start: int = 0) -> Iterator[Found | Gap]:
     size = source.size()
     if start:
         offset = start
-    elif size < FILE_HEADER_SIZE and format.pack_file_header().startswith(source.read(0, size)):
-        yield Gap(0, size, True)  # judged at one size, since a writer may be adding the header now
+    elif is_unstarted(source, size):
+        yield Gap(0, size, True)
         return
     elif has_file_header(source):
         offset = FILE_HEADER_SIZE

@@ -204,7 +204,7 @@ def refuse_remote_append(path: str) -> None:
 
 def _resume_point(sink: LocalSink) -> int:
     """Where appending goes on. Only an unfinished record is dropped: damage may yet be repaired."""
-    if scanning.is_unstarted(sink):
+    if scanning.is_unstarted(sink, sink.end):
         return 0
     if not scanning.has_file_header(sink):
         raise scanning.not_an_archive(sink.path)

@@ -12,7 +12,7 @@ from ..archive.listing import record_at
 from ..archive.reading import read_array
 from ..backend.reader import first_row
 from ..codec.layout import Array
-from ..errors import ArchiveIOError, ChunkStoreError, FeaturesUnavailableError, UpgradeNeededError
+from ..errors import ArchiveIOError, ChunkStoreError, FeaturesUnavailableError, UpgradeNeededError, is_setup_fault
 from .mixing import LOG_MEL
 from .planning import NOT_STORED
 
@@ -98,8 +98,8 @@ def _read_ours(cut: Any, out: Array) -> Array:
     try:
         return read_array(str(features.storage_path), features.storage_key, start, start + len(out), allocate)
     except ChunkStoreError as error:
-        if type(error) in (ChunkStoreError, UpgradeNeededError) or isinstance(error.__cause__, ImportError):
-            raise  # a wrong setting, or a package that is old or missing: the data is not at fault
+        if is_setup_fault(error) or isinstance(error, UpgradeNeededError):
+            raise
         raise FailedRead(_cause(error), error) from error
 
 

@@ -18,6 +18,7 @@ from ..errors import (
     TruncatedArchiveError,
     UnsupportedFormatError,
     UpgradeNeededError,
+    is_setup_fault,
 )
 from ..manifests.problems import place
 from ..manifests.reading import Entry
@@ -59,8 +60,8 @@ class Verdict(NamedTuple):
 
 
 def finding_for(error: ChunkStoreError, path: str, offset: int | None = None, key: str | None = None) -> Finding:
-    """Raises an error that says nothing of the data: a wrong setting, or a missing package."""
-    if type(error) is ChunkStoreError or isinstance(error.__cause__, ImportError):
+    """Raises an error that says nothing of the data."""
+    if is_setup_fault(error):
         raise error
     kind = _KINDS.get(type(error), "unreadable")
     return Finding(kind, str(error), path, offset, key, too_new=isinstance(error, UpgradeNeededError))
