@@ -51,23 +51,23 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from .archive.handles import close_handles, handle_scope, handle_stats, set_max_open_files
     from .archive.listing import Archive
     from .backend import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter
-    from .migration.coordinator import migrate
-    from .strategy.precomputed import PrecomputedWithFallback
+    from .dataset.precomputed import PrecomputedWithFallback
+    from .migrate.coordinator import migrate
+    from .storage.handles import close_handles, handle_scope, handle_stats, set_max_open_files
 else:
     _HOMES = {
         "Archive": ".archive.listing",
         "ChunkStoreReader": ".backend",
         "ChunkStoreWriter": ".backend",
         "LosslessChunkStoreWriter": ".backend",
-        "PrecomputedWithFallback": ".strategy.precomputed",
-        "close_handles": ".archive.handles",
-        "handle_scope": ".archive.handles",
-        "handle_stats": ".archive.handles",
-        "migrate": ".migration.coordinator",
-        "set_max_open_files": ".archive.handles",
+        "PrecomputedWithFallback": ".dataset.precomputed",
+        "close_handles": ".storage.handles",
+        "handle_scope": ".storage.handles",
+        "handle_stats": ".storage.handles",
+        "migrate": ".migrate.coordinator",
+        "set_max_open_files": ".storage.handles",
     }
 
     def __getattr__(name: str) -> object:
@@ -78,6 +78,10 @@ else:
 
     def __dir__() -> list[str]:
         return __all__
+
+    # The first import of a subpackage binds its name here. Do that now and undo it, so that the name is the function's.
+    _import_module(".migrate", __name__)
+    del migrate
 
 
 _lhotse_chunkstore_hook.register_with_lhotse()

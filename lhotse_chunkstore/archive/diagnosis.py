@@ -2,9 +2,9 @@
 
 from ..codec.decoding import BadChunk
 from ..errors import ChunkStoreError, CorruptArchiveError, StaleKeyError, TruncatedArchiveError
+from ..storage.sources import Source
 from . import format, scanning
 from .keys import Key
-from .sources import Source
 
 _VERIFY = "Run `lhotse-chunkstore verify` on the manifest to list the cuts affected"
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..codec.layout import CODEC_NAMES, LOSSLESS, Array, Layout
 from ..errors import ChunkStoreWarning, CorruptArchiveError, StaleKeyError, UpgradeNeededError
+from ..storage.handles import PathSource, open_source
 from . import diagnosis, format
-from .handles import PathSource, open_source
 from .keys import Key, parse_key
 from .paths import StrPath, archive_path, is_remote, local_path
 from .reading import StoredArray, checked_key, read_array

@@ -10,11 +10,11 @@ from ..codec.encoding import slab_chunks
 from ..codec.frames import INDEX_ENTRY, SLACK, Bytes, Slab, frame_at, join_frames
 from ..codec.layout import Array, Layout
 from ..errors import ChunkStoreError, UpgradeNeededError
+from ..storage.handles import open_source
+from ..storage.sources import Source
 from . import diagnosis, format
 from .format import FOOTER_SIZE, HEAD_SIZE, HEADER_SIZE
-from .handles import open_source
 from .keys import Key, parse_key
-from .sources import Source
 
 
 def read_array(

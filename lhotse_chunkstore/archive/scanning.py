@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors import UnsupportedFormatError, UpgradeNeededError
+from ..storage.sources import Source
 from . import format
 from .format import FILE_HEADER_SIZE, FOOTER_SIZE, HEADER_SIZE, MARKER, Header
-from .sources import Source
 
 _SEARCH_BLOCK = 1 << 20
 

@@ -10,8 +10,8 @@ import xxhash
 from ..codec import engine
 from ..codec.frames import INDEX_ENTRY, Slab, build_index
 from ..codec.layout import Layout
+from ..storage.oserrors import restate
 from . import format
-from .oserrors import restate
 
 _MEMORY_LIMIT = 1 << 23
 

@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterable
 from ..codec.frames import Bytes, Slab
 from ..codec.layout import Layout
 from ..errors import ArchiveIOError, MissingArchiveError, UnsupportedArrayError, UnsupportedFormatError
+from ..storage.handles import PathSource
+from ..storage.oserrors import restate
+from ..storage.sinks import LocalSink
+from ..storage.uploads import RemoteSink
 from . import format, scanning
-from .handles import PathSource
 from .keys import MAX_RECORD_SIZE, Key
-from .oserrors import restate
 from .paths import is_remote, local_path
 from .reading import is_sound
-from .sinks import LocalSink
 from .staging import StagedArray
-from .uploads import RemoteSink
 
 #: How many of the latest arrays are recognised when they come again.
 RECENT_ARRAYS = 8192

@@ -13,7 +13,6 @@ import numpy as np
 from lhotse.features.io import FeaturesWriter
 
 from .. import storage_types
-from ..archive.handles import PathSource
 from ..archive.keys import parse_key
 from ..archive.paths import StrPath, archive_path, is_remote, names_folder, sibling_path
 from ..archive.reading import read_array
@@ -21,6 +20,7 @@ from ..archive.writing import ArchiveWriter, refuse_remote_append
 from ..codec.encoding import encode_array, rows_of
 from ..codec.layout import LOSSLESS, Array, check_tick_power, plan
 from ..errors import ChunkStoreError, MissingArchiveError, UnsupportedArrayError
+from ..storage.handles import PathSource
 from .advice import Advisor, advisor_for_copies
 from .copies import PROCESS_ARCHIVES
 

@@ -4,11 +4,11 @@ import click
 
 from ..codec.engine import kernel_name
 from ..progress import progress_bar
-from ..upkeep.checking import Finding
-from ..upkeep.inputs import find_inputs
-from ..upkeep.ledger import Ledger
-from ..upkeep.scratch import scratch_database
-from ..upkeep.summary import Summary, survey
+from ..tools.checking import Finding
+from ..tools.inputs import find_inputs
+from ..tools.ledger import Ledger
+from ..tools.scratch import scratch_database
+from ..tools.summary import Summary, survey
 from . import options
 from .output import FOUND_PROBLEMS, complain, grouped_findings, say, size_text
 

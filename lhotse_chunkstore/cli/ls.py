@@ -5,11 +5,11 @@ import click
 
 from ..archive.listing import Archive, LaterRecord, Record, records_and_gaps
 from ..manifests.formats import format_of
-from ..upkeep.checking import Finding
-from ..upkeep.inputs import Input, Inputs
-from ..upkeep.ledger import Ledger
-from ..upkeep.scratch import scratch_database
-from ..upkeep.summary import Referred, Summary, survey
+from ..tools.checking import Finding
+from ..tools.inputs import Input, Inputs
+from ..tools.ledger import Ledger
+from ..tools.scratch import scratch_database
+from ..tools.summary import Referred, Summary, survey
 from . import options
 from .output import FOUND_PROBLEMS, complain, grouped_findings, json_list, say
 

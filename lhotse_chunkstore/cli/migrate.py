@@ -3,8 +3,8 @@ from typing import Any
 
 import click
 
-from ..migration.coordinator import migrate
-from ..migration.report import MigrationReport
+from ..migrate.coordinator import migrate
+from ..migrate.report import MigrationReport
 from . import options
 from .output import FOUND_PROBLEMS, complain, say, size_text
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from ..upkeep.checking import Finding
-from ..upkeep.grouping import FindingGroups
+from ..tools.checking import Finding
+from ..tools.grouping import FindingGroups
 
 FOUND_PROBLEMS, FAILED, ONLY_UNFINISHED, INTERRUPTED = 1, 2, 3, 130
 

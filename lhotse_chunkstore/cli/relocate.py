@@ -1,6 +1,6 @@
 import click
 
-from ..upkeep.relocating import relocate
+from ..tools.relocating import relocate
 from . import options
 from .output import say
 

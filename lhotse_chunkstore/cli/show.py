@@ -2,7 +2,7 @@ import click
 
 from ..manifests.formats import format_of
 from ..manifests.writing import same_file
-from ..upkeep import exporting
+from ..tools import exporting
 from .output import printable, say
 
 

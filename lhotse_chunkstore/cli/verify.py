@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from ..archive.handles import PathSource
 from ..manifests.overwriting import KEPT_FIELDS, check_replaceable, mostly_among
 from ..manifests.reading import Item
 from ..manifests.writing import check_output, write_manifest
 from ..progress import progress_bar
-from ..upkeep.checking import Finding
-from ..upkeep.inputs import Inputs, find_inputs, nothing_in
-from ..upkeep.ledger import Ledger
-from ..upkeep.scratch import scratch_database
-from ..upkeep.verifying import Totals, Verifier
+from ..storage.handles import PathSource
+from ..tools.checking import Finding
+from ..tools.inputs import Inputs, find_inputs, nothing_in
+from ..tools.ledger import Ledger
+from ..tools.scratch import scratch_database
+from ..tools.verifying import Totals, Verifier
 from ..workers import open_workers
 from . import options
 from .output import FOUND_PROBLEMS, ONLY_UNFINISHED, grouped_findings, json_list, say

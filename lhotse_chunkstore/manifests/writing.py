@@ -8,8 +8,8 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
-from ..archive.sinks import sync_folder
 from ..errors import ManifestError
+from ..storage.sinks import sync_folder
 from .formats import checked_format
 from .reading import Item
 

@@ -14,8 +14,8 @@ from lhotse_chunkstore import (
     handle_stats,
     set_max_open_files,
 )
-from lhotse_chunkstore.archive.handles import open_source
 from lhotse_chunkstore.archive.reading import read_array
+from lhotse_chunkstore.storage.handles import open_source
 
 from ..support.archives import store
 from ..support.processes import python

@@ -19,8 +19,8 @@ from lhotse_chunkstore import (
     PrecomputedWithFallback,
     TruncatedArchiveError,
 )
-from lhotse_chunkstore.archive import patience, remote
 from lhotse_chunkstore.archive.paths import archive_path, sibling_path
+from lhotse_chunkstore.storage import patience, remote
 
 from ..support.archives import store
 from ..support.cuts import audio_cuts

@@ -25,7 +25,7 @@ from lhotse_chunkstore import (
     handle_stats,
     set_max_open_files,
 )
-from lhotse_chunkstore.archive import remote, uploads
+from lhotse_chunkstore.storage import remote, uploads
 
 from ..support.cuts import audio_cuts, feature_cut
 from ..support.data import assert_within_half_tick, logmel

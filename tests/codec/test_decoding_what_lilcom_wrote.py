@@ -9,7 +9,7 @@ from lhotse_chunkstore.codec import engine, lilcom_stream
 from lhotse_chunkstore.codec.decoding import BadChunk
 
 from ..support.data import ROUNDS, assert_same_bits, logmel, shared
-from .chunks import decode, oracle, restart_tables
+from .streams import decode, oracle, restart_tables
 
 
 def split(array, rows):

@@ -8,7 +8,7 @@ from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.codec.layout import plan
 
 from ..support.data import ROUNDS, assert_same_bits, assert_within_half_tick, logmel, shared
-from .chunks import decode, encode, oracle
+from .streams import decode, encode, oracle
 
 
 def awkward_arrays(count):

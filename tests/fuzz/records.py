@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["lhotse_chunkstore"]):
 import numpy as np
 
 from tests.archive.forgery import descriptor, forge
-from tests.codec.chunks import encode
+from tests.codec.streams import encode
 from tests.support.data import logmel
 
 

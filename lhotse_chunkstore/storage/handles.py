@@ -8,9 +8,9 @@ import stat
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
+from ..archive.paths import is_remote, local_path
 from ..errors import ArchiveIOError
 from .oserrors import restate
-from .paths import is_remote, local_path
 from .pool import POOL, Handle, HandleStats
 from .sources import LocalFile, Source
 

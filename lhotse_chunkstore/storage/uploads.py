@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..archive.keys import MAX_OFFSET
 from ..codec.frames import Bytes
 from ..errors import ArchiveIOError
 from .clients import INHERITED, borrow_client, is_s3, without_wrappers
-from .keys import MAX_OFFSET
 from .pool import POOL
 
 #: S3 takes 10,000 parts. They are sent in stages, and each stage's are twice the size of the last's.

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import storage_types
-from ..archive.handles import PathSource
 from ..archive.paths import is_remote
 from ..archive.reading import StoredArray, checked_key, open_bounded
 from ..codec.encoding import RowReader, rows_of
 from ..codec.layout import Array
+from ..storage.handles import PathSource
 from .links import HDF5, stamp_links
 from .locating import KALDI, file_of, kaldi_file
 from .tasks import Wanted

@@ -18,9 +18,9 @@ from lhotse_chunkstore import (
     PrecomputedWithFallback,
     UnsupportedFormatError,
 )
-from lhotse_chunkstore.archive.pool import POOL
 from lhotse_chunkstore.codec import frames
-from lhotse_chunkstore.strategy import monitor
+from lhotse_chunkstore.dataset import monitor
+from lhotse_chunkstore.storage.pool import POOL
 
 from ..archive.forgery import descriptor, forge
 from ..support.archives import store

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..archive.handles import PathSource
 from ..archive.listing import Archive, key_for
 from ..archive.reading import StoredArray, checked_key
 from ..codec.encoding import RowReader, rows_of
@@ -16,6 +15,7 @@ from ..errors import ChunkStoreError, ManifestError
 from ..manifests.problems import place
 from ..manifests.reading import read_manifest
 from ..manifests.writing import replacing
+from ..storage.handles import PathSource
 
 _BLOCK_VALUES = 1 << 20
 _MOST_COLUMNS = 4000

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..archive.handles import PathSource
 from ..archive.listing import LaterRecord, Record, record_at, records_and_gaps
-from ..archive.patience import Patience
 from ..archive.scanning import Gap
 from ..errors import ChunkStoreError
 from ..manifests.problems import CutOff
 from ..manifests.reading import Entry, read_manifest
 from ..manifests.references import in_other_backend, references, unusable
+from ..storage.handles import PathSource
+from ..storage.patience import Patience
 from .checking import Finding, Verdict, dead_link, finding_for
 from .inputs import Inputs
 from .ledger import Ledger

@@ -21,7 +21,7 @@ from lhotse.utils import fastcopy
 from lhotse_chunkstore import MigrationError, migrate
 from lhotse_chunkstore.archive.keys import parse_key
 from lhotse_chunkstore.codec import frames
-from lhotse_chunkstore.migration import locking, planning
+from lhotse_chunkstore.migrate import locking, planning
 
 from ..archive.forgery import descriptor, forge
 from ..support.archives import damage, flip

@@ -4,7 +4,6 @@ import functools
 import os
 
 from .. import storage_types
-from ..archive.handles import open_source
 from ..archive.paths import is_remote
 from ..archive.reading import StoredArray, checked_key
 from ..errors import ChunkStoreError, ManifestError
@@ -13,8 +12,9 @@ from ..manifests.problems import place
 from ..manifests.reading import Item, read_manifest
 from ..manifests.references import stored_things, unusable
 from ..manifests.writing import check_output, write_manifest
-from ..migration.locating import BUILT_IN, KALDI, Locator
+from ..migrate.locating import BUILT_IN, KALDI, Locator
 from ..progress import progress_bar
+from ..storage.handles import open_source
 
 
 def relocate(

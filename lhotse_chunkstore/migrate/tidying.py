@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ..archive.format import SUFFIX
-from ..archive.handles import PathSource
 from ..archive.listing import Record, records_and_gaps
 from ..archive.reading import checked_key, is_present
 from ..archive.scanning import Gap
-from ..archive.sinks import LocalSink
 from ..errors import ArchiveIOError, UnsupportedFormatError
+from ..storage.handles import PathSource
+from ..storage.sinks import LocalSink
 from .journal import Journal
 from .locking import RunOwner
 from .worker import ARCHIVE_PREFIX, run_prefix

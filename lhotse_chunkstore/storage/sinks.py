@@ -8,9 +8,9 @@ import threading
 import weakref
 from collections.abc import Sequence
 
+from ..archive.keys import MAX_OFFSET
 from ..codec.frames import Bytes
 from ..errors import ArchiveIOError, ArchiveLockedError
-from .keys import MAX_OFFSET
 from .oserrors import restate
 from .sources import LocalFile
 

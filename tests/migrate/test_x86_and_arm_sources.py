@@ -7,7 +7,7 @@ from lhotse import CutSet, Features, MonoCut
 
 from lhotse_chunkstore import Archive
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.migration import planning
+from lhotse_chunkstore.migrate import planning
 
 from ..support.data import assert_same_bits, assert_within_half_tick, logmel, shared
 from ..support.manifests import cli, save

@@ -8,8 +8,8 @@ import torch
 from lhotse import CutSet
 from lhotse.dataset import PrecomputedFeatures
 
-from ..archive.patience import Patience
 from ..errors import FeaturesUnavailableError
+from ..storage.patience import Patience
 from .extractors import Extractors, default_extractor
 from .filling import Filled, RowFiller
 from .kinds import Origin

@@ -10,9 +10,9 @@ import secrets
 import threading
 
 from ..archive.format import SUFFIX
-from ..archive.patience import Patience
 from ..archive.writing import ArchiveWriter
 from ..errors import ArchiveIOError, ChunkStoreError, UpgradeNeededError
+from ..storage.patience import Patience
 from .copier import Copier, Unreadable, holds
 from .sources import Sources
 from .tasks import Outcome, Settings, Task, Wanted

@@ -10,11 +10,11 @@ from itertools import islice, takewhile
 from pathlib import PurePath
 
 from ..archive import format
-from ..archive.handles import PathSource
 from ..archive.keys import parse_key
 from ..archive.paths import is_remote, local_path
 from ..errors import ChunkStoreError
 from ..manifests.reading import read_manifest
+from ..storage.handles import PathSource
 from .inputs import Input
 from .scratch import real_path
 

@@ -9,9 +9,9 @@ from lhotse.cut import MixedCut, PaddingCut
 from lhotse.features.io import MemoryRawWriter
 from lhotse.utils import LOG_EPSILON, fastcopy
 
-from ..archive.patience import Patience
 from ..codec.layout import Array
 from ..errors import ChunkStoreError, FeaturesUnavailableError
+from ..storage.patience import Patience
 from .extractors import Extractors, WrongExtractor
 from .kinds import Origin
 from .mixing import audible_tracks, can_mix, mix_log_mel

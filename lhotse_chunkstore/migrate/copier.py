@@ -8,7 +8,6 @@ from itertools import islice
 
 import numpy as np
 
-from ..archive.handles import PathSource
 from ..archive.keys import parse_key
 from ..archive.reading import StoredArray, checked_key, is_sound
 from ..archive.writing import ArchiveWriter
@@ -18,6 +17,7 @@ from ..codec.layout import LOSSLESS, Array, Layout, is_lossy_dtype, plan
 from ..codec.lilcom_stream import machine_is_fused
 from ..codec.precision import ruin
 from ..errors import ChunkStoreError, UpgradeNeededError
+from ..storage.handles import PathSource
 from .arithmetic import ArithmeticJudge
 from .lilcom_copy import LilcomArray
 from .locating import file_of

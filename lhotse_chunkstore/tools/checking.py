@@ -5,9 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ..archive import diagnosis
-from ..archive.handles import open_source
 from ..archive.listing import LaterRecord, Record
-from ..archive.patience import Patience
 from ..archive.reading import checked_key, open_bounded
 from ..archive.scanning import Gap
 from ..errors import (
@@ -22,6 +20,8 @@ from ..errors import (
 )
 from ..manifests.problems import place
 from ..manifests.reading import Entry
+from ..storage.handles import open_source
+from ..storage.patience import Patience
 
 UNFINISHED = "unfinished"
 _KINDS = {

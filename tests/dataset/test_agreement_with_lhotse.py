@@ -12,7 +12,7 @@ from lhotse.features.io import get_writer
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import PrecomputedWithFallback
-from lhotse_chunkstore.strategy.planning import leaves
+from lhotse_chunkstore.dataset.planning import leaves
 
 from ..support.cuts import feature_cut
 from ..support.data import logmel

@@ -10,7 +10,7 @@ from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import MigrationError, migrate
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.migration import planning
+from lhotse_chunkstore.migrate import planning
 
 from ..support.cuts import feature_cuts
 from ..support.data import assert_same_bits, assert_within_half_tick, logmel, shared

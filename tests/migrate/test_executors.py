@@ -7,7 +7,7 @@ from multiprocessing import get_context
 import pytest
 
 from lhotse_chunkstore import Archive
-from lhotse_chunkstore.migration import planning, worker
+from lhotse_chunkstore.migrate import planning, worker
 
 from ..support.cuts import feature_cuts
 from ..support.manifests import assert_migrated, cli, save

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..archive.sinks import LocalSink
 from ..errors import ArchiveLockedError, MigrationError
+from ..storage.sinks import LocalSink
 
 #: Long enough for a run that has just been overtaken to finish its commit to the journal.
 _HANDOVER_SECONDS = 0.5

@@ -8,9 +8,9 @@ import pytest
 from lhotse import CutSet
 from lhotse.features.io import close_cached_file_handles
 from lhotse.utils import fastcopy
+from lhotse_chunkstore.migration.locking import lock_folder
 
 from lhotse_chunkstore import ManifestError, MigrationError, migrate
-from lhotse_chunkstore.migration.locking import lock_folder
 
 from ..support.archives import damage
 from ..support.cuts import feature_cuts
@@ -30,7 +30,7 @@ def cuts(tmp_path):
 SLOW = """
 import multiprocessing, time
 from lhotse_chunkstore.cli import main
-from lhotse_chunkstore.migration import copier, planning
+from lhotse_chunkstore.migrate import copier, planning
 multiprocessing.set_start_method("fork")
 planning.TASK_ARRAYS, copy = 3, copier.Copier.copy
 copier.Copier.copy = lambda *given: time.sleep(0.1) or copy(*given)
