@@ -34,11 +34,14 @@ __all__ = [
     "ChunkStoreWriter",
     "CorruptArchiveError",
     "FeaturesUnavailableError",
+    "HandleStats",
     "LosslessChunkStoreWriter",
     "ManifestError",
     "MigrationError",
+    "MigrationReport",
     "MissingArchiveError",
     "PrecomputedWithFallback",
+    "Record",
     "StaleKeyError",
     "TruncatedArchiveError",
     "UnsupportedArrayError",
@@ -51,22 +54,27 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from .archive.listing import Archive
+    from .archive.listing import Archive, Record
     from .backend import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter
     from .dataset.precomputed import PrecomputedWithFallback
-    from .migrate.coordinator import migrate
+    from .migrate.api import migrate
+    from .migrate.report import MigrationReport
     from .storage.handles import close_handles, handle_scope, handle_stats, set_max_open_files
+    from .storage.pool import HandleStats
 else:
     _HOMES = {
         "Archive": ".archive.listing",
         "ChunkStoreReader": ".backend",
         "ChunkStoreWriter": ".backend",
+        "HandleStats": ".storage.pool",
         "LosslessChunkStoreWriter": ".backend",
+        "MigrationReport": ".migrate.report",
         "PrecomputedWithFallback": ".dataset.precomputed",
+        "Record": ".archive.listing",
         "close_handles": ".storage.handles",
         "handle_scope": ".storage.handles",
         "handle_stats": ".storage.handles",
-        "migrate": ".migrate.coordinator",
+        "migrate": ".migrate.api",
         "set_max_open_files": ".storage.handles",
     }
 
@@ -81,7 +89,7 @@ else:
 
     # The first import of a subpackage binds its name here. Do that now and undo it, so that the name is the function's.
     _import_module(".migrate", __name__)
-    del migrate
+    del globals()["migrate"]
 
 
 _lhotse_chunkstore_hook.register_with_lhotse()

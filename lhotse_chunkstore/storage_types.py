@@ -1,5 +1,5 @@
 """The names under which manifests refer to archives."""
 
-LOSSY = "chunkstore"
+LILCOM = "chunkstore"
 LOSSLESS = "chunkstore_lossless"
-OURS = (LOSSY, LOSSLESS)
+OURS = (LILCOM, LOSSLESS)

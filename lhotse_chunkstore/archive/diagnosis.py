@@ -1,8 +1,8 @@
 """Says why a key did not lead to its array. Only failed reads come here, so extra I/O is fine."""
 
-from ..codec.decoding import BadChunk
+from ..codec.chunks import BadChunk, ChunkFault
 from ..errors import ChunkStoreError, CorruptArchiveError, StaleKeyError, TruncatedArchiveError
-from ..storage.sources import Source
+from ..storage.interfaces import Source
 from . import format, scanning
 from .keys import Key
 
@@ -16,13 +16,13 @@ def malformed_key(path: str, key: object) -> StaleKeyError:
     )
 
 
-def bad_record(path: str, offset: int, problem: Exception | str) -> ChunkStoreError:
+def bad_record(path: str, offset: int, problem: Exception) -> ChunkStoreError:
     """For a record that is the one asked for, and cannot be decoded."""
     if isinstance(problem, format.TooNew):
         return scanning.too_new(path, f"{problem} at byte {offset}")
-    if isinstance(problem, BadChunk) and problem.reason == "method":
+    if isinstance(problem, BadChunk) and problem.fault is ChunkFault.UNKNOWN_METHOD:
         return scanning.too_new(path, f"a codec, in chunk {problem.number} of the record at byte {offset}")
-    if isinstance(problem, BadChunk) and problem.reason == "version":
+    if isinstance(problem, BadChunk) and problem.fault is ChunkFault.LATER_PCODEC:
         what = f"a version of pcodec's format, in chunk {problem.number} of the record at byte {offset}"
         return scanning.too_new(path, what, "lhotse-chunkstore and pcodec")
     return CorruptArchiveError(
@@ -50,7 +50,7 @@ def wrong_header(source: Source, key: Key, head: bytes) -> ChunkStoreError:
             if not scanning.ends_cleanly(source, size):
                 return cut_short(source, key)
         elif _has_traces(source, key, head[: format.HEADER_SIZE]):
-            return bad_record(source.path, key.offset, "its header fails its checksum")
+            return bad_record(source.path, key.offset, format.Malformed("its header fails its checksum"))
         elif not is_archive:
             return scanning.not_an_archive(source.path)
     return StaleKeyError(
@@ -63,4 +63,7 @@ def wrong_header(source: Source, key: Key, head: bytes) -> ChunkStoreError:
 def _has_traces(source: Source, key: Key, header: bytes) -> bool:
     """Whether the record was here and has been damaged, rather than replaced by another."""
     footer = source.read(key.offset + max(key.size - format.FOOTER_SIZE, 0), format.FOOTER_SIZE)
-    return footer == format.pack_footer(key.size) or key.tag.to_bytes(8, "little") in header or not any(header)
+    footer_is_left = footer == format.pack_footer(key.size)
+    tag_is_left = key.tag.to_bytes(8, "little") in header
+    was_zeroed = not any(header)
+    return footer_is_left or tag_is_left or was_zeroed

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+#: 16 TiB and 64 GiB: eleven and nine hex digits, which keep a key within 48 characters.
 MAX_OFFSET = (1 << 44) - 1
 MAX_RECORD_SIZE = (1 << 36) - 1
 

@@ -1,7 +1,6 @@
 """An archive's contents, without a manifest."""
 
 import operator
-import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codec.layout import CODEC_NAMES, LOSSLESS, Array, Layout
+from ..codec.layout import Array, Layout
 from ..errors import ChunkStoreWarning, CorruptArchiveError, StaleKeyError, UpgradeNeededError
-from ..storage.handles import PathSource, open_source
+from ..storage.locations import PathSource, StrPath, open_source
 from . import diagnosis, format
 from .keys import Key, parse_key
-from .paths import StrPath, archive_path, is_remote, local_path
+from .paths import existing_archive
 from .reading import StoredArray, checked_key, read_array
-from .scanning import Found, Gap, scan
+from .scanning import Gap, RecordHead, scan
 
 #: How many records ``reversed`` holds at a time.
-_REVERSED_RUN = 4096
+_REVERSED_GROUP = 4096
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,11 @@ class LaterRecord(NamedTuple):
     error: UpgradeNeededError
 
 
-def describe(path: str, found: Found) -> Record:
+#: What some consecutive bytes of an archive turn out to be.
+Stretch = Record | Gap | LaterRecord
+
+
+def _describe(path: str, found: RecordHead) -> Record:
     header = found.header
     try:
         layout = format.parse_layout(found.head, header)
@@ -66,23 +69,23 @@ def _record(path: str, header: format.Header, layout: Layout, name: str) -> Reco
         name=name,
         dtype=layout.dtype,
         shape=layout.shape,
-        codec=CODEC_NAMES[layout.codec],
-        tick_power=None if layout.codec == LOSSLESS else layout.tick_power,
+        codec=layout.codec.name,
+        tick_power=layout.tick_power if layout.codec.lossy else None,
         offset=header.offset,
         size=header.size,
     )
 
 
-def records_and_gaps(path: str, start: int = 0) -> Iterator[Record | Gap | LaterRecord]:
+def records_and_gaps(path: str, start: int = 0) -> Iterator[Stretch]:
     """Reads headers only. A record that cannot be described counts as a gap."""
     for item in scan(PathSource(path), start):
         if isinstance(item, Gap):
             yield item
             continue
         try:
-            yield describe(path, item)
+            yield _describe(path, item)
         except CorruptArchiveError:
-            yield Gap(item.header.offset, item.header.size, False)
+            yield Gap(item.header.offset, item.header.size, unfinished=False)
         except UpgradeNeededError as error:
             yield LaterRecord(item.header.offset, item.header.size, error)
 
@@ -95,15 +98,6 @@ def record_at(path: str, key: str) -> Record:
         if source.size() < parsed.offset + parsed.size:
             raise diagnosis.cut_short(source, parsed)
     return _record(path, stored.header, stored.layout, stored.name)
-
-
-def existing_archive(storage_path: StrPath) -> str:
-    """The path as given, or with the suffix that a writer given the same path would have added."""
-    path = os.fspath(storage_path)
-    if is_remote(path):
-        return archive_path(path)
-    suffixed = archive_path(path)
-    return suffixed if not os.path.isfile(local_path(path)) and os.path.isfile(local_path(suffixed)) else path
 
 
 class Archive:
@@ -128,17 +122,18 @@ class Archive:
             elif isinstance(item, LaterRecord):
                 raise item.error
             elif not item.unfinished:
-                damage = diagnosis.bad_record(self.path, item.offset, f"{item.size} bytes were passed over")
+                problem = format.Malformed(f"{item.size} bytes were passed over")
+                damage = diagnosis.bad_record(self.path, item.offset, problem)
                 warnings.warn(str(damage), ChunkStoreWarning, stacklevel=2)
 
     def __reversed__(self) -> Iterator[Record]:
-        """Walks the headers twice: once to mark out runs of records, and once more for each run."""
-        runs: list[list[int]] = []
+        """Walks the headers twice: once to mark out groups of records, and once more for each group."""
+        groups: list[list[int]] = []  # the offset of each group, and its number of records
         for position, record in enumerate(self):
-            if position % _REVERSED_RUN == 0:
-                runs.append([record.offset, 0])
-            runs[-1][1] += 1
-        for start, count in reversed(runs):
+            if position % _REVERSED_GROUP == 0:
+                groups.append([record.offset, 0])
+            groups[-1][1] += 1
+        for start, count in reversed(groups):
             records = (item for item in records_and_gaps(self.path, start) if isinstance(item, Record))
             yield from reversed(list(islice(records, count)))
 
@@ -147,10 +142,11 @@ class Archive:
 
     def __getitem__(self, position: int) -> Record:
         position = operator.index(position)
-        place = position + len(self) if position < 0 else position
-        for record in islice(self, place, None) if place >= 0 else ():
-            return record
-        raise IndexError(f"{self.path} has no record at position {position}.")
+        from_start = position + len(self) if position < 0 else position
+        record = next(islice(self, from_start, None), None) if from_start >= 0 else None
+        if record is None:
+            raise IndexError(f"{self.path} has no record at position {position}.")
+        return record
 
     def read(self, key: str, start: int | None = None, stop: int | None = None) -> Array:
         """Returns ``array[start:stop]``. ``key`` is a storage key, or a name that one record has."""

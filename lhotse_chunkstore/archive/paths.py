@@ -1,21 +1,10 @@
-"""Storage paths, which are local paths or fsspec URLs."""
+"""The names of archives."""
 
 import os
 import re
 
+from ..storage.locations import StrPath, locate
 from .format import SUFFIX
-
-StrPath = str | os.PathLike[str]
-
-_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
-
-
-def is_remote(path: str) -> bool:
-    return "://" in path and _URL.match(path) is not None and not path.startswith("file://")
-
-
-def local_path(path: str) -> str:
-    return path.removeprefix("file://")
 
 
 def archive_path(storage_path: StrPath) -> str:
@@ -27,19 +16,22 @@ def archive_path(storage_path: StrPath) -> str:
     return (path if path.endswith(SUFFIX) else path + SUFFIX) + query
 
 
+def existing_archive(storage_path: StrPath) -> str:
+    """The path with the suffix that a writer would have added, unless it is plain that it is meant as given."""
+    path = os.fspath(storage_path)
+    suffixed = archive_path(path)
+    if locate(path).is_file() or locate(suffixed).is_file() is False:
+        return path
+    return suffixed
+
+
 def sibling_path(archive: str, label: str) -> str:
     path, query = _split_query(archive)
     return f"{path.removesuffix(SUFFIX)}-{label}{SUFFIX}{query}"
 
 
-def names_folder(storage_path: StrPath) -> bool:
-    path = os.fspath(storage_path)
-    return not is_remote(path) and (path.endswith("/") or os.path.isdir(local_path(path)))
-
-
 def _split_query(path: str) -> tuple[str, str]:
     """Outside HTTP, a name that ends in the suffix is whole: a question mark can be a part of it."""
-    if not is_remote(path) or (path.endswith(SUFFIX) and not re.search("https?://", path)):
+    if path.endswith(SUFFIX) and not re.search("https?://", path):
         return path, ""
-    name, mark, query = path.partition("?")
-    return name, mark + query
+    return locate(path).split_query()

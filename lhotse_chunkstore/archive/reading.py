@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..codec.decoding import Allocator, BadChunk, decode_rows
+from ..codec.chunks import INDEX_ENTRY, SLACK, BadChunk, Bytes, ChunkFault, Run, Slab
+from ..codec.decoding import Allocator, decode_rows
 from ..codec.encoding import slab_chunks
-from ..codec.frames import INDEX_ENTRY, SLACK, Bytes, Slab, frame_at, join_frames
 from ..codec.layout import Array, Layout
 from ..errors import ChunkStoreError, UpgradeNeededError
-from ..storage.handles import open_source
-from ..storage.sources import Source
+from ..storage.interfaces import Source
+from ..storage.locations import open_source
 from . import diagnosis, format
 from .format import FOOTER_SIZE, HEAD_SIZE, HEADER_SIZE
 from .keys import Key, parse_key
+
+#: A record of up to this many bytes is fetched in one read when all of it is wanted, and a larger one in slabs.
+_SMALL_RECORD = 1 << 22
 
 
 def read_array(
@@ -45,12 +48,12 @@ class StoredArray:
 
     def __init__(self, source: Source, key: Key, whole: bool = False) -> None:
         offset, size, rows, tag = key
-        wanted = size if whole or size < HEAD_SIZE else HEAD_SIZE
-        head = source.read(offset, wanted if wanted > HEADER_SIZE else HEADER_SIZE)
+        count = size if whole or size < HEAD_SIZE else HEAD_SIZE
+        head = source.read(offset, count if count > HEADER_SIZE else HEADER_SIZE)
         header = format.parse_header(head, offset)
         if header is None or header.tag != tag or header.size != size:
             raise diagnosis.wrong_header(source, key, head)
-        if len(head) < wanted:
+        if len(head) < count:
             raise diagnosis.cut_short(source, key)
         try:
             self.layout: Layout = format.parse_layout(head, header)
@@ -72,49 +75,51 @@ class StoredArray:
         if stop <= start or not layout.cols:
             return allocate((max(stop - start, 0), *layout.shape[1:]), layout.dtype)
         first = start // layout.chunk_rows
-        data, index = self._run(first, (stop - 1) // layout.chunk_rows + 1)
-        return self._decode(data, index, first, start, stop, allocate)
+        last = (stop - 1) // layout.chunk_rows
+        return self._decode(self._run(first, last + 1), start, stop, allocate)
 
     def blocks(self) -> Iterator[Array]:
         """The whole array, a bounded number of rows at a time."""
-        for _, _, values in self._decoded_runs():
+        for _, values in self._decoded_runs():
             yield values
 
     def slabs(self) -> Iterator[Slab]:
-        """The frames as they are stored, each decoded once to check it."""
-        for data, index, _ in self._decoded_runs():
-            places = range(len(index) // INDEX_ENTRY - 1)
-            yield join_frames(bytes(frame_at(data, index, place)[:-4]) + bytes(4) for place in places)
+        """The chunks as they are stored, each decoded once to check it."""
+        for run, _ in self._decoded_runs():
+            yield run.unsealed()
+
+    def check(self) -> None:
+        """Decodes all of it, in bounded memory."""
+        deque(self._decoded_runs(), maxlen=0)
 
     def has_sound_footer(self) -> bool:
         """Checks the bytes that no read depends on. In an empty array, they include the index."""
         expected = bytes(0 if self.layout.chunks else INDEX_ENTRY) + format.pack_footer(self.key.size)
         return self._bytes(self.key.size - len(expected), len(expected)) == expected
 
-    def _decoded_runs(self) -> Iterator[tuple[Bytes, Bytes, Array]]:
+    def _decoded_runs(self) -> Iterator[tuple[Run, Array]]:
         layout = self.layout
         step = slab_chunks(layout)
         for first in range(0, layout.chunks, step):
             end = min(first + step, layout.chunks)
-            data, index = self._run(first, end)
+            run = self._run(first, end)
             start, stop = first * layout.chunk_rows, min(end * layout.chunk_rows, layout.rows)
-            yield data, index, self._decode(data, index, first, start, stop, np.empty)
+            yield run, self._decode(run, start, stop, np.empty)
 
-    def _run(self, first: int, end: int) -> tuple[Bytes, Bytes]:
-        """The frames of chunks [first, end), and their slice of the index."""
-        index = self._bytes(self._index_at + first * INDEX_ENTRY, (end - first + 1) * INDEX_ENTRY)
-        low, high = (
-            int.from_bytes(index[:INDEX_ENTRY], "little"),
-            int.from_bytes(index[-INDEX_ENTRY:], "little"),
-        )
+    def _run(self, first: int, end: int) -> Run:
+        """Fetches chunks [first, end)."""
+        offsets = self._bytes(self._index_at + first * INDEX_ENTRY, (end - first + 1) * INDEX_ENTRY)
+        low = int.from_bytes(offsets[:INDEX_ENTRY], "little")
+        high = int.from_bytes(offsets[-INDEX_ENTRY:], "little")
         if not low < high <= self.key.size - FOOTER_SIZE - self._chunks_at:
-            raise diagnosis.bad_record(self._source.path, self.key.offset, BadChunk(first, "index"))
+            raise diagnosis.bad_record(self._source.path, self.key.offset, BadChunk(first, ChunkFault.INDEX))
         # The footer is as long as the slack, so this stays inside the record.
-        return self._bytes(self._chunks_at + low, high - low + SLACK), index
+        data = self._bytes(self._chunks_at + low, high - low + SLACK)
+        return tuple.__new__(Run, (data, offsets, self.key.tag, first))  # Run() is slower
 
-    def _decode(self, data: Bytes, index: Bytes, first: int, start: int, stop: int, allocate: Allocator) -> Array:
+    def _decode(self, run: Run, start: int, stop: int, allocate: Allocator) -> Array:
         try:
-            return decode_rows(self.layout, data, index, self.key.tag, first, start, stop, allocate)
+            return decode_rows(self.layout, run, start, stop, allocate)
         except BadChunk as problem:
             raise diagnosis.bad_record(self._source.path, self.key.offset, problem) from None
 
@@ -129,12 +134,12 @@ class StoredArray:
 
 def open_bounded(source: Source, key: Key) -> StoredArray:
     """For going through a whole array: one read if it is small, and bounded memory if it is not."""
-    return StoredArray(source, key, whole=key.size <= 1 << 22)
+    return StoredArray(source, key, whole=key.size <= _SMALL_RECORD)
 
 
 def is_sound(source: Source, key: Key) -> bool:
     """Whether the whole array reads."""
-    return _succeeds(lambda: deque(open_bounded(source, key).blocks(), maxlen=0))
+    return _succeeds(lambda: open_bounded(source, key).check())
 
 
 def is_present(source: Source, key: Key) -> bool:

@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors import UnsupportedFormatError, UpgradeNeededError
-from ..storage.sources import Source
+from ..storage.interfaces import Source
 from . import format
 from .format import FILE_HEADER_SIZE, FOOTER_SIZE, HEADER_SIZE, MARKER, Header
 
+#: Bytes read at a time in the search for a record after damage.
 _SEARCH_BLOCK = 1 << 20
 
 
-class Found(NamedTuple):
+class RecordHead(NamedTuple):
+    """A whole record with a sound header, as a scan finds it."""
+
     header: Header
     #: The record's first bytes, which include its descriptor.
     head: bytes
@@ -58,7 +61,7 @@ def ends_cleanly(source: Source, size: int) -> bool:
     return header is not None and offset + header.size == size
 
 
-def scan(source: Source, start: int = 0) -> Iterator[Found | Gap]:
+def scan(source: Source, start: int = 0) -> Iterator[RecordHead | Gap]:
     """Covers the file in order, from ``start``, which is 0 or where a record starts or ends."""
     size = source.size()
     if start:
@@ -77,7 +80,7 @@ def scan(source: Source, start: int = 0) -> Iterator[Found | Gap]:
         head = source.read(offset, min(format.HEAD_SIZE, size - offset))
         header = format.parse_header(head, offset)
         if header is not None and offset + header.size <= size:
-            yield Found(header, head)
+            yield RecordHead(header, head)
             offset += header.size
         elif header is not None or (len(head) < HEADER_SIZE and MARKER.startswith(head[: len(MARKER)])):
             yield Gap(offset, size - offset, True)
@@ -89,7 +92,10 @@ def scan(source: Source, start: int = 0) -> Iterator[Found | Gap]:
 
 
 def _resembles_archive(source: Source) -> bool:
-    return sum(a == b for a, b in zip(source.read(0, len(format.MAGIC)), format.MAGIC, strict=False)) >= 6
+    """Whether the file starts with the magic, but for at most two damaged bytes."""
+    start = source.read(0, len(format.MAGIC))
+    matching = sum(a == b for a, b in zip(start, format.MAGIC, strict=False))
+    return matching >= len(format.MAGIC) - 2
 
 
 def _find_record(source: Source, offset: int, size: int) -> int:

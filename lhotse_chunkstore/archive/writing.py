@@ -6,41 +6,45 @@ import os
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from ..codec.frames import Bytes, Slab
-from ..codec.layout import Layout
-from ..errors import ArchiveIOError, MissingArchiveError, UnsupportedArrayError, UnsupportedFormatError
-from ..storage.handles import PathSource
+from ..codec.chunks import Bytes, Slab
+from ..codec.layout import Array, Layout
+from ..errors import ArchiveIOError, ChunkStoreError, UnsupportedArrayError, UnsupportedFormatError
+from ..storage.interfaces import Source
+from ..storage.locations import locate
 from ..storage.oserrors import restate
-from ..storage.sinks import LocalSink
-from ..storage.uploads import RemoteSink
 from . import format, scanning
-from .keys import MAX_RECORD_SIZE, Key
-from .paths import is_remote, local_path
-from .reading import is_sound
+from .keys import MAX_OFFSET, MAX_RECORD_SIZE, Key
+from .reading import StoredArray, is_sound
 from .staging import StagedArray
 
-#: How many of the latest arrays are recognised when they come again.
+#: How many of the latest arrays are recognised when they come again. Their keys take under 2 MB.
 RECENT_ARRAYS = 8192
+#: Parts of a record are joined up to this size, so that an utterance takes one system call.
 _WRITE_SIZE = 1 << 20
 
 _log = logging.getLogger("lhotse_chunkstore")
+
+
+class Appended(NamedTuple):
+    key: str
+    #: False if the archive held the array already.
+    is_new: bool
 
 
 class ArchiveWriter:
     """Takes the archive's lock at once, and changes nothing until ``begin``. Safe across threads."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.begun, self.closed = path, False, False
-        self._sink: LocalSink | RemoteSink
-        if is_remote(path):
-            self._sink, self._folder = RemoteSink(path), None
-        else:
-            self._sink = LocalSink(local_path(path))
-            self._folder = os.path.dirname(os.path.abspath(local_path(path)))
+        self.path = path
+        self.begun = self.closed = False
+        self._sink = locate(path).open_sink()
         self._lock = threading.Lock()
+        #: Keys by digest, oldest first.
         self._recent: OrderedDict[int, str] = OrderedDict()
+        #: Where the earlier job stored the array that is expected next, or 0.
         self._repeat_at = 0
         self._sound_end = self._sink.end
         _WRITERS.add(self)
@@ -51,20 +55,9 @@ class ArchiveWriter:
     def __exit__(self, kind: object, *details: object) -> None:
         self.close(failed=kind is not None)
 
-    @property
-    def size(self) -> int:
-        return self._sound_end
-
     def earlier_size(self) -> int | None:
         """The size of what the path holds before ``begin``. None if the store does not say."""
-        if isinstance(self._sink, LocalSink):
-            return self._sink.end
-        try:
-            return PathSource(self.path).size()
-        except MissingArchiveError:
-            return 0
-        except ArchiveIOError:  # such as with leave to write and not to read
-            return None
+        return self._sink.earlier_size()
 
     def begin(self, keep: bool, expect_repeat: bool = False) -> None:
         """Empties the archive, or with ``keep`` goes on after its last whole record. Only the first call counts.
@@ -75,17 +68,11 @@ class ArchiveWriter:
         with self._lock:
             if self.begun:
                 return
+            if not keep:
+                self._warn_of_replacing()
             sink = self._sink
-            if not keep and (size := self.earlier_size() or 0) > format.FILE_HEADER_SIZE:
-                _log.warning(
-                    "%s: mode 'w' is replacing its %d bytes of records%s, so manifests that refer to them will stop "
-                    "loading. To keep an archive, give each extraction a path of its own, or use mode='a'.",
-                    self.path,
-                    size,
-                    " when the writer closes" if is_remote(self.path) else "",
-                )
-            if isinstance(sink, LocalSink) and sink.end:
-                end = _resume_point(sink) if keep else 0
+            if sink.end and (earlier := sink.read_back()):
+                end = _resume_point(earlier, sink.end) if keep else 0
                 if end < sink.end:
                     sink.truncate(end)
                 self._sound_end = end
@@ -94,49 +81,71 @@ class ArchiveWriter:
                 self._write([format.pack_file_header()])
             self.begun = True
 
-    def append(
-        self,
-        name: str,
-        layout: Layout,
-        slabs: Iterable[Slab],
-        stored_already: Callable[[int], str | None] | None = None,
-    ) -> str:
-        """Returns the key once the record is with the OS. After any error the archive is as it was.
+    def append(self, name: str, layout: Layout, slabs: Iterable[Slab]) -> str:
+        """Returns the key once the record is with the OS. After any error the archive is as it was."""
+        with self.stage(layout, slabs) as staged:
+            return self.append_staged(name, staged).key
 
-        ``stored_already`` is given the array's tag. If it knows a key for that, the array is not stored again.
-        """
-        with contextlib.closing(StagedArray(layout, self._folder)) as staged:
-            for slab in slabs:
-                staged.add(slab)
-            staged.finish()
-            if stored_already and (known := stored_already(staged.tag)):
-                return known
-            with self._lock:
-                if self.closed:
-                    raise ValueError(f"{self.path}: this writer is closed. Open another with mode='a'.")
-                key = self._recent.pop(staged.digest, None) or self._repeated(staged) or self._store(name, staged)
-                self._recent[staged.digest] = key
-                if len(self._recent) > RECENT_ARRAYS:
-                    self._recent.popitem(last=False)
-                return key
+    @contextlib.contextmanager
+    def stage(self, layout: Layout, slabs: Iterable[Slab]) -> Iterator[StagedArray]:
+        """The first half of ``append``, for a caller that needs the array's tag to decide on the second."""
+        with contextlib.closing(StagedArray(layout, self._sink.scratch_folder)) as staged:
+            staged.fill(slabs)
+            yield staged
+
+    def append_staged(self, name: str, staged: StagedArray) -> Appended:
+        with self._lock:
+            if self.closed:
+                raise ValueError(f"{self.path}: this writer is closed. Open another with mode='a'.")
+            known = self._recent.pop(staged.digest, None) or self._repeated(staged)
+            self._recent[staged.digest] = key = known or self._store(name, staged)
+            if len(self._recent) > RECENT_ARRAYS:
+                self._recent.popitem(last=False)
+            return Appended(key, is_new=not known)
+
+    def read_back(self, key: Key) -> Array | None:
+        """The array that ``key`` names in this archive, if it can be read now."""
+        written = self._sink.read_back()
+        with contextlib.suppress(ChunkStoreError):
+            return StoredArray(written, key, whole=True).rows(0, key.rows) if written else None
+        return None
 
     def write_back(self) -> None:
         """Lets the disk work meanwhile, so that ``close`` has less to wait for. It promises nothing."""
         with self._lock:
-            if isinstance(self._sink, LocalSink):
-                self._sink.write_back()
+            self._sink.write_back()
 
-    def close(self, sync: bool = True, failed: bool = False) -> None:
-        """An archive that was never begun stays as it was. So does a remote one, if its job has ``failed``."""
+    def sync(self) -> None:
         with self._lock:
-            if self.closed:
-                return
+            self._sink.sync()
+
+    def close(self, failed: bool = False) -> None:
+        """An archive that was never begun stays as it was. So does an object in a store, if its job has ``failed``."""
+        with self._lock:
+            if not self.closed:
+                self.closed = True
+                self._recent.clear()
+                if self.begun:
+                    self._sink.close(failed)
+                else:
+                    self._sink.discard()
+
+    def discard(self) -> None:
+        """Closes without a sync, for an archive that is gone."""
+        with self._lock:
             self.closed = True
-            self._recent.clear()
-            if self.begun and sync and not (failed and is_remote(self.path)):
-                self._sink.close()
-            else:
-                self._sink.discard()
+            self._sink.discard()
+
+    def _warn_of_replacing(self) -> None:
+        size = self.earlier_size() or 0
+        if size > format.FILE_HEADER_SIZE:
+            _log.warning(
+                "%s: mode 'w' is replacing its %d bytes of records%s, so manifests that refer to them will stop "
+                "loading. To keep an archive, give each extraction a path of its own, or use mode='a'.",
+                self.path,
+                size,
+                "" if locate(self.path).appendable else " when the writer closes",
+            )
 
     def _store(self, name: str, staged: StagedArray) -> str:
         descriptor = staged.packed_layout + format.pack_name(name)
@@ -144,9 +153,10 @@ class ArchiveWriter:
         key = Key(self._sound_end, size, staged.layout.rows, staged.tag)
         if size > MAX_RECORD_SIZE:
             raise UnsupportedArrayError(f"{self.path}: a record is limited to 64 GiB. Split the array.")
-        if key.offset + size > self._sink.capacity:
+        capacity = min(self._sink.capacity, MAX_OFFSET)
+        if key.offset + size > capacity:
             raise UnsupportedArrayError(
-                f"{self.path}: it is full, since an archive here is limited to {self._sink.capacity:,} bytes. Close "
+                f"{self.path}: it is full, since an archive here is limited to {capacity:,} bytes. Close "
                 "this writer, which keeps its arrays, and start another archive."
             )
 
@@ -183,38 +193,40 @@ class ArchiveWriter:
         self._sound_end = sink.end
 
     def _repeated(self, staged: StagedArray) -> str | None:
+        """The array's key, if the earlier job stored it at this point too."""
         offset, self._repeat_at = self._repeat_at, 0
-        if not offset or not isinstance(self._sink, LocalSink):
+        written = self._sink.read_back() if offset else None
+        if written is None:
             return None
-        header = format.parse_header(self._sink.read(offset, format.HEADER_SIZE), offset)
+        header = format.parse_header(written.read(offset, format.HEADER_SIZE), offset)
         if header is None or header.tag != staged.tag:
             return None
         self._repeat_at = offset + header.size
         key = Key(offset, header.size, staged.layout.rows, header.tag)
-        return str(key) if is_sound(self._sink, key) else None
+        return str(key) if is_sound(written, key) else None
 
 
-def refuse_remote_append(path: str) -> None:
-    if is_remote(path):
+def check_appendable(path: str) -> None:
+    if not locate(path).appendable:
         raise UnsupportedFormatError(
             f"{path}: an object in a store cannot be appended to. Write to a new path with mode='w' "
             "(overwrite=True in compute_and_store_features_batch), or to a local archive that you upload."
         )
 
 
-def _resume_point(sink: LocalSink) -> int:
+def _resume_point(archive: Source, size: int) -> int:
     """Where appending goes on. Only an unfinished record is dropped: damage may yet be repaired."""
-    if scanning.is_unstarted(sink, sink.end):
+    if scanning.is_unstarted(archive, size):
         return 0
-    if not scanning.has_file_header(sink):
-        raise scanning.not_an_archive(sink.path)
-    if scanning.ends_cleanly(sink, sink.end):
-        return sink.end
-    (last,) = deque(scanning.scan(sink), maxlen=1)
+    if not scanning.has_file_header(archive):
+        raise scanning.not_an_archive(archive.path)
+    if scanning.ends_cleanly(archive, size):
+        return size
+    (last,) = deque(scanning.scan(archive), maxlen=1)
     if isinstance(last, scanning.Gap) and last.unfinished:
-        _log.info("%s: dropping an unfinished record of %d bytes at its end.", sink.path, last.size)
+        _log.info("%s: dropping an unfinished record of %d bytes at its end.", archive.path, last.size)
         return last.offset
-    return sink.end
+    return size
 
 
 _WRITERS: "weakref.WeakSet[ArchiveWriter]" = weakref.WeakSet()

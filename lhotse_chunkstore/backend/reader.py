@@ -5,9 +5,9 @@ import os
 from lhotse.features.io import FeaturesReader
 
 from .. import storage_types
-from ..archive.paths import StrPath
 from ..archive.reading import read_array
 from ..codec.layout import Array
+from ..storage.locations import StrPath
 
 
 def first_row(left_offset_frames: int) -> int:
@@ -18,7 +18,7 @@ def first_row(left_offset_frames: int) -> int:
 class ChunkStoreReader(FeaturesReader):
     """Reads either storage type. Lhotse makes one for every load, so it holds only the path."""
 
-    name = storage_types.LOSSY
+    name = storage_types.LILCOM
 
     def __init__(self, storage_path: StrPath, *args: object, **kwargs: object) -> None:
         self.storage_path = os.fspath(storage_path)

@@ -3,26 +3,24 @@
 import contextlib
 import inspect
 import os
-import secrets
 import sys
 import threading
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from lhotse.features.io import FeaturesWriter
 
-from .. import storage_types
 from ..archive.keys import parse_key
-from ..archive.paths import StrPath, archive_path, is_remote, names_folder, sibling_path
-from ..archive.reading import read_array
-from ..archive.writing import ArchiveWriter, refuse_remote_append
+from ..archive.paths import archive_path
+from ..archive.per_process import PROCESS_ARCHIVES
+from ..archive.writing import ArchiveWriter, check_appendable
 from ..codec.encoding import encode_array, rows_of
-from ..codec.layout import LOSSLESS, Array, check_tick_power, plan
-from ..errors import ChunkStoreError, MissingArchiveError, UnsupportedArrayError
-from ..storage.handles import PathSource
-from .advice import Advisor, advisor_for_copies
-from .copies import PROCESS_ARCHIVES
+from ..codec.layout import DEFAULT_TICK_POWER, Array, check_tick_power
+from ..codec.table import LILCOM, LOSSLESS, plan
+from ..errors import MissingArchiveError, UnsupportedArrayError
+from ..storage.locations import PathSource, StrPath, locate
+from .array_checks import ArrayChecks, checks_for_copies
 
 
 class ChunkStoreWriter(FeaturesWriter):
@@ -33,57 +31,66 @@ class ChunkStoreWriter(FeaturesWriter):
     is a folder's, or that write comes from Lhotse's ``copy_feats``, whose source the archive may be.
     """
 
-    name = storage_types.LOSSY
-    _lossless = False
+    _codec = LILCOM
+    name = _codec.storage_type
 
     def __init__(
-        self, storage_path: StrPath, tick_power: int = -5, mode: str = "w", *args: object, **kwargs: object
+        self,
+        storage_path: StrPath,
+        tick_power: int = DEFAULT_TICK_POWER,
+        mode: str = "w",
+        *args: object,
+        **kwargs: object,
     ) -> None:
         if mode not in ("w", "wb", "a", "ab"):
             raise ValueError(f"{storage_path}: mode must be 'w' or 'a', not {mode!r}.")
         self.tick_power = check_tick_power(tick_power)
         self._original_path = archive_path(storage_path)
-        self._reset()
-        self._advisor = Advisor(self._original_path, self.tick_power)
-        if mode[0] == "a":
-            refuse_remote_append(self._original_path)
+        self._become_a_copy()
+        self._checks = ArrayChecks(self._original_path, self.tick_power)
+        self._latest_path = self._original_path
+        appending = mode[0] == "a"
+        if appending:
+            check_appendable(self._original_path)
         self._archive: ArchiveWriter | None = ArchiveWriter(self._original_path)
         # Lhotse's default backend lets extractions share a folder, so its users expect to add to one.
-        if mode[0] == "a" or names_folder(storage_path) or not (self._archive.size or is_remote(self._original_path)):
+        shares_a_folder = locate(os.fspath(storage_path)).is_folder()
+        is_new_file = locate(self._original_path).appendable and self._archive.earlier_size() == 0
+        if appending or shares_a_folder or is_new_file:
             try:
-                self._archive.begin(keep=True, expect_repeat=mode[0] == "w")
+                self._archive.begin(keep=True, expect_repeat=not appending)
             except BaseException:
                 self._archive.close()
                 raise
 
-    def _reset(self) -> None:
-        self._archive, self._pid, self._closed = None, os.getpid(), False
-        self._advisor = advisor_for_copies(self._original_path, self.tick_power)
+    def _become_a_copy(self) -> None:
+        """A copy, made by pickling or by a fork, stores in its process's archive, and not in the original's."""
+        self._archive = None
+        self._pid = os.getpid()
+        self._closed = False
+        self._checks = checks_for_copies(self._original_path, self.tick_power)
         self._unseen_failure: Exception | None = None
         self._opening_thread = threading.get_ident()
-        self._last_upload = self._original_path
+        self._latest_path = PROCESS_ARCHIVES.path_for(self._original_path)
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("_archive", "_advisor", "_unseen_failure")
+        transient = ("_archive", "_checks", "_unseen_failure")
         return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._reset()
+        self._become_a_copy()
 
     @property
     def storage_path(self) -> str:
         """The archive that ``write`` stores in. A pickled or forked copy has one of its own."""
-        if self._own_archive():
-            return self._original_path
-        if is_remote(self._original_path):
-            return self._last_upload
-        return PROCESS_ARCHIVES.path_for(self._original_path)
+        self._notice_a_fork()
+        return self._latest_path
 
     def write(self, key: str | bytes, value: Any) -> str:
         """Stores an array or a tensor, and returns its storage key. ``key`` is only a label."""
         name = "" if isinstance(key, (bytes, bytearray, memoryview)) else str(key)
-        self._own_archive()
+        self._notice_a_fork()
         if self._closed:
             raise ValueError(f"{self.storage_path}: this writer is closed. Open another with mode='a'.")
         try:
@@ -98,7 +105,7 @@ class ChunkStoreWriter(FeaturesWriter):
         """Lhotse's own, with a warning if time is not on axis 0."""
         manifest = super().store_array(*args, **kwargs)
         if hasattr(manifest, "temporal_dim"):
-            self._advisor.check_time_axis(manifest.temporal_dim, manifest.shape)
+            self._checks.check_time_axis(manifest.temporal_dim, manifest.shape)
         return manifest
 
     def flush(self) -> None:
@@ -115,7 +122,8 @@ class ChunkStoreWriter(FeaturesWriter):
         self._close(failed=kind is not None)
 
     def _close(self, failed: bool) -> None:
-        archive = self._own_archive()
+        self._notice_a_fork()
+        archive = self._archive
         failure, self._unseen_failure = self._unseen_failure, None
         if self._closed:
             return
@@ -131,51 +139,47 @@ class ChunkStoreWriter(FeaturesWriter):
         if failure is not None and not failed:
             raise failure
 
-    def _own_archive(self) -> ArchiveWriter | None:
+    def _notice_a_fork(self) -> None:
         if self._pid != os.getpid():
-            self._reset()
-        return self._archive
+            self._become_a_copy()
 
     def _write(self, name: str, value: Any) -> str:
         try:
             array = _as_array(value)
-            layout = plan(array.dtype, array.shape, None if self._lossless else self.tick_power)
+            layout = plan(array.dtype, array.shape, self._codec, self.tick_power)
         except (TypeError, ValueError) as error:
             raise UnsupportedArrayError(f"{self.storage_path}: array {name[:80]!r}: {error}") from None
-        if layout.codec != LOSSLESS:
-            self._advisor.check_precision(array)
+        if layout.codec.lossy:
+            self._checks.check_precision(array)
         with self._open_archive() as archive:
-            if parse_key(name) and _holds(archive.path, name, array):
-                return name  # copied onto itself; encoding it again would only add error
-            return archive.append(name, layout, encode_array(layout, rows_of(array), self._advisor.check_finite))
+            self._latest_path = archive.path
+            if _holds(archive, name, array):
+                return name  # encoding it again would only add error
+            return archive.append(name, layout, encode_array(layout, rows_of(array), self._checks.check_finite))
 
-    @contextlib.contextmanager
-    def _open_archive(self) -> Iterator[ArchiveWriter]:
-        if self._archive is not None:
-            if not self._archive.begun:
-                copying = _called_by_copy_feats()
-                if copying and is_remote(self._original_path):
-                    with contextlib.suppress(MissingArchiveError):
-                        PathSource(self._original_path).size()
-                        refuse_remote_append(self._original_path)
-                self._archive.begin(keep=copying, expect_repeat=copying)
-            yield self._archive
-        elif is_remote(self._original_path):
-            # Nobody closes a copy, and an object exists only once closed: each array gets its own.
-            self._last_upload = sibling_path(self._original_path, secrets.token_hex(8))
-            with ArchiveWriter(self._last_upload) as archive:
-                archive.begin(keep=True)
-                yield archive
-        else:
-            with PROCESS_ARCHIVES.lock:
-                yield PROCESS_ARCHIVES.open(self._original_path)
+    def _open_archive(self) -> AbstractContextManager[ArchiveWriter]:
+        if self._archive is None:
+            # `lhotse feat extract -j 2` pickles its writer for every recording, and never closes the copies.
+            return PROCESS_ARCHIVES.borrow(self._original_path)
+        if not self._archive.begun:
+            copying = _called_by_copy_feats()
+            if copying:
+                self._refuse_to_replace_an_object()
+            self._archive.begin(keep=copying, expect_repeat=copying)
+        return contextlib.nullcontext(self._archive)
+
+    def _refuse_to_replace_an_object(self) -> None:
+        if not locate(self._original_path).appendable:
+            with contextlib.suppress(MissingArchiveError):
+                PathSource(self._original_path).size()
+                check_appendable(self._original_path)
 
 
 class LosslessChunkStoreWriter(ChunkStoreWriter):
     """Stores every array exactly, compressed. ``tick_power`` has no effect."""
 
-    name = storage_types.LOSSLESS
-    _lossless = True
+    _codec = LOSSLESS
+    name = _codec.storage_type
 
 
 def _as_array(value: Any) -> Array:
@@ -188,12 +192,11 @@ def _as_array(value: Any) -> Array:
     return np.asarray(value)
 
 
-def _holds(path: str, key: str, array: Array) -> bool:
-    if is_remote(path):
-        return False
-    try:
-        stored = read_array(path, key)
-    except ChunkStoreError:
+def _holds(archive: ArchiveWriter, name: str, array: Array) -> bool:
+    """Whether ``name`` is the key of this very array in the archive, as when one is copied onto itself."""
+    key = parse_key(name)
+    stored = archive.read_back(key) if key else None
+    if stored is None:
         return False
     return stored.dtype == array.dtype and stored.shape == array.shape and stored.tobytes() == array.tobytes()
 

@@ -9,7 +9,7 @@ import click
 
 from ..errors import ChunkStoreError
 from . import info, ls, migrate, relocate, show, verify
-from .output import FAILED, INTERRUPTED, complain
+from .output import ExitStatus, complain
 
 
 class _Commands(click.Group):
@@ -22,16 +22,16 @@ class _Commands(click.Group):
             raise  # click deals with these, and ends quietly under `| head`
         except (ChunkStoreError, OSError, BrokenExecutor) as error:
             complain(f"Error: {error}")
-            ctx.exit(FAILED)
+            ctx.exit(ExitStatus.FAILED.value)
         except MemoryError:
             complain("Error: there is not enough memory. Allow the job more, or use fewer --jobs.")
-            ctx.exit(FAILED)
+            ctx.exit(ExitStatus.FAILED.value)
         except Exception:  # a bug. Python's own status for it would mean "finished, and found damage".
             traceback.print_exc()
-            ctx.exit(FAILED)
+            ctx.exit(ExitStatus.FAILED.value)
         except KeyboardInterrupt:
             complain("Interrupted.")
-            ctx.exit(INTERRUPTED)
+            ctx.exit(ExitStatus.INTERRUPTED.value)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -1,20 +1,12 @@
-import contextlib
-from collections.abc import Callable
-
 import click
 
 from ..archive.listing import Archive, LaterRecord, Record, records_and_gaps
 from ..manifests.formats import format_of
-from ..tools.checking import Finding
+from ..tools.grouping import grouped_findings
 from ..tools.inputs import Input, Inputs
-from ..tools.ledger import Ledger
-from ..tools.scratch import scratch_database
-from ..tools.summary import Referred, Summary, survey
+from ..tools.survey import OnRecord, survey
 from . import options
-from .output import FOUND_PROBLEMS, complain, grouped_findings, json_list, say
-
-#: Prints a record, with the cut that refers to it if it comes from a manifest.
-_Printer = Callable[[Record, str | None], None]
+from .output import ExitStatus, complain, json_list, say
 
 
 @click.command("ls")
@@ -26,25 +18,32 @@ def command(path: str, as_json: bool) -> None:
     Each line gives the key, dtype, shape, codec, bytes and name. For a manifest it gives the archive
     and the first cut that uses the record, in place of the name. Only headers are read.
     """
-    listing, path = (_list_manifest, path) if format_of(path) else (_list_archive, Archive(path).path)
-    with json_list() if as_json else contextlib.nullcontext() as add:
-
-        def show(record: Record, cut: str | None) -> None:
-            if add:
-                add(vars(record) | {"dtype": record.dtype.name} | ({} if cut is None else {"cut": cut}))
-            else:
-                shape = "x".join(map(str, record.shape)) or "()"
-                label = record.name if cut is None else f"{record.path}  {cut}"
-                say(f"{record.key:<38} {record.dtype.name:<8} {shape:<10} {record.codec:<8} {record.size:>9}  {label}")
-
-        complete = listing(path, show)
+    if format_of(path):
+        list_records = _list_manifest
+    else:
+        list_records, path = _list_archive, Archive(path).path
     if as_json:
+        with json_list() as add:
+            complete = list_records(path, lambda record, cut: add(_as_json(record, cut)))
         click.echo()
+    else:
+        complete = list_records(path, _print_line)
     if not complete:
-        raise SystemExit(FOUND_PROBLEMS)
+        raise SystemExit(ExitStatus.FOUND_PROBLEMS)
 
 
-def _list_archive(path: str, show: _Printer) -> bool:
+def _as_json(record: Record, cut: str | None) -> dict[str, object]:
+    fields = vars(record) | {"dtype": record.dtype.name}
+    return fields if cut is None else fields | {"cut": cut}
+
+
+def _print_line(record: Record, cut: str | None) -> None:
+    shape = "x".join(map(str, record.shape)) or "()"
+    label = record.name if cut is None else f"{record.path}  {cut}"
+    say(f"{record.key:<38} {record.dtype.name:<8} {shape:<10} {record.codec:<8} {record.size:>9}  {label}")
+
+
+def _list_archive(path: str, show: OnRecord) -> bool:
     complete = True
     for item in records_and_gaps(path):
         if isinstance(item, Record):
@@ -59,15 +58,9 @@ def _list_archive(path: str, show: _Printer) -> bool:
     return complete
 
 
-def _list_manifest(path: str, show: _Printer) -> bool:
-    complete, summary = True, Summary()
-    with scratch_database() as database, grouped_findings(database, complain) as add_finding:
-        for item in survey(Inputs(manifests=[Input(path)]), Ledger(database), summary):
-            if isinstance(item, Referred):
-                show(*item)
-            elif isinstance(item, Finding):
-                complete = False
-                add_finding(item)
+def _list_manifest(path: str, show: OnRecord) -> bool:
+    with grouped_findings(complain) as on_finding:
+        summary, complete = survey(Inputs(manifests=[Input(path)]), show, on_finding)
     if summary.other_arrays:
         complain(f"{summary.other_arrays:,} arrays in other backends were not listed.")
     return complete

@@ -3,10 +3,10 @@ from typing import Any
 
 import click
 
-from ..migrate.coordinator import migrate
+from ..migrate.api import migrate
 from ..migrate.report import MigrationReport
 from . import options
-from .output import FOUND_PROBLEMS, complain, say, size_text
+from .output import ExitStatus, complain, say, size_text
 
 
 @click.command("migrate")
@@ -62,7 +62,7 @@ def command(modules: tuple[str, ...], quiet: bool, tick_power: int | None, **arg
     for line in _summary(report, arguments["dry_run"], arguments["output_manifest"]):
         say(line)
     if report.skipped:
-        raise SystemExit(FOUND_PROBLEMS)
+        raise SystemExit(ExitStatus.FOUND_PROBLEMS)
 
 
 def _summary(report: MigrationReport, dry_run: bool, output: str) -> list[str]:
@@ -72,7 +72,9 @@ def _summary(report: MigrationReport, dry_run: bool, output: str) -> list[str]:
     )
     if dry_run:
         lines = [counts, f"The sources to copy take {size_text(report.source_bytes)}. Nothing was written."]
-        return lines + [f"{report.skipped:,} cuts cannot be migrated."] * bool(report.skipped)
+        if report.skipped:
+            lines.append(f"{report.skipped:,} cuts cannot be migrated.")
+        return lines
     lines = [counts]
     if report.source_bytes:
         lines.append(

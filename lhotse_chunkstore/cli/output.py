@@ -2,15 +2,20 @@
 
 import contextlib
 import json
-import sqlite3
 from collections.abc import Callable, Iterator
+from enum import IntEnum
 
 import click
 
-from ..tools.checking import Finding
-from ..tools.grouping import FindingGroups
 
-FOUND_PROBLEMS, FAILED, ONLY_UNFINISHED, INTERRUPTED = 1, 2, 3, 130
+class ExitStatus(IntEnum):
+    """Scripts depend on these numbers. The main help says what each means."""
+
+    FOUND_PROBLEMS = 1
+    FAILED = 2
+    ONLY_UNFINISHED = 3
+    #: What a shell gives for SIGINT.
+    INTERRUPTED = 130
 
 
 def printable(text: str) -> str:
@@ -47,14 +52,3 @@ def json_list() -> Iterator[Callable[[object], None]]:
     click.echo("[", nl=False)
     yield add
     click.echo("\n]" if separator else "]", nl=False)
-
-
-@contextlib.contextmanager
-def grouped_findings(database: sqlite3.Connection, show: Callable[[str], None]) -> Iterator[Callable[[Finding], None]]:
-    """Prints one line for each archive when the block ends, even by Ctrl-C."""
-    groups = FindingGroups(database)
-    try:
-        yield groups.add
-    finally:
-        for line in groups.lines():
-            show(line)

@@ -1,6 +1,6 @@
 import click
 
-from ..tools.relocating import relocate
+from ..tools.relocate import relocate
 from . import options
 from .output import say
 

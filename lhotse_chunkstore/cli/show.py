@@ -1,8 +1,7 @@
 import click
 
-from ..manifests.formats import format_of
-from ..manifests.writing import same_file
-from ..tools import exporting
+from ..manifests.writing import file_identity
+from ..tools.show import save_npy, save_png, select
 from .output import printable, say
 
 
@@ -28,13 +27,11 @@ def command(source: str, name: str, output: str, start: int | None, stop: int | 
     Example:
       lhotse-chunkstore show cuts.jsonl.gz 103-1240-0000 -o cut.png
     """
-    if not output.lower().endswith((".png", ".npy")) or same_file(source, output):
+    if not output.lower().endswith((".png", ".npy")) or file_identity(source) == file_identity(output):
         raise click.UsageError("--output must be a .png or a .npy, and not SOURCE itself.")
-    selection = (exporting.from_manifest if format_of(source) else exporting.from_archive)(source, name).window(
-        start, stop
-    )
+    selection = select(source, name).window(start, stop)
     if output.lower().endswith(".npy"):
-        exporting.save_npy(selection, output)
+        save_npy(selection, output)
     else:
-        exporting.save_png(selection, output, printable(name))
+        save_png(selection, output, printable(name))
     say(f"Wrote {output}: {selection.dtype.name}, shape {selection.shape}.")

@@ -1,96 +1,52 @@
-"""Checks a run of framed chunks and turns it back into values."""
+"""Checks a run of chunks and turns it back into values, in any codec."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from . import engine, frames, lossless
-from .frames import INDEX_ENTRY, Bytes, Slab
-from .layout import LOSSLESS, MAX_EXPANSION, Array, Layout
+from . import lossless
+from .chunks import MAX_EXPANSION, SLACK, BadChunk, ChunkFault, Run, Slab, build_index
+from .engine import ENGINE
+from .layout import Array, Layout, copy_overlap
 
 #: Makes the C-contiguous array, of the given shape and dtype, that a read fills.
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
-_FLOAT32 = np.dtype(np.float32)
-_REASONS = {
-    "index": "has an impossible entry in the index",
-    "checksum": "fails its checksum",
-    "stream": "does not decode to its shape",
-    "size": f"claims over {MAX_EXPANSION} times its stored size",
-    "method": "uses an unknown codec",
-    "version": "uses a later version of pcodec's format",
-}
 
-
-class BadChunk(Exception):
-    def __init__(self, number: int, reason: str) -> None:
-        super().__init__(number, reason)
-        self.number, self.reason = number, reason
-
-    def __str__(self) -> str:
-        return f"chunk {self.number} {_REASONS[self.reason]}"
-
-
-def decode_rows(
-    layout: Layout,
-    data: Bytes,
-    index: Bytes,
-    tag: int,
-    first: int,
-    start: int,
-    stop: int,
-    allocate: Allocator = np.empty,
-) -> Array:
-    """Returns the array's rows [start, stop), which lie in the run that starts at chunk ``first``."""
+def decode_rows(layout: Layout, run: Run, start: int, stop: int, allocate: Allocator = np.empty) -> Array:
+    """Returns the array's rows [start, stop), which lie in ``run``. Raises BadChunk."""
     chunk_rows, cols, dtype = layout.chunk_rows, layout.cols, layout.dtype
-    count = len(index) // INDEX_ENTRY - 1
-    top = first * chunk_rows
-    rows = min(count * chunk_rows, layout.rows - top)
-    if rows * cols * dtype.itemsize > len(data) * MAX_EXPANSION:
-        raise BadChunk(first, "size")
-    shape = (stop - start, *layout.shape[1:]) if layout.shape else ()
-    out = allocate(shape, dtype)
-    start, stop = start - top, stop - top
+    run_start = run.first * chunk_rows
+    run_rows = min(run.length * chunk_rows, layout.rows - run_start)
+    if run_rows * cols * dtype.itemsize > len(run.data) * MAX_EXPANSION:
+        raise BadChunk(run.first, ChunkFault.SIZE)
+    out = allocate((stop - start, *layout.shape[1:]) if layout.shape else (), dtype)
     try:
-        if layout.codec == LOSSLESS:
-            engine.check(data, index, tag, first)
-            exact = list(range(count))
-        else:
-            floats = out if dtype == _FLOAT32 else np.zeros(shape, _FLOAT32)
-            exact = engine.decode(data, index, tag, first, rows, cols, chunk_rows, start, stop, floats)
-            if floats is not out:
-                out[...] = floats
+        exact = layout.codec.decode(layout, run, run_rows, start - run_start, stop - run_start, out)
     except ValueError as error:
-        raise BadChunk(*error.args) from None
-    for place in exact:
-        low = place * chunk_rows
-        high = min(low + chunk_rows, rows)
-        if low < stop and high > start:
-            values = _decode_exact(frames.frame_at(data, index, place), first + place, dtype, (high - low) * cols)
-            wanted = values.reshape(-1, cols)[max(start - low, 0) : stop - low]
-            out.reshape(-1, cols)[max(low - start, 0) : high - start] = wanted
+        number, fault = error.args
+        raise BadChunk(number, ChunkFault(fault)) from None
+    for position in exact:
+        number = run.first + position
+        chunk_start = number * chunk_rows
+        chunk_stop = min(chunk_start + chunk_rows, layout.rows)
+        if chunk_start < stop and chunk_stop > start:
+            values = lossless.decode_chunk(run.chunk(position), number, dtype, (chunk_stop - chunk_start) * cols)
+            copy_overlap(values.reshape(-1, cols), chunk_start, out.reshape(-1, cols), start)
     return out
 
 
 def decode_slab(layout: Layout, slab: Slab, first: int, last_rows: int | None = None) -> Array:
-    """Decodes frames that have not been stored yet, and start at chunk ``first``.
+    """Decodes chunks that have not been stored yet, and start at chunk number ``first``.
 
     ``last_rows`` keeps only so many rows, for one chunk that is too large to hold.
     """
-    data, index = slab.data + bytes(frames.SLACK), frames.build_index(slab.sizes)
-    engine.seal(data, index, 0, first)
+    data = slab.data + bytes(SLACK)
+    run = Run(data, build_index(slab.sizes), tag=0, first=first)
+    ENGINE.kernel.seal(data, run.offsets, run.tag, first)
     start = first * layout.chunk_rows
-    stop = min(start + len(slab.sizes) * layout.chunk_rows, layout.rows)
-    return decode_rows(layout, data, index, 0, first, max(start, stop - (last_rows or stop)), stop)
-
-
-def _decode_exact(frame: memoryview, number: int, dtype: np.dtype[Any], count: int) -> Array:
-    method = frame[0]
-    if method not in frames.METHODS:
-        raise BadChunk(number, "method")
-    values = lossless.decode_chunk(method, frame[1:-4], dtype, count) if method <= frames.PCODEC else None
-    if values is None:
-        too_new = method == frames.PCODEC and lossless.is_too_new(frame[1:-4])
-        raise BadChunk(number, "version" if too_new else "stream")
-    return values
+    stop = min(start + run.length * layout.chunk_rows, layout.rows)
+    if last_rows:
+        start = max(start, stop - last_rows)
+    return decode_rows(layout, run, start, stop)

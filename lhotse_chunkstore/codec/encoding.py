@@ -1,23 +1,27 @@
-"""Turns an array into framed chunks, a bounded slab at a time."""
+"""Turns an array into chunks, in any codec, a bounded block of rows at a time."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from . import engine, lossless
-from .frames import Bytes, Slab, join_frames
-from .layout import LOSSLESS, MAX_EXPANSION, Array, Layout
+from . import lossless
+from .chunks import MAX_EXPANSION, Bytes, Slab, join_chunks
+from .layout import Array, Layout
+from .lilcom_codec import LANES
 
+#: 4 MB of float32: little memory, and enough work that Python's share of the time is small.
 _SLAB_VALUES = 1 << 20
 
 #: Gives rows [start, stop) of an array that may be too large to hold.
 RowReader = Callable[[int, int], Array]
+#: Is shown each chunk of a lossy array that had to be stored exactly.
+OnRefused = Callable[[Array], None]
 
 
 def slab_chunks(layout: Layout) -> int:
-    """How many chunks to handle at once: about 4 MB of float32, in whole groups of lanes."""
+    """How many chunks to handle at once, in whole groups of lanes where they fit."""
     count = max(1, _SLAB_VALUES // (layout.chunk_rows * max(1, layout.cols)))
-    return count - count % 16 or count
+    return count if count < LANES else count - count % LANES
 
 
 def rows_of(array: Array) -> RowReader:
@@ -38,38 +42,34 @@ def rows_from(blocks: Iterator[Array]) -> RowReader:
     return read
 
 
-def encode_array(
-    layout: Layout, read_rows: RowReader, on_refused: Callable[[Array], None] | None = None
-) -> Iterator[Slab]:
-    """``on_refused`` sees each chunk of a lossy array that had to be stored exactly."""
+def row_blocks(layout: Layout, read_rows: RowReader) -> Iterator[Array]:
+    """The array as 2-D blocks, each the rows of one slab. There are none if it has no values."""
     step = slab_chunks(layout) * layout.chunk_rows
     for start in range(0, layout.rows if layout.chunks else 0, step):
         stop = min(start + step, layout.rows)
-        block = read_rows(start, stop).reshape(stop - start, layout.cols)
-        if layout.codec == LOSSLESS:
-            tops = range(0, len(block), layout.chunk_rows)
-            yield join_frames(lossless.encode_chunk(block[top : top + layout.chunk_rows]) for top in tops)
-        else:
-            yield _encode_lossy(layout, block, on_refused)
+        yield read_rows(start, stop).reshape(stop - start, layout.cols)
 
 
-def _encode_lossy(layout: Layout, block: Array, on_refused: Callable[[Array], None] | None) -> Slab:
-    if not (block.flags.c_contiguous and block.flags.aligned and block.dtype.isnative):
-        block = np.array(block, block.dtype.newbyteorder("="), order="C")
+def encode_array(layout: Layout, read_rows: RowReader, on_refused: OnRefused | None = None) -> Iterator[Slab]:
+    return (encode_block(layout, block, on_refused) for block in row_blocks(layout, read_rows))
+
+
+def encode_block(layout: Layout, block: Array, on_refused: OnRefused | None = None) -> Slab:
+    """A lossy chunk is stored exactly if its codec refused it, or made it smaller than a reader accepts."""
+    slab = layout.codec.encode(layout, block)
     rows = layout.chunk_rows
-    data, sizes = engine.encode(block, block.itemsize, len(block), layout.cols, rows, layout.tick_power)
     smallest = block[:rows].nbytes / MAX_EXPANSION
-    if min(sizes) >= smallest:
-        return Slab(data, sizes)
+    if not layout.codec.lossy or min(slab.sizes) >= smallest:
+        return slab
     mended: list[Bytes] = []
     offset = 0
-    for place, size in enumerate(sizes):
+    for position, size in enumerate(slab.sizes):
         if size >= smallest:
-            mended.append(data[offset : offset + size])
+            mended.append(slab.data[offset : offset + size])
         else:
-            chunk = block[place * rows : (place + 1) * rows]
-            mended.append(lossless.encode_chunk(chunk))
+            values = block[position * rows : (position + 1) * rows]
+            mended.append(lossless.encode_chunk(values))
             if on_refused:
-                on_refused(chunk)
+                on_refused(values)
         offset += size
-    return join_frames(mended)
+    return join_chunks(mended)

@@ -1,17 +1,59 @@
-"""Picks who does the codec's work: a C kernel, or the ``lilcom`` package."""
+"""Picks the kernel that does the codecs' work: one in C, or the ``lilcom`` package."""
 
 import os
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from ..errors import ChunkStoreWarning
+from .chunks import Bytes
+from .layout import Array
 
-if TYPE_CHECKING:
-    from . import _native as _backend
-
+#: The name of the kernel that needs no compiler.
 FALLBACK = "lilcom"
 _VARIABLE = "LHOTSE_CHUNKSTORE_KERNEL"
-_name = FALLBACK
+
+
+class Kernel(Protocol):
+    """What ``_native`` and ``fallback`` both provide.
+
+    ``data``, ``offsets``, ``tag`` and ``first`` are the fields of a ``Run``. A bad chunk raises
+    ``ValueError(number, fault)``, where the fault is the value of a ``ChunkFault``.
+    """
+
+    def crc32c(self, data: Bytes, /) -> int: ...
+
+    def check(self, data: Bytes, offsets: Bytes, tag: int, first: int, /) -> None:
+        """Checks a run's checksums."""
+
+    def seal(self, data: bytearray, offsets: Bytes, tag: int, first: int, /) -> None:
+        """Fills in a run's checksums."""
+
+    def decode(
+        self,
+        data: Bytes,
+        offsets: Bytes,
+        tag: int,
+        first: int,
+        rows: int,
+        cols: int,
+        chunk_rows: int,
+        start: int,
+        stop: int,
+        out: Array,
+        /,
+    ) -> list[int]:
+        """Checks a run of ``rows`` x ``cols`` values, and decodes rows [start, stop) into float32 ``out``.
+
+        Returns the positions of the chunks that are not lilcom, whose rows it leaves alone.
+        """
+
+    def encode(
+        self, values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int, /
+    ) -> tuple[bytearray, list[int]]:
+        """Returns unsealed lilcom chunks and their sizes. A chunk that lilcom cannot hold has size 0."""
+
+    def restart_table(self, stream: Bytes, rows: int, cols: int, /) -> bytes:
+        """The table for a lilcom stream. Empty if there is none to give, as for an invalid stream."""
 
 
 def available_kernels() -> list[str]:
@@ -23,49 +65,53 @@ def available_kernels() -> list[str]:
     return [*_native.kernels(), FALLBACK]
 
 
-def use_kernel(name: str) -> None:
-    global _name
-    if name == FALLBACK:
-        from . import fallback as backend
-    else:
-        from . import _native as backend  # type: ignore[no-redef]
+class Engine:
+    """Holds the process's kernel. It is chosen at first use, so a program that only imports Lhotse hears no warning."""
 
-        backend.use_kernel(name)  # type: ignore[attr-defined]
-    globals().update({function: getattr(backend, function) for function in _FUNCTIONS})
-    _name = name
+    kernel: Kernel
+    _name: str | None = None
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Kernel:
+            """Runs only until ``kernel`` is set. Before Python 3.12, cached_property has a lock that a fork can catch."""
+            if name != "kernel":
+                raise AttributeError(name)
+            self._choose()
+            return self.kernel
+
+    @property
+    def kernel_name(self) -> str:
+        return self._name or self._choose()
+
+    def use_kernel(self, name: str) -> None:
+        if name == FALLBACK:
+            from . import fallback
+
+            self.kernel = fallback
+        else:
+            from . import _native
+
+            _native.use_kernel(name)
+            self.kernel = _native
+        self._name = name
+
+    def _choose(self) -> str:
+        kernels = available_kernels()
+        asked_for = os.environ.get(_VARIABLE)
+        name = asked_for if asked_for and asked_for in kernels else kernels[0]
+        self.use_kernel(name)
+        if asked_for and asked_for != name:
+            message = f"{_VARIABLE}={asked_for!r} is not one of {', '.join(kernels)}. Using {name}."
+            warnings.warn(message, ChunkStoreWarning, stacklevel=2)
+        elif name == FALLBACK and not asked_for:
+            warnings.warn(
+                "lhotse-chunkstore was installed without its C codec, and is much slower through the lilcom "
+                "package. Install a C compiler and Python's headers, then reinstall it.",
+                ChunkStoreWarning,
+                stacklevel=2,
+            )
+        return name
 
 
-def kernel_name() -> str:
-    if _FUNCTIONS[0] not in globals():
-        _choose()
-    return _name
-
-
-def _choose() -> None:
-    kernels, wanted = available_kernels(), os.environ.get(_VARIABLE)
-    use_kernel(wanted if wanted and wanted in kernels else kernels[0])
-    if wanted and wanted not in kernels:
-        message = f"{_VARIABLE}={wanted!r} is not one of {', '.join(kernels)}. Using {_name}."
-        warnings.warn(message, ChunkStoreWarning, stacklevel=2)
-    elif kernels == [FALLBACK] and not wanted:
-        warnings.warn(
-            "lhotse-chunkstore was installed without its C codec, and is much slower through the lilcom "
-            "package. Install a C compiler and Python's headers, then reinstall it.",
-            ChunkStoreWarning,
-            stacklevel=2,
-        )
-
-
-_FUNCTIONS = ("crc32c", "check", "seal", "decode", "encode", "restart_table")
-
-if TYPE_CHECKING:
-    crc32c, check, seal = _backend.crc32c, _backend.check, _backend.seal
-    decode, encode, restart_table = _backend.decode, _backend.encode, _backend.restart_table
-else:
-
-    def __getattr__(name: str) -> object:
-        # Chosen on first use, so that a program that only imports Lhotse hears no warning.
-        if name not in _FUNCTIONS:
-            raise AttributeError(name)
-        _choose()
-        return globals()[name]
+ENGINE = Engine()

@@ -1,4 +1,4 @@
-"""The functions of ``_native.pyi`` through the ``lilcom`` package, for installs with no compiler."""
+"""The ``Kernel`` for installs with no compiler, which works through the ``lilcom`` package."""
 
 import math
 import struct
@@ -9,38 +9,45 @@ import lilcom
 import lilcom_extension
 import numpy as np
 
-from . import frames, lilcom_stream
-from .frames import Bytes
-from .layout import Array
+from . import lilcom_stream
+from .chunks import CHECKSUM_SIZE, CHUNK_OVERHEAD, Bytes, ChunkFault, Run, index_entry, join_chunks
+from .layout import Array, copy_overlap
+
+#: Values stay under this many ticks, so that a code, which is the difference of two, is far inside 32 bits.
+_LARGEST_TICKS = 2**27
 
 
 def crc32c(data: Bytes) -> int:
     return int(google_crc32c.value(bytes(data)))
 
 
-def _checksums(data: Bytes, index: Bytes, tag: int, first: int) -> Iterator[tuple[memoryview, bytes]]:
-    for place in range(len(index) // frames.INDEX_ENTRY - 1):
-        start, end = frames.index_entry(index, place), frames.index_entry(index, place + 1)
-        if end < start + frames.FRAME_OVERHEAD or end - frames.index_entry(index, 0) > len(data):
-            raise ValueError(first + place, "index")
-        frame = frames.frame_at(data, index, place)
-        yield frame, struct.pack("<I", crc32c(struct.pack("<QQ", tag, first + place) + frame[:-4]))
+def _checksums(run: Run) -> Iterator[tuple[memoryview, bytes]]:
+    """Each chunk, with the checksum that it should end in."""
+    origin = index_entry(run.offsets, 0)
+    for position in range(run.length):
+        number = run.first + position
+        start, end = index_entry(run.offsets, position), index_entry(run.offsets, position + 1)
+        if end < start + CHUNK_OVERHEAD or end - origin > len(run.data):
+            raise ValueError(number, ChunkFault.INDEX.value)
+        chunk = run.chunk(position)
+        checksum = crc32c(struct.pack("<QQ", run.tag, number) + chunk[:-CHECKSUM_SIZE])
+        yield chunk, struct.pack("<I", checksum)
 
 
-def check(data: Bytes, index: Bytes, tag: int, first: int) -> None:
-    for number, (frame, checksum) in enumerate(_checksums(data, index, tag, first), first):
-        if frame[-4:] != checksum:
-            raise ValueError(number, "checksum")
+def check(data: Bytes, offsets: Bytes, tag: int, first: int) -> None:
+    for number, (chunk, checksum) in enumerate(_checksums(Run(data, offsets, tag, first)), first):
+        if chunk[-CHECKSUM_SIZE:] != checksum:
+            raise ValueError(number, ChunkFault.CHECKSUM.value)
 
 
-def seal(data: bytearray, index: Bytes, tag: int, first: int) -> None:
-    for frame, checksum in _checksums(data, index, tag, first):
-        frame[-4:] = checksum
+def seal(data: bytearray, offsets: Bytes, tag: int, first: int) -> None:
+    for chunk, checksum in _checksums(Run(data, offsets, tag, first)):
+        chunk[-CHECKSUM_SIZE:] = checksum
 
 
 def decode(
     data: Bytes,
-    index: Bytes,
+    offsets: Bytes,
     tag: int,
     first: int,
     rows: int,
@@ -50,55 +57,57 @@ def decode(
     stop: int,
     out: Array,
 ) -> list[int]:
-    check(data, index, tag, first)
+    run = Run(data, offsets, tag, first)
+    check(*run)
     others = []
-    for place, low in enumerate(range(0, rows, chunk_rows)):
-        frame, high = frames.frame_at(data, index, place), min(low + chunk_rows, rows)
-        if frame[0] not in frames.METHODS[frames.LILCOM_PLAIN :]:
-            others.append(place)
-        elif low < stop and high > start:
+    for position, chunk_start in enumerate(range(0, rows, chunk_rows)):
+        chunk = run.chunk(position)
+        chunk_stop = min(chunk_start + chunk_rows, rows)
+        if chunk[0] not in lilcom_stream.METHODS:
+            others.append(position)
+        elif chunk_start < stop and chunk_stop > start:
             try:
-                values = _decode_chunk(frame, high - low, cols)
+                values = _decode_chunk(chunk, chunk_stop - chunk_start, cols)
             except ValueError:
-                raise ValueError(first + place, "stream") from None
-            wanted = values.reshape(-1, cols)[max(start - low, 0) : stop - low]
-            out.reshape(-1, cols)[max(low - start, 0) : high - start] = wanted
+                raise ValueError(first + position, ChunkFault.STREAM.value) from None
+            copy_overlap(values.reshape(-1, cols), chunk_start, out.reshape(-1, cols), start)
     return others
 
 
-def _decode_chunk(frame: memoryview, rows: int, cols: int) -> Array:
-    entries = (rows * cols - 1) // frames.SEGMENT if frame[0] >= frames.PLAIN_WITH_RESTARTS else 0
-    chunk = bytes(frame[1 : -4 - entries * frames.RESTART_ENTRY])
-    fused = frame[0] in (frames.LILCOM_FUSED, frames.FUSED_WITH_RESTARTS)
-    shape = lilcom_stream.read_header(chunk).shape
+def _decode_chunk(chunk: memoryview, rows: int, cols: int) -> Array:
+    stream, fused = lilcom_stream.from_chunk(chunk, rows * cols)
+    shape = lilcom_stream.read_header(stream).shape
     if (shape[0], math.prod(shape[1:])) != (rows, cols):
         raise ValueError
     if fused != lilcom_stream.machine_is_fused():
-        return lilcom_stream.decode(chunk, fused)
-    return np.asarray(lilcom.decompress(chunk))
+        return lilcom_stream.decode(stream, fused)
+    return np.asarray(lilcom.decompress(stream))
 
 
 def restart_table(stream: Bytes, rows: int, cols: int) -> bytes:
+    """A table is only a hint, and too slow to find in Python."""
     return b""
 
 
 def encode(
     values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int
 ) -> tuple[bytearray, list[int]]:
-    tops = range(0, rows, chunk_rows)
-    return frames.join_frames(_encode_chunk(values[top : top + chunk_rows], tick_power) for top in tops)
+    starts = range(0, rows, chunk_rows)
+    return join_chunks(_encode_chunk(values[start : start + chunk_rows], tick_power) for start in starts)
 
 
 def _encode_chunk(values: Array, tick_power: int) -> bytes:
+    """Empty if lilcom cannot hold the values to within half a tick."""
     tick = 2.0**tick_power
-    if not -(2**27) * tick < float(values.min()) <= float(values.max()) < 2**27 * tick:
+    limit = _LARGEST_TICKS * tick
+    if not -limit < float(values.min()) <= float(values.max()) < limit:
         return b""
     exact = values.astype(np.float64)
     for coefficients in (_fit(exact), (0, 0)):
         # astype copies, which matters: lilcom overwrites its input.
-        chunk = lilcom_extension.compress_float(values.astype(np.float32), [tick_power, *coefficients])
-        if np.abs(lilcom.decompress(chunk) - exact).max() <= tick / 2:
-            return frames.lilcom_frame(chunk, lilcom_stream.machine_is_fused())
+        stream = lilcom_extension.compress_float(values.astype(np.float32), [tick_power, *coefficients])
+        if np.abs(lilcom.decompress(stream) - exact).max() <= tick / 2:
+            return lilcom_stream.to_chunk(stream, lilcom_stream.machine_is_fused())
     return b""
 
 
@@ -107,6 +116,7 @@ def _fit(values: Array) -> tuple[int, int]:
     padded = np.pad(values, [(int(length == 1), 0) for length in values.shape])
     neighbours = np.stack([padded[:-1, 1:].ravel(), padded[1:, :-1].ravel()], axis=1)
     fit = np.linalg.lstsq(neighbours, padded[1:, 1:].ravel(), rcond=None)[0]
+    # Their magnitudes add up to 1 at most, so that a rounding difference cannot grow.
     up, left = (round(256 * each) for each in fit / max(1, np.abs(fit).sum()))
     room = 256 - abs(up)
     return up, max(-room, min(room, left))

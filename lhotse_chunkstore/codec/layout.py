@@ -1,33 +1,63 @@
-"""How one array is cut into chunks, and the limits on that."""
+"""How one array is cut into chunks, the limits on that, and what a codec must be able to do."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import UnsupportedArrayError
+from .chunks import Run, Slab
 
 Array = NDArray[Any]
 
-LOSSLESS, LILCOM, LILCOM_FUSED = range(3)
-CODEC_NAMES = ("lossless", "lilcom", "lilcom-fused")
-
+#: NumPy's own limit before version 2.
 MAX_AXES = 32
+#: A key has nine hex digits for the rows.
 MAX_ROWS = (1 << 36) - 1
+#: The longest axis that the lilcom encoder takes.
 MAX_ROW_VALUES = (1 << 28) - 1
+#: Enough for ten hours of 80-bin features in one chunk, as a copy from ``lilcom_files`` has, three times over.
 MAX_CHUNK_VALUES = 1 << 30
-#: A chunk decodes to at most this many times its size, so a small file cannot ask for much memory.
-MAX_EXPANSION = 1 << 16
+#: At 16 bytes a value, an array's size in bytes still fits in 64 bits.
+_MAX_VALUES = (1 << 56) - 1
+#: Lilcom's own range.
 TICK_POWERS = range(-20, 21)
+#: Lhotse's default for its lilcom backends.
+DEFAULT_TICK_POWER = -5
 
 _KINDS = ["b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
-DTYPES = {dtype.str: dtype for order in "<>" for kind in _KINDS for dtype in [np.dtype(order + kind)]}
+DTYPES = {dtype.str: dtype for dtype in (np.dtype(order + kind) for order in "<>" for kind in _KINDS)}
 
-_LANES = 16
-_LILCOM_CHUNK_VALUES = 1200
-_LOSSLESS_CHUNK_VALUES = 20480
+
+class CodecId(IntEnum):
+    """A descriptor's codec byte. These numbers are on disk: add, and never change."""
+
+    LOSSLESS = 0
+    LILCOM = 1
+    LILCOM_FUSED = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Codec:
+    """One row of ``table.CODECS``."""
+
+    id: CodecId
+    #: As ``Record.codec`` and the commands give it.
+    name: str
+    #: What a manifest calls an array in this codec.
+    storage_type: str
+    #: Whether it rounds to a tick. If so it takes only float32 and float64.
+    lossy: bool
+    #: Given an array's rows and columns, both at least 1, how many rows to put in a chunk.
+    chunk_rows: Callable[[int, int], int]
+    #: Encodes a 2-D block of whole chunks. A chunk that it cannot hold gets size 0, and is then stored exactly.
+    encode: Callable[["Layout", Array], Slab]
+    #: ``decode(layout, run, rows, start, stop, out)`` checks a run of ``rows`` rows, and decodes its rows
+    #: [start, stop) into ``out``. It returns the positions of the chunks that it left to the lossless decoder.
+    decode: Callable[["Layout", Run, int, int, int, Array], Iterable[int]]
 
 
 @dataclass(slots=True)
@@ -36,7 +66,7 @@ class Layout:
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    codec: int
+    codec: Codec
     tick_power: int
     chunk_rows: int
     rows: int = field(init=False)
@@ -48,14 +78,19 @@ class Layout:
         shape = self.shape
         self.rows = rows = shape[0] if shape else 1
         self.cols = cols = math.prod(shape[1:])
-        spread = cols or math.prod(length or 1 for length in shape[1:])
-        if len(shape) > MAX_AXES or rows > MAX_ROWS or spread > MAX_ROW_VALUES or rows * spread >> 56:
+        # An axis of length 0 must not hide the others from the limits.
+        row_values = cols or math.prod(length or 1 for length in shape[1:])
+        if len(shape) > MAX_AXES or rows > MAX_ROWS or row_values > MAX_ROW_VALUES or rows * row_values > _MAX_VALUES:
             raise ValueError(f"shape {shape} is over the limit of {MAX_AXES} axes, 2^36 rows or 2^28 values a row")
         if not 0 < self.chunk_rows * (cols or 1) <= MAX_CHUNK_VALUES:
             raise ValueError(f"a chunk of {self.chunk_rows} x {cols} values is empty or over the limit of 2^30")
-        if self.codec != LOSSLESS and not (is_lossy_dtype(self.dtype) and self.tick_power in TICK_POWERS):
-            raise ValueError(f"lilcom cannot hold {self.dtype} at tick_power {self.tick_power}")
-        self.chunks = -(-rows // self.chunk_rows) if cols else 0
+        if self.codec.lossy and not (is_lossy_dtype(self.dtype) and self.tick_power in TICK_POWERS):
+            raise ValueError(f"{self.codec.name} cannot hold {self.dtype} at tick_power {self.tick_power}")
+        self.chunks = divide_up(rows, self.chunk_rows) if cols else 0
+
+
+def divide_up(total: int, step: int) -> int:
+    return (total + step - 1) // step
 
 
 def is_lossy_dtype(dtype: np.dtype[Any]) -> bool:
@@ -68,28 +103,8 @@ def check_tick_power(tick_power: int) -> int:
     return int(tick_power)
 
 
-def plan(dtype: np.dtype[Any], shape: tuple[int, ...], tick_power: int | None) -> Layout:
-    """The layout for a new array. With no ``tick_power`` it is lossless."""
-    if dtype.str not in DTYPES:
-        raise UnsupportedArrayError(
-            f"dtype {dtype} cannot be stored. Convert it to booleans, integers, or floating-point or "
-            "complex numbers of up to 64 bits a part."
-        )
-    dtype = DTYPES[dtype.str]
-    rows, cols = max(1, shape[0] if shape else 1), max(1, math.prod(shape[1:]))
-    try:
-        if tick_power is None or not is_lossy_dtype(dtype):
-            return Layout(dtype, shape, LOSSLESS, 0, max(1, _LOSSLESS_CHUNK_VALUES // cols))
-        return Layout(dtype, shape, LILCOM, tick_power, _lilcom_chunk_rows(rows, cols))
-    except ValueError as error:
-        raise UnsupportedArrayError(f"{error}. Split the array, or reshape it.") from None
-
-
-def _lilcom_chunk_rows(rows: int, cols: int) -> int:
-    """Short chunks, in a number that fills the widest kernel's lanes.
-
-    A chunk's first row has nothing above it to predict from, so very short chunks cost bits.
-    """
-    usual = max(_LILCOM_CHUNK_VALUES // cols, min(8, (1 << 22) // cols), 1)
-    groups = max(1, rows // (_LANES * usual))
-    return max(-(-rows // (_LANES * groups)), -(-usual * 4 // 5))
+def copy_overlap(chunk_values: Array, chunk_start: int, out: Array, out_start: int) -> None:
+    """Copies the rows that two 2-D parts of one array share. Each start is the part's first row in that array."""
+    start = max(chunk_start, out_start)
+    stop = min(chunk_start + len(chunk_values), out_start + len(out))
+    out[start - out_start : stop - out_start] = chunk_values[start - chunk_start : stop - chunk_start]

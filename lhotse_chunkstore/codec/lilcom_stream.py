@@ -1,6 +1,6 @@
-"""Reads a lilcom chunk in Python: its header cheaply, and its values slowly, in either arithmetic.
+"""A lilcom stream in Python: as a chunk's payload, its header cheaply, and its values slowly, in either arithmetic.
 
-docs/lilcom.md describes the stream. Invalid bytes raise ValueError.
+docs/lilcom.md describes the stream, and explains its numbers. Invalid bytes raise ValueError.
 """
 
 import functools
@@ -11,8 +11,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .frames import Bytes
+from .chunks import Bytes, Method, make_chunk, payload_of
 from .layout import TICK_POWERS, Array
+
+#: A restart table has an entry of 4 bytes after each 512 values but the last.
+_SEGMENT_VALUES = 512
+_RESTART_ENTRY = 4
+
+
+class _Form(NamedTuple):
+    fused: bool
+    has_restarts: bool
+
+
+METHODS: dict[int, _Form] = {
+    Method.LILCOM_PLAIN: _Form(fused=False, has_restarts=False),
+    Method.LILCOM_FUSED: _Form(fused=True, has_restarts=False),
+    Method.LILCOM_PLAIN_WITH_RESTARTS: _Form(fused=False, has_restarts=True),
+    Method.LILCOM_FUSED_WITH_RESTARTS: _Form(fused=True, has_restarts=True),
+}
+_METHOD_OF = {form: method for method, form in METHODS.items()}
+
+
+def to_chunk(stream: bytes, fused: bool, restarts: bytes = b"") -> bytes:
+    return make_chunk(_METHOD_OF[_Form(fused, bool(restarts))], stream + restarts)
+
+
+def from_chunk(chunk: memoryview, values: int) -> tuple[bytes, bool]:
+    """The stream in a chunk of so many values, and whether its arithmetic is the fused one."""
+    fused, has_restarts = METHODS[chunk[0]]
+    payload = payload_of(chunk)
+    table_size = (values - 1) // _SEGMENT_VALUES * _RESTART_ENTRY if has_restarts else 0
+    return bytes(payload[: max(0, len(payload) - table_size)]), fused
 
 
 class StreamHeader(NamedTuple):
@@ -27,36 +57,50 @@ class StreamHeader(NamedTuple):
 
 
 class _Numbers:
-    def __init__(self, chunk: Bytes) -> None:
-        if chunk[:2] != b"L\0":
-            raise ValueError("it is not a lilcom chunk")
-        self.chunk, self.bit = chunk, 16
+    """The signed numbers in a stream, from its start."""
 
-    def take(self, count: int) -> int:
-        byte, shift = divmod(self.bit, 8)
-        self.bit += count
-        if self.bit > 8 * len(self.chunk):
+    def __init__(self, stream: Bytes) -> None:
+        if stream[:2] != b"L\0":
+            raise ValueError("it is not a lilcom chunk")
+        self._stream = stream
+        self.bits_read = 16
+
+    def _take(self, count: int) -> int:
+        """The next ``count`` bits. Up to 32 of them, from any bit of a byte, lie within 5 bytes."""
+        byte, shift = divmod(self.bits_read, 8)
+        self.bits_read += count
+        if self.bits_read > 8 * len(self._stream):
             raise ValueError("its lilcom stream ends early")
-        return int.from_bytes(self.chunk[byte : byte + 5], "little") >> shift & (1 << count) - 1
+        bits = int.from_bytes(self._stream[byte : byte + 5], "little") >> shift
+        return bits & ((1 << count) - 1)
+
+    def _take_zero_run(self) -> int:
+        power = 0
+        while not self._take(1):
+            power += 1
+            if power > 31:
+                raise ValueError("its lilcom stream has an impossible run")
+        return (1 << power) + self._take(power)
 
     def __iter__(self) -> Iterator[int]:
-        width = self.take(5)
-        before = width = width + (self.take(1) if width == 31 else 0)
+        width = self._take(5)
+        if width == 31:
+            width += self._take(1)
+        previous_width = width
         while width <= 32:
             if width == 0:
-                z = 0
-                while not self.take(1):
-                    z += 1
-                    if z > 31:
-                        raise ValueError("its lilcom stream has an impossible run")
-                yield from repeat(0, (1 << z) + self.take(z))
-                before, width = 0, 1
+                yield from repeat(0, self._take_zero_run())
+                previous_width, width = 0, 1
                 continue
-            after = width + (2 * self.take(1) - 1 if self.take(1) else 0)
-            implied = max(before, after) <= width
-            number = self.take(width - implied) | implied << width - 1
-            yield number >> 1 ^ -(number & 1)
-            before, width = width, after
+            next_width = width
+            if self._take(1):
+                next_width += 1 if self._take(1) else -1
+            if max(previous_width, next_width) > width:
+                folded = self._take(width)
+            else:  # no neighbour forced this width, so the top bit is 1, and is left out
+                folded = self._take(width - 1) | (1 << (width - 1))
+            yield (folded >> 1) ^ -(folded & 1)
+            previous_width, width = width, next_width
         raise ValueError("its lilcom stream has an impossible width")
 
 
@@ -64,40 +108,43 @@ def _take_header(numbers: Iterator[int]) -> StreamHeader:
     axes, tick_power = islice(numbers, 2)
     if 0 < axes < 16 and tick_power in TICK_POWERS:
         fields = tuple(islice(numbers, 2 * axes))
-        if min(fields[::2]) > 0 and max(map(abs, fields[1::2])) <= 256:
-            return StreamHeader(tick_power, fields[::2], fields[1::2])
+        shape, coefficients = fields[::2], fields[1::2]
+        if min(shape) > 0 and max(map(abs, coefficients)) <= 256:
+            return StreamHeader(tick_power, shape, coefficients)
     raise ValueError("its lilcom header is impossible")
 
 
-def read_header(chunk: Bytes) -> StreamHeader:
-    return _take_header(iter(_Numbers(chunk)))
+def read_header(stream: Bytes) -> StreamHeader:
+    return _take_header(iter(_Numbers(stream)))
 
 
-def decode(chunk: Bytes, fused: bool) -> Array:
-    stream = _Numbers(chunk)
-    numbers = iter(stream)
+def decode(stream: Bytes, fused: bool) -> Array:
+    reader = _Numbers(stream)
+    numbers = iter(reader)
     tick_power, shape, coefficients = _take_header(numbers)
     count = math.prod(shape)
     values = np.fromiter(numbers, np.int32, count).astype(np.float32) * np.float32(2.0**tick_power)
-    if (stream.bit + 7) // 8 != len(chunk):
+    if (reader.bits_read + 7) // 8 != len(stream):
         raise ValueError("its lilcom stream has bytes left over")
 
-    # Elements whose indexes have the same sum do not depend on each other.
+    # Elements whose indexes have the same sum lie on a diagonal, and do not depend on each other.
     indexes = np.indices(shape, np.int32).reshape(len(shape), count)
-    levels = indexes.sum(axis=0)
+    sums = indexes.sum(axis=0)
+    diagonals = np.split(np.argsort(sums), np.bincount(sums).cumsum()[:-1])
     last = len(shape) - 1
+    axes = [last, *(axis for axis in range(last) if coefficients[axis])]
     with np.errstate(all="ignore"):
-        for places in np.split(np.argsort(levels), np.bincount(levels).cumsum()[:-1]):
-            total = np.zeros(len(places), np.float32)
-            for axis in (last, *(axis for axis in range(last) if coefficients[axis])):
-                inner = indexes[axis, places] > 0
-                previous = values[places[inner] - math.prod(shape[axis + 1 :])]
+        for diagonal in diagonals:
+            prediction = np.zeros(len(diagonal), np.float32)
+            for axis in axes:
+                inner = indexes[axis, diagonal] > 0
+                previous = values[diagonal[inner] - math.prod(shape[axis + 1 :])]
                 factor = np.float32(coefficients[axis] / 256)
                 if fused and axis != last:
-                    total[inner] = _multiply_add(previous, factor, total[inner])
+                    prediction[inner] = _multiply_add(previous, factor, prediction[inner])
                 else:
-                    total[inner] += previous * factor
-            values[places] += total
+                    prediction[inner] += previous * factor
+            values[diagonal] += prediction
     return values.reshape(shape)
 
 
@@ -107,7 +154,8 @@ def _multiply_add(a: Array, b: np.float32, c: Array) -> Array:
     total = product + addend
     part = total - product
     lost = (product - (total - part)) + (addend - part)
-    nudge = np.isfinite(total) & (lost != 0) & (total.view(np.int64) & 1 == 0)
+    is_even = (total.view(np.int64) & 1) == 0
+    nudge = np.isfinite(total) & (lost != 0) & is_even
     return np.where(nudge, np.nextafter(total, np.copysign(np.inf, lost)), total).astype(np.float32)
 
 
@@ -118,5 +166,6 @@ def machine_is_fused() -> bool:
     import lilcom_extension
 
     values = np.sin(np.arange(144, dtype=np.float32)).reshape(12, 12)
-    chunk = lilcom_extension.compress_float(values, [-5, 251, 191])
-    return not np.array_equal(lilcom.decompress(chunk), decode(chunk, fused=False))
+    # Coefficients as large as those that lilcom fits to speech, under which the two arithmetics soon part.
+    stream = lilcom_extension.compress_float(values, [-5, 251, 191])
+    return not np.array_equal(lilcom.decompress(stream), decode(stream, fused=False))

@@ -1,20 +1,44 @@
-"""Exact chunks: pcodec, or the raw little-endian values when that is no smaller."""
+"""The lossless codec: pcodec, or the raw little-endian values when that is no smaller."""
 
 from typing import Any
 
 import numpy as np
 
-from . import frames
-from .layout import MAX_EXPANSION, Array
+from .chunks import MAX_EXPANSION, BadChunk, ChunkFault, Method, Run, Slab, join_chunks, make_chunk, payload_of
+from .engine import ENGINE
+from .layout import Array, Layout
 
 #: Level 8 saves under 1% more on log-mel features, and takes 60% longer.
 _LEVEL = 6
-#: A pcodec file's versions lie within this many bytes, and its number types count up to this.
-_HEADER_SIZE, _NUMBER_TYPES = 17, 11
+#: 256 frames of 80 bins. Each chunk pays for pcodec's header and tables, and a window decodes whole chunks.
+_CHUNK_VALUES = 20480
+#: A pcodec file's versions lie within this many bytes.
+_HEADER_SIZE = 17
+#: The highest code of a number type in pcodec 1.0.
+_NUMBER_TYPES = 11
+#: We choose the delta for float chunks of at least this many values, from half as many in their middle.
+_DELTA_SAMPLE = 1024
+
+_KNOWN_METHODS = frozenset(Method)
+
+
+def chunk_rows(rows: int, cols: int) -> int:
+    return max(1, _CHUNK_VALUES // cols)
+
+
+def encode(layout: Layout, block: Array) -> Slab:
+    starts = range(0, len(block), layout.chunk_rows)
+    return join_chunks(encode_chunk(block[start : start + layout.chunk_rows]) for start in starts)
+
+
+def check_run(layout: Layout, run: Run, rows: int, start: int, stop: int, out: Array) -> range:
+    """Leaves every chunk to ``decode_chunk``, which also serves the exact chunks of lossy arrays."""
+    ENGINE.kernel.check(*run)
+    return range(run.length)
 
 
 def encode_chunk(values: Array) -> bytes:
-    """Returns an unsealed frame."""
+    """Returns an unsealed chunk."""
     from pcodec import ChunkConfig, standalone
 
     flat = np.require(values, values.dtype.newbyteorder("<"), ["C", "A"]).reshape(-1)
@@ -22,15 +46,26 @@ def encode_chunk(values: Array) -> bytes:
     config = ChunkConfig(compression_level=_LEVEL, delta_spec=_choose_delta(numbers), enable_8_bit=True)
     packed = standalone.simple_compress(numbers, config)
     if len(packed) < flat.nbytes <= len(packed) * MAX_EXPANSION:
-        return frames.frame(frames.PCODEC, packed)
-    return frames.frame(frames.RAW, flat.tobytes())
+        return make_chunk(Method.PCODEC, packed)
+    return make_chunk(Method.RAW, flat.tobytes())
 
 
-def decode_chunk(method: int, payload: memoryview, dtype: np.dtype[Any], count: int) -> Array | None:
-    """Returns ``count`` values, or None if the payload does not hold exactly that."""
+def decode_chunk(chunk: memoryview, number: int, dtype: np.dtype[Any], count: int) -> Array:
+    """Returns ``count`` values. Raises BadChunk if the chunk does not hold exactly that."""
+    method, payload = chunk[0], payload_of(chunk)
     dtype = dtype.newbyteorder("<")
-    if method == frames.RAW:
-        return np.frombuffer(payload, dtype) if len(payload) == count * dtype.itemsize else None
+    if method == Method.PCODEC:
+        values = _decompress(payload, dtype, count)
+        if values is not None:
+            return values
+        if _is_too_new(payload):
+            raise BadChunk(number, ChunkFault.LATER_PCODEC)
+    elif method == Method.RAW and len(payload) == count * dtype.itemsize:
+        return np.frombuffer(payload, dtype)
+    raise BadChunk(number, ChunkFault.STREAM if method in _KNOWN_METHODS else ChunkFault.UNKNOWN_METHOD)
+
+
+def _decompress(payload: memoryview, dtype: np.dtype[Any], count: int) -> Array | None:
     from pcodec import standalone
 
     values = np.empty(count, dtype)
@@ -44,23 +79,26 @@ def decode_chunk(method: int, payload: memoryview, dtype: np.dtype[Any], count: 
     return values if progress.finished and progress.n_processed == len(numbers) else None
 
 
-def is_too_new(payload: memoryview) -> bool:
+def _is_too_new(payload: memoryview) -> bool:
     """Whether a payload that did not decode names a later format than the installed pcodec writes."""
     from pcodec import ChunkConfig, standalone
 
     ours = standalone.simple_compress(np.zeros(0, np.float32), ChunkConfig())
-    return payload[:4] == ours[:4] and _versions(bytes(payload[:_HEADER_SIZE])) > _versions(ours)
+    same_magic = payload[:4] == ours[:4]
+    return same_magic and _versions(bytes(payload[:_HEADER_SIZE])) > _versions(ours)
 
 
 def _versions(file: bytes) -> bytes:
     """The version of a standalone pcodec file, then the major and minor versions of the format inside it.
 
-    After the magic come the first version, a number type and a count, whose 6 low bits give its length less one.
+    After the 4-byte magic come the first version, a number type and a count, whose 6 low bits give its length less one.
     """
+    standalone_version = file[4:5]
     if len(file) < 7 or file[5] > _NUMBER_TYPES:
-        return file[4:5]
-    count_size = (6 + (file[6] & 63) + 1 + 7) // 8
-    return file[4:5] + file[6 + count_size : 8 + count_size]
+        return standalone_version
+    count_bits = 6 + (file[6] & 63) + 1
+    after_count = 6 + (count_bits + 7) // 8
+    return standalone_version + file[after_count : after_count + 2]
 
 
 def _number_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -73,11 +111,11 @@ def _choose_delta(numbers: Array) -> Any:
     """For floats, pcodec's own search for a delta takes longer than the compression."""
     from pcodec import DeltaSpec
 
-    if numbers.dtype.kind != "f" or len(numbers) < 1024:
+    if numbers.dtype.kind != "f" or len(numbers) < _DELTA_SAMPLE:
         return DeltaSpec.auto()
-    middle = len(numbers) // 2
+    middle, reach = len(numbers) // 2, _DELTA_SAMPLE // 4
     with np.errstate(all="ignore"):
-        sample = numbers[middle - 256 : middle + 256].astype(np.float64)
+        sample = numbers[middle - reach : middle + reach].astype(np.float64)
         steps = sample[1:] - sample[:-1]
         smooth = np.square(steps).mean() < sample.var()
     return DeltaSpec.try_consecutive(1) if smooth else DeltaSpec.no_op()

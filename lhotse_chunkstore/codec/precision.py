@@ -6,7 +6,10 @@ import numpy as np
 
 from .layout import Array
 
-_SAMPLE, _FEWEST_VALUES = 128, 16
+#: Every write is checked, so only about this many values are looked at.
+_SAMPLE = 128
+#: A share of fewer values than this says too little.
+_FEWEST_VALUES = 16
 
 
 class _Rule(NamedTuple):
@@ -24,15 +27,18 @@ _RULES = (
 )
 
 
-def ruin(array: Array, tick_power: int) -> str | None:
+def describe_loss(array: Array, tick_power: int) -> str | None:
     """Says what the tick does to the array, if that is too much. A sample decides.
 
     Whole numbers of ticks, such as zeros and masks, are left out, since rounding restores them.
     """
+    stride = (array.size // _SAMPLE) | 1  # odd, so that it does not keep to a few columns of the usual even widths
     with np.errstate(all="ignore"):
-        ticks = np.abs(array.flat[:: array.size // _SAMPLE | 1] * 2.0**-tick_power)
+        ticks = np.abs(array.flat[::stride] * 2.0**-tick_power)
     ticks = ticks[ticks > np.floor(ticks)]
-    for rule in _RULES if len(ticks) >= _FEWEST_VALUES else ():
+    if len(ticks) < _FEWEST_VALUES:
+        return None
+    for rule in _RULES:
         share = np.count_nonzero(ticks < rule.ticks) / len(ticks)
         if share > rule.share:
             return f"{share:.0%} of its values {rule.effect}"

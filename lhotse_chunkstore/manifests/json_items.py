@@ -1,4 +1,7 @@
-"""The items of a JSONL file or of a JSON list, with their line numbers, one at a time."""
+"""The items of a JSONL file or of a JSON list, with their line numbers, one at a time.
+
+A ``Problem`` stands in for an item that cannot be read, where the rest still can.
+"""
 
 import json
 import re
@@ -7,8 +10,9 @@ from typing import IO
 
 from ..errors import ManifestError
 from . import limits
-from .problems import NOT_UTF8, BadItem, NotAList, first_undecoded, place
+from .problems import NOT_UTF8, NotAList, bad_line, first_undecoded, name_line
 
+#: Characters read at a time.
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"\s*")
 #: A value that the end of a block splits is reported this near that end, unless it is a string.
@@ -18,7 +22,7 @@ _LONGEST_TOKEN = 16
 def jsonl_items(text: IO[str], path: str) -> Iterator[tuple[int, object]]:
     for line, content in enumerate(iter(lambda: text.readline(limits.LONGEST_ITEM + 1), ""), 1):
         if len(content) > limits.LONGEST_ITEM and not content.endswith("\n"):
-            yield line, BadItem(limits.TOO_LONG)
+            yield line, bad_line(limits.TOO_LONG)
             while content and not content.endswith("\n"):
                 content = text.readline(_BLOCK)
         elif content := content.strip().lstrip("\ufeff"):  # files joined with cat keep their marks
@@ -27,18 +31,18 @@ def jsonl_items(text: IO[str], path: str) -> Iterator[tuple[int, object]]:
 
 def _parse_line(content: str) -> object:
     if first_undecoded(content) is not None:
-        return BadItem(NOT_UTF8)
+        return bad_line(NOT_UTF8)
     if (containers := _containers(content)) > limits.MOST_CONTAINERS:
-        return BadItem(limits.TOO_MANY)
+        return bad_line(limits.TOO_MANY)
     try:
         return _within_depth(json.loads(content), containers)
     except ValueError as error:
         cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        return BadItem(f"it is not valid JSON ({cause}). Each line must hold one whole cut")
+        return bad_line(f"it is not valid JSON ({cause}). Each line must hold one whole cut")
     except RecursionError:
-        return BadItem(limits.TOO_DEEP)
+        return bad_line(limits.TOO_DEEP)
     except MemoryError:
-        return BadItem(limits.NO_MEMORY)
+        return bad_line(limits.NO_MEMORY)
 
 
 def _containers(content: str) -> int:
@@ -47,7 +51,7 @@ def _containers(content: str) -> int:
 
 
 def _within_depth(item: object, containers: int) -> object:
-    return BadItem(limits.TOO_DEEP) if containers > limits.DEEPEST and limits.is_too_deep(item) else item
+    return bad_line(limits.TOO_DEEP) if containers > limits.DEEPEST and limits.is_too_deep(item) else item
 
 
 def json_list_items(text: IO[str], path: str) -> Iterator[tuple[int, object]]:
@@ -65,7 +69,7 @@ def json_list_items(text: IO[str], path: str) -> Iterator[tuple[int, object]]:
 
 
 class _Cursor:
-    """A place in a JSON document, of which only the current item is held."""
+    """A position in a JSON document, of which only the current item is held."""
 
     def __init__(self, text: IO[str], path: str) -> None:
         self._text, self._path, self._decoder = text, path, json.JSONDecoder()
@@ -113,18 +117,18 @@ class _Cursor:
             raise self._refusal(NOT_UTF8)
         self._move_to(end)
         containers = _containers(content)
-        return line, BadItem(limits.TOO_MANY) if containers > limits.MOST_CONTAINERS else _within_depth(
-            item, containers
-        )
+        if containers > limits.MOST_CONTAINERS:
+            return line, bad_line(limits.TOO_MANY)
+        return line, _within_depth(item, containers)
 
     def invalid(self, cause: str, kind: type[ManifestError] = ManifestError) -> ManifestError:
         remedy = "Mend it, or name the file .jsonl if it holds a cut on each line."
         return kind(
-            f"{place(self._path, self._line)}: it is not a JSON list ({cause}, column {self._column}). {remedy}"
+            f"{name_line(self._path, self._line)}: it is not a JSON list ({cause}, column {self._column}). {remedy}"
         )
 
     def _refusal(self, cause: str) -> ManifestError:
-        return ManifestError(f"{place(self._path, self._line)}: {cause}.")
+        return ManifestError(f"{name_line(self._path, self._line)}: {cause}.")
 
     def _move_to(self, at: int) -> None:
         self._line += self._held.count("\n", self._at, at)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
 from ..errors import ManifestError
+from .digests import digest
 from .problems import CutOff
 from .reading import Entry, read_manifest
-from .references import digest, stored_things
+from .references import all_references
 
 #: How many cuts of one manifest are looked for in the other.
 _SAMPLE = 256
@@ -44,7 +45,7 @@ def mostly_among(some: Sequence[str], others: Sequence[str], fields: tuple[str, 
     """Whether over half of the cuts in ``some`` manifests are in the ``others``, by id, times and array ``fields``."""
 
     def mark(entry: Entry) -> str:
-        first = next((thing for thing, _ in stored_things(entry.item)), {})
+        first = next((reference.fields for reference in all_references(entry.item)), {})
         return digest([entry.label, entry.item.get("start"), entry.item.get("duration"), *map(first.get, fields)])
 
     sample = set(heapq.nsmallest(_SAMPLE, map(mark, _cuts(some))))  # the smallest hashes are a fair sample

@@ -13,12 +13,13 @@ from ..errors import ManifestError
 from . import limits
 from .formats import checked_format
 from .json_items import json_list_items, jsonl_items
-from .problems import NOT_A_CUT, BadItem, CutOff
+from .problems import CutOff, Fault, Problem
 
 Item = dict[str, Any]
 
 #: The most that gzip can shrink a file by.
 _GZIP_RATIO = 1032
+_NOT_A_CUT = Problem(Fault.NOT_A_CUT, "it is not a cut: no fields")
 
 
 class Entry(NamedTuple):
@@ -26,7 +27,7 @@ class Entry(NamedTuple):
 
     line: int
     item: Item
-    problem: str = ""
+    problem: Problem | None = None
 
     @property
     def label(self) -> str:
@@ -49,7 +50,7 @@ def read_manifest(path: str) -> Iterator[Entry]:
                 if isinstance(item, dict):
                     yield Entry(line, item)
                 else:
-                    yield Entry(line, {}, str(item) if isinstance(item, BadItem) else NOT_A_CUT)
+                    yield Entry(line, {}, item if isinstance(item, Problem) else _NOT_A_CUT)
     except EOFError as error:
         raise CutOff(
             f"{path}: cannot read it{_after(line)}: it is cut off, as when the job that wrote it was killed. Restore "
@@ -72,7 +73,8 @@ def _check_size(path: str, form: str) -> None:
     limit, size = limits.LARGEST_FILE[form], os.path.getsize(path)
     if size <= limit < size * _GZIP_RATIO:
         with _open_bytes(path) as stream, contextlib.suppress(EOFError):
-            size = stream.seek(limit + 1) if isinstance(stream, gzip.GzipFile) else size  # stops at the end
+            if isinstance(stream, gzip.GzipFile):
+                size = stream.seek(limit + 1)  # stops at the end
     if size > limit:
         raise ManifestError(
             f"{path}: it is over the limit of {limit >> 20:,} MiB for {form.upper()}. Convert it to .jsonl.gz, which "

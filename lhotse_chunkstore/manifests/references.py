@@ -1,24 +1,115 @@
-"""Finds the stored arrays that a manifest item refers to, at any depth, and what the item says of them."""
+"""The references to stored arrays in a manifest's item, at any depth, and what the item says of those arrays."""
 
-import json
 import math
 from collections.abc import Iterator
-from typing import Any
-
-import xxhash
+from typing import Any, NamedTuple
 
 from .. import storage_types
 from ..codec.layout import MAX_AXES
+from .problems import Fault, Problem
 from .reading import Item
 
 STORAGE_FIELDS = ("storage_type", "storage_path", "storage_key")
+#: A declared size is cut to this, which SQLite can still store, and add to.
+_MOST_VALUES = 1 << 60
 
 
-def stored_things(item: Item) -> Iterator[tuple[Item, Item]]:
-    """Each dict with storage fields, in order and to be changed in place, with the dict that describes it.
+class Address(NamedTuple):
+    """The three storage fields, which together name an array in any backend."""
 
-    The two differ for a TemporalArray. In-memory data names no file, and is left out.
-    """
+    storage_type: str
+    path: str
+    key: str
+
+
+class Reference:
+    """A dict with storage fields, in an item. Changing the reference changes the item."""
+
+    __slots__ = ("description", "fields")
+
+    def __init__(self, fields: Item, description: Item) -> None:
+        self.fields = fields
+        #: The dict that says what the array is. It is ``fields`` itself, or for a TemporalArray the dict around them.
+        self.description = description
+
+    @property
+    def address(self) -> Address:
+        """Only for a reference with no ``problem``."""
+        return Address(*(self.fields[name] for name in STORAGE_FIELDS))
+
+    def point_at(self, address: Address) -> None:
+        self.fields.update(zip(STORAGE_FIELDS, address, strict=True))
+
+    @property
+    def path_text(self) -> str:
+        """The storage path as text, even if it is not usable."""
+        return str(self.fields.get("storage_path"))
+
+    @property
+    def problem(self) -> Problem | None:
+        """Why the storage fields cannot be followed or rewritten, if they cannot."""
+        if self.is_in_shar:
+            return Problem(
+                Fault.BAD_REFERENCE,
+                f"its storage_type is {self.fields['storage_type']!r}: the data is in Shar's tar files, which this "
+                "command does not handle. Use the manifest that the Shar folder was made from",
+            )
+        for name in STORAGE_FIELDS:
+            value = self.fields.get(name)
+            if not _is_usable_text(value):
+                text = f"its {name} is {repr(value)[:80]}, which is not usable text. Mend the line"
+                return Problem(Fault.BAD_REFERENCE, text)
+        return None
+
+    @property
+    def is_image(self) -> bool:
+        return "width" in self.fields and "height" in self.fields and "shape" not in self.fields
+
+    @property
+    def is_features(self) -> bool:
+        """Features declare frames and a width, and other arrays a shape."""
+        return "shape" not in self.fields
+
+    @property
+    def is_in_shar(self) -> bool:
+        """A placeholder, which names no file, or a pointer, whose file is in its key."""
+        return str(self.fields.get("storage_type")).partition("_ptr")[0] == "shar"
+
+    @property
+    def is_in_other_backend(self) -> bool:
+        storage_type = self.fields.get("storage_type")
+        return isinstance(storage_type, str) and storage_type not in storage_types.OURS
+
+    @property
+    def declared_shape(self) -> tuple[int, ...] | None:
+        """None if the manifest gives none that could be a shape."""
+        fields = self.fields
+        shape = [fields.get("num_frames"), fields.get("num_features")] if self.is_features else fields["shape"]
+        if not isinstance(shape, list) or len(shape) > MAX_AXES:
+            return None
+        return tuple(shape) if all(type(length) is int and length >= 0 for length in shape) else None
+
+    @property
+    def declared_values(self) -> int:
+        """How many values the manifest says the array has, or 1."""
+        return min(math.prod(self.declared_shape or ()), _MOST_VALUES)
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape is the one declared. Lhotse mends features that are one frame off."""
+        declared = self.declared_shape
+        if declared is None or not self.is_features:
+            return declared in (None, shape)
+        # Features with channels declare two of their three axes.
+        pairs = [shape[:2], shape[-2:]] if len(shape) in (2, 3) else []
+        return any(abs(frames - declared[0]) <= 1 and width == declared[1] for frames, width in pairs)
+
+
+def array_references(item: Item) -> list[Reference]:
+    return [reference for reference in all_references(item) if not reference.is_image]
+
+
+def all_references(item: Item) -> Iterator[Reference]:
+    """To arrays and to images, in order. In-memory data names no file, and is left out."""
     seen: set[int] = set()  # YAML can share a node
     stack: list[tuple[Any, Any]] = [(item, item)]
     while stack:
@@ -29,82 +120,20 @@ def stored_things(item: Item) -> Iterator[tuple[Item, Item]]:
         children = node
         if type(node) is dict:
             if ("storage_key" in node or "storage_path" in node) and _names_a_file(node):
-                wrapped = type(parent) is dict and parent.get("array") is node and "frame_shift" in parent
-                yield node, parent if wrapped else node
+                is_temporal = type(parent) is dict and parent.get("array") is node and "frame_shift" in parent
+                yield Reference(node, parent if is_temporal else node)
             children = node.values()
         stack += [(child, node) for child in reversed(children) if type(child) in (dict, list)]
 
 
 def _names_a_file(node: Item) -> bool:
     """An array that has lost its storage_type counts, so that it is reported."""
-    kind = node.get("storage_type")
-    return "memory" not in kind if isinstance(kind, str) else "num_frames" in node or "shape" in node
+    storage_type = node.get("storage_type")
+    if isinstance(storage_type, str):
+        return "memory" not in storage_type
+    return "num_frames" in node or "shape" in node
 
 
-def references(item: Item) -> list[Item]:
-    """The stored things that are arrays."""
-    return [thing for thing, _ in stored_things(item) if not is_image(thing)]
-
-
-def is_image(thing: Item) -> bool:
-    return "width" in thing and "height" in thing and "shape" not in thing
-
-
-def in_shar(reference: Item) -> bool:
-    """A placeholder, which names no file, or a pointer, whose file is in its key."""
-    return str(reference.get("storage_type")).partition("_ptr")[0] == "shar"
-
-
-def in_other_backend(reference: Item) -> bool:
-    kind = reference.get("storage_type")
-    return isinstance(kind, str) and kind not in storage_types.OURS
-
-
-def unusable(reference: Item) -> str:
-    """Why the storage fields cannot be followed or rewritten, if they cannot."""
-    if in_shar(reference):
-        return (
-            f"its storage_type is {reference['storage_type']!r}: the data is in Shar's tar files, which this command "
-            "does not handle. Use the manifest that the Shar folder was made from"
-        )
-    for field in STORAGE_FIELDS:
-        value = reference.get(field)
-        if not isinstance(value, str) or "\0" in value or value.encode(errors="replace").decode() != value:
-            return f"its {field} is {repr(value)[:80]}, which is not usable text. Mend the line"
-    return ""
-
-
-def without_fields(node: Any, fields: tuple[str, ...]) -> Any:
-    if type(node) is dict:
-        return {str(name): without_fields(value, fields) for name, value in node.items() if name not in fields}
-    if type(node) is list:
-        return [without_fields(each, fields) for each in node]
-    return int(node) if type(node) is float and node.is_integer() else node  # tools spell 0 and 0.0 as they like
-
-
-def digest(node: Any, ignored: tuple[str, ...] = ()) -> str:
-    """The same for the same data, whatever the order of its fields."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(without_fields(node, ignored), sort_keys=True, default=repr).encode())
-
-
-def declared_shape(reference: Item) -> tuple[int, ...] | None:
-    shape: Any = (
-        reference["shape"] if "shape" in reference else [reference.get("num_frames"), reference.get("num_features")]
-    )
-    valid = isinstance(shape, list) and len(shape) <= MAX_AXES and all(type(n) is int and n >= 0 for n in shape)
-    return tuple(shape) if valid else None
-
-
-def declared_values(reference: Item) -> int:
-    """How many values the manifest says the array has, or 1."""
-    return min(math.prod(declared_shape(reference) or ()), 1 << 60)
-
-
-def fits(reference: Item, shape: tuple[int, ...]) -> bool:
-    """Whether an array of this shape is the one declared. Lhotse mends one frame too many or too few in features."""
-    declared = declared_shape(reference)
-    if declared is None or "shape" in reference:
-        return declared in (None, shape)
-    # Features with channels declare two of their three axes.
-    pairs = [shape[:2], shape[-2:]] if len(shape) in (2, 3) else []
-    return any(abs(frames - declared[0]) <= 1 and width == declared[1] for frames, width in pairs)
+def _is_usable_text(value: object) -> bool:
+    """No file's name holds a NUL, and SQLite takes no half of a surrogate pair."""
+    return isinstance(value, str) and "\0" not in value and value.encode(errors="replace").decode() == value

@@ -9,26 +9,33 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from ..errors import ManifestError
-from ..storage.sinks import sync_folder
+from ..storage.local_sink import sync_folder
 from .formats import checked_format
 from .reading import Item
 
 
-def same_file(a: str, b: str) -> bool:
+def file_identity(path: str) -> tuple[int, int] | str:
+    """The same for every name of a file: its device and inode, or its real path if it does not exist yet."""
     try:
-        return os.path.samefile(a, b)
+        status = os.stat(path)
     except OSError:
-        return os.path.realpath(a) == os.path.realpath(b)
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
 
 
-def check_output(path: str, inputs: Iterable[str]) -> None:
-    """Fails before any work is done."""
-    checked_format(path)
-    if os.path.isdir(path):
-        raise ManifestError(f"{path}: it is a folder. Name a file for the output.")
-    for each in inputs:
-        if same_file(path, each):
-            raise ManifestError(f"{path}: writing it would overwrite {each}. Choose another name for the output.")
+def check_outputs(outputs: Iterable[str], inputs: Iterable[str]) -> None:
+    """Fails, before any work is done, unless each output is a manifest's name, and no input or other output."""
+    taken = {file_identity(path): path for path in inputs}
+    for path in outputs:
+        checked_format(path)
+        if os.path.isdir(path):
+            raise ManifestError(f"{path}: it is a folder. Name a file for the output.")
+        identity = file_identity(path)
+        if identity in taken:
+            raise ManifestError(
+                f"{path}: writing it would overwrite {taken[identity]}. Choose another name for the output."
+            )
+        taken[identity] = path
 
 
 @contextlib.contextmanager
@@ -45,7 +52,8 @@ def _restated(path: str) -> Iterator[None]:
 def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
     """Gives a function that writes. The file takes its name if the block ends without an error."""
     target = os.path.realpath(path)
-    partial = os.path.join(os.path.dirname(target), f".{os.path.basename(target)[:50]}.{secrets.token_hex(4)}.partial")
+    short_name = os.path.basename(target)[:50]  # at 4 bytes per character, the whole stays within a name's 255
+    partial = os.path.join(os.path.dirname(target), f".{short_name}.{secrets.token_hex(4)}.partial")
 
     def write(data: bytes) -> None:
         with _restated(path):
@@ -57,7 +65,7 @@ def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
     stream: IO[bytes] | gzip.GzipFile = file
     try:
         if path.lower().endswith(".gz"):
-            stream = gzip.GzipFile("", "wb", 6, file, mtime=0)
+            stream = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)  # gzip's own default level
         yield write
         with _restated(path):
             if stream is not file:
@@ -76,7 +84,7 @@ def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
 
 
 class _Empty(Exception):
-    """Leaves the block that would put the file in its place."""
+    """Leaves the block that would put the file under its name."""
 
 
 @contextlib.contextmanager
@@ -100,7 +108,10 @@ def write_manifest(path: str, unless_empty: bool = False) -> Iterator[Callable[[
                 raise ManifestError(
                     f"{path}: cut {item.get('id')!r} cannot be written as JSON ({error}). Name a .yaml output."
                 ) from None
-            text = text + "\n" if form == "jsonl" else (",\n" if count else "[\n") + text
+            if form == "jsonl":
+                text += "\n"
+            else:
+                text = (",\n" if count else "[\n") + text
         write(text.encode(errors="backslashreplace"))  # half a surrogate pair becomes its JSON escape again
         count += 1
 

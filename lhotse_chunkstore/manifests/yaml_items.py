@@ -7,7 +7,7 @@ import yaml
 
 from ..errors import ManifestError
 from . import limits
-from .problems import NOT_UTF8, NotAList, first_undecoded, place
+from .problems import NOT_UTF8, NotAList, first_undecoded, name_line
 
 #: A value counts as this many characters besides its own, since its node takes far more memory than its text.
 _NODE_SIZE = 64
@@ -48,7 +48,7 @@ class _CheckedText:
         bad = first_undecoded(block)
         self._line += block.count("\n", 0, bad)
         if bad is not None:
-            raise ManifestError(f"{place(self.name, self._line)}: {NOT_UTF8}.")
+            raise ManifestError(f"{name_line(self.name, self._line)}: {NOT_UTF8}.")
         return block
 
 
@@ -110,4 +110,4 @@ class _BoundedComposer(yaml.composer.Composer):
             raise self._refusal(event, limits.TOO_LONG)
 
     def _refusal(self, event: Any, cause: str) -> ManifestError:
-        return ManifestError(f"{place(self._path, event.start_mark.line + 1)}: {cause}.")
+        return ManifestError(f"{name_line(self._path, event.start_mark.line + 1)}: {cause}.")

@@ -1,1 +1,1 @@
-"""Copies the arrays of a manifest, from any backend, into archives."""
+"""The job that copies the arrays of a manifest, from any backend, into archives."""

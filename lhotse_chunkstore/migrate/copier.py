@@ -1,169 +1,197 @@
-"""Decides how each kind of source array is stored, and stores it."""
+"""Copies one array, on a worker: decides how each kind of source is stored, and stores it."""
 
 import contextlib
 import os
-from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 
-from ..archive.keys import parse_key
-from ..archive.reading import StoredArray, checked_key, is_sound
-from ..archive.writing import ArchiveWriter
-from ..codec.encoding import encode_array, rows_from
-from ..codec.frames import Slab
-from ..codec.layout import LOSSLESS, Array, Layout, is_lossy_dtype, plan
+from ..archive.reading import StoredArray
+from ..codec.chunks import Slab
+from ..codec.encoding import encode_block, row_blocks, rows_from
+from ..codec.layout import CodecId, Layout, is_lossy_dtype
 from ..codec.lilcom_stream import machine_is_fused
-from ..codec.precision import ruin
+from ..codec.precision import describe_loss
+from ..codec.table import CODECS, LOSSLESS, plan
 from ..errors import ChunkStoreError, UpgradeNeededError
-from ..storage.handles import PathSource
-from .arithmetic import ArithmeticJudge
-from .lilcom_copy import LilcomArray
-from .locating import file_of
-from .sources import Chunks, Sources, Values, whole
-from .tasks import Copied, Task, Wanted
+from ..foreign.arithmetic import ArithmeticJudge
+from ..foreign.base import LilcomStreams, Values
+from ..foreign.files import OpenFile
+from ..foreign.finder import SourceArray
+from ..foreign.lilcom_array import LilcomArray
+from ..jobs.archives import RunArchives, TaskArchive
+from ..jobs.job import MadeArray, Order, SourceError, Stored
+from .report import Remark
 
+#: Bounds the work for a source whose arrays never settle the arithmetic.
 _MOST_WITNESSES = 64
 
 
-class Unreadable(Exception):
-    """The fault is the source's, so other arrays can still be copied."""
+class CopyOptions(NamedTuple):
+    #: The codec in which to encode floats again, at ``tick_power``. None copies exactly.
+    recompress: CodecId | None
+    tick_power: int
+    #: The arithmetic of the lilcom sources. None finds it for each.
+    fused: bool | None
+
+    def text(self) -> str:
+        """As journals have stored it since the first release."""
+        precision = "exact" if self.recompress is None else f"tick {self.tick_power}"
+        return precision + {None: "", False: " plain", True: " fused"}[self.fused]
+
+
+@dataclass
+class Copier:
+    """The ``Maker`` for one task."""
+
+    options: CopyOptions
+    archives: RunArchives
+    #: By the ids of the task's orders, in their order.
+    sources: dict[int, SourceArray]
+    #: The key of the largest array at each path.
+    largest_keys: dict[str, str]
+
+    def is_sound(self, stored: Stored) -> bool:
+        return self.archives.is_sound(stored)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Callable[[Order], MadeArray]]:
+        with self.archives.open() as archive, OpenFile() as open_file:
+            yield _OpenCopier(self, archive, open_file).copy
+
+
+class _NewRecord(NamedTuple):
+    """How an array is to be stored. Its source is read as ``slabs`` are taken."""
+
+    layout: Layout
+    slabs: Iterator[Slab]
+    remarks: frozenset[Remark] = frozenset()
+
+
+class _OpenCopier:
+    def __init__(self, task: Copier, archive: TaskArchive, open_file: OpenFile) -> None:
+        self._task = task
+        self._options = task.options
+        self._archive = archive
+        self._open_file = open_file
+        self._judges: dict[str, ArithmeticJudge] = {}
+
+    def copy(self, order: Order) -> MadeArray:
+        source = self._task.sources[order.id]
+        name = source.key
+        with _blaming(source):
+            links = source.format.links(source.path, source.key, self._open_file)
+            opened = source.format.open(source.path, source.key, self._open_file)
+            if isinstance(opened, StoredArray):
+                name = opened.name
+                if self._is_in_folder_already(source, opened):
+                    opened.check()
+                    stored = Stored(opened.layout.codec.storage_type, os.path.basename(source.path), source.key)
+                    return MadeArray(stored, written_bytes=None, source_bytes=0, links=links)
+                record = self._from_archive(opened)
+            elif isinstance(opened, Values):
+                record = self._from_values(opened)
+            else:
+                record = self._from_lilcom(order, opened)
+        stored, written_bytes = self._archive.store(order, name, record.layout, _blamed(source, record.slabs))
+        return MadeArray(stored, written_bytes, _size_of(opened), links, record.remarks)
+
+    def _encodes_again(self, layout: Layout) -> bool:
+        return self._options.recompress is not None and is_lossy_dtype(layout.dtype)
+
+    def _is_in_folder_already(self, source: SourceArray, stored: StoredArray) -> bool:
+        return os.path.dirname(source.path) == self._task.archives.folder and not self._encodes_again(stored.layout)
+
+    def _from_archive(self, stored: StoredArray) -> _NewRecord:
+        layout = stored.layout
+        if self._encodes_again(layout):
+            return self._from_values(Values(layout.dtype, layout.shape, rows_from(stored.blocks()), size=0))
+        return _NewRecord(layout, stored.slabs())
+
+    def _from_values(self, values: Values) -> _NewRecord:
+        codec = LOSSLESS if self._options.recompress is None else CODECS[self._options.recompress]
+        layout = plan(values.dtype, values.shape, codec, self._options.tick_power)
+        blocks = row_blocks(layout, values.read_rows)
+        remarks = set()
+        if layout.codec.lossy:
+            remarks.add(Remark.RECOMPRESSED)
+            first_block = list(islice(blocks, 1))
+            if first_block and describe_loss(first_block[0], layout.tick_power):
+                remarks.add(Remark.COARSE)
+            blocks = chain(first_block, blocks)
+        elif values.compressed:
+            remarks.add(Remark.GREW)
+        return _NewRecord(layout, (encode_block(layout, block) for block in blocks), frozenset(remarks))
+
+    def _from_lilcom(self, order: Order, streams: LilcomStreams) -> _NewRecord:
+        if not len(streams):
+            return self._from_values(Values.of(np.array([])))  # what Lhotse's readers return
+        array = LilcomArray(streams)
+        remarks = set()
+        fused = self._options.fused
+        trusted = fused is not None  # the user's word turns off the check for values that blow up
+        if fused is None:
+            fused, doubtful = self._judge_for(order).judge(array)
+            if doubtful:
+                remarks.add(Remark.DOUBTFUL)
+        if fused != machine_is_fused():
+            remarks.add(Remark.FUSED if fused else Remark.PLAIN)
+        layout = array.layout(fused)
+        if not self._encodes_again(layout):
+            return _NewRecord(layout, array.slabs(fused, trusted), frozenset(remarks))
+        record = self._from_values(Values(layout.dtype, layout.shape, rows_from(array.blocks(fused, trusted)), size=0))
+        return record._replace(remarks=record.remarks | remarks)
+
+    def _judge_for(self, order: Order) -> ArithmeticJudge:
+        path = order.array.source.path
+        if path not in self._judges:
+            self._judges[path] = ArithmeticJudge(self._witnesses(order))
+        return self._judges[path]
+
+    def _witnesses(self, order: Order) -> Iterator[LilcomArray]:
+        """The largest array at the same path, then those that the manifest lists after this one."""
+        form, path, own_key = self._task.sources[order.id]
+        later = (each.key for number, each in self._task.sources.items() if each.path == path and number > order.id)
+        keys = dict.fromkeys([self._task.largest_keys[path], *later])
+        for key in islice(keys, _MOST_WITNESSES):
+            if key == own_key:
+                continue
+            try:
+                opened = form.open(path, key, self._open_file)
+                if isinstance(opened, (Values, StoredArray)):
+                    continue
+                witness = LilcomArray(opened)
+            except Exception:  # reported when its own turn comes
+                continue
+            yield witness
+
+
+def _size_of(opened: LilcomStreams | Values | StoredArray) -> int:
+    if isinstance(opened, StoredArray):
+        return opened.key.size
+    return opened.size if isinstance(opened, Values) else opened.size()
 
 
 @contextlib.contextmanager
-def _blaming_source(wanted: Wanted) -> Iterator[None]:
+def _blaming(source: SourceArray) -> Iterator[None]:
+    """Around reading, and never around writing, whose failure stops the job."""
     try:
         yield
     except (MemoryError, UpgradeNeededError):
         raise
     except Exception as error:  # every backend's library has exceptions of its own
         cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        if isinstance(error, ChunkStoreError) and cause.startswith(wanted.path):
-            raise Unreadable(cause) from error
-        file = file_of(wanted.storage_type, wanted.location or wanted.path, wanted.key)
-        remedy = (
-            "" if isinstance(error, (ImportError, ChunkStoreError)) else ". Restore the file, or extract the cut again"
-        )
-        raise Unreadable(f"{file}: cannot copy array {wanted.key[:80]!r}: {cause}{remedy}") from error
+        if isinstance(error, ChunkStoreError) and cause.startswith(source.path):
+            raise SourceError(cause) from error
+        if not isinstance(error, (ImportError, ChunkStoreError)):  # those give their own remedy
+            cause += ". Restore the file, or extract the cut again"
+        file = source.format.file_of(source.path, source.key)
+        raise SourceError(f"{file}: cannot copy array {source.key[:80]!r}: {cause}") from error
 
 
-def holds(folder: str, archive: str, key: str) -> bool:
-    """Whether the record is there and sound. Nothing else may lead to its reuse."""
-    path = os.path.join(folder, archive)
-    return is_sound(PathSource(path), checked_key(path, key))
-
-
-class Copier:
-    def __init__(self, task: Task, sources: Sources, writer: ArchiveWriter) -> None:
-        self._settings, self._arrays, self._sources, self._writer = task.settings, task.arrays, sources, writer
-        self._judges: dict[str, ArithmeticJudge] = {}
-        self._remarks: set[str] = set()
-        self._source_bytes = 0
-
-    def copy(self, wanted: Wanted) -> Copied:
-        if wanted.source_problem:
-            raise Unreadable(
-                f"its copy in {wanted.earlier[0][0]} is damaged or lost, and so is its source. {wanted.source_problem}"
-            )
-        self._remarks, self._source_bytes = {"repaired"} if wanted.unchanged else set(), 0
-        name = wanted.key
-        with _blaming_source(wanted):
-            links = self._sources.links(wanted)
-            opened = self._sources.open(wanted)
-            if isinstance(opened, StoredArray):
-                name = opened.name
-                layout, slabs = self._from_archive(opened)
-                if layout is opened.layout and os.path.dirname(wanted.path) == self._settings.folder:
-                    deque(slabs, maxlen=0)
-                    return Copied(
-                        wanted.id,
-                        os.path.basename(wanted.path),
-                        wanted.key,
-                        layout.codec == LOSSLESS,
-                        written=False,
-                    )
-            elif isinstance(opened, Values):
-                layout, slabs = self._from_values(opened)
-            else:
-                layout, slabs = self._from_lilcom(wanted, opened)
-
-        def blamed() -> Iterator[Slab]:
-            with _blaming_source(wanted):
-                yield from slabs
-
-        size, archive = self._writer.size, os.path.basename(self._writer.path)
-
-        def stored_already(tag: int) -> str | None:
-            nonlocal archive
-            for other, key in wanted.earlier:
-                if (parsed := parse_key(key)) and parsed.tag == tag and holds(self._settings.folder, other, key):
-                    archive = other
-                    return key
-            return None
-
-        key = self._writer.append(name, layout, blamed(), stored_already)
-        written, lossless = self._writer.size > size, layout.codec == LOSSLESS
-        return Copied(wanted.id, archive, key, lossless, self._source_bytes, written, tuple(self._remarks), links)
-
-    def _from_archive(self, stored: StoredArray) -> tuple[Layout, Iterator[Slab]]:
-        layout = stored.layout
-        if self._settings.recompress_tick_power is not None and is_lossy_dtype(layout.dtype):
-            return self._from_values(Values(layout.dtype, layout.shape, rows_from(stored.blocks()), stored.key.size))
-        self._source_bytes = stored.key.size
-        return layout, stored.slabs()
-
-    def _from_values(self, values: Values) -> tuple[Layout, Iterator[Slab]]:
-        layout = plan(values.dtype, values.shape, self._settings.recompress_tick_power)
-        self._source_bytes = values.source_bytes
-        if layout.codec != LOSSLESS:
-            self._remarks.add("recompressed")
-        elif values.compressed:
-            self._remarks.add("grew")
-
-        def read_rows(start: int, stop: int) -> Array:
-            rows = values.read_rows(start, stop)
-            if start == 0 and layout.codec != LOSSLESS and ruin(rows, layout.tick_power):
-                self._remarks.add("coarse")
-            return rows
-
-        return layout, encode_array(layout, read_rows)
-
-    def _from_lilcom(self, wanted: Wanted, chunks: Chunks) -> tuple[Layout, Iterator[Slab]]:
-        if not chunks.number:
-            return self._from_values(whole(np.array([])))  # what Lhotse's readers return
-        array, fused = LilcomArray(chunks), self._settings.fused
-        trusted = fused is not None
-        if fused is None:
-            fused, doubtful = self._judges.setdefault(wanted.path, ArithmeticJudge(self._witnesses(wanted))).judge(
-                array
-            )
-            if doubtful:
-                self._remarks.add("doubtful")
-        if fused != machine_is_fused():
-            self._remarks.add("fused" if fused else "plain")
-        layout = array.layout(fused)
-        if self._settings.recompress_tick_power is None:
-            slabs = array.slabs(fused, trusted)
-        else:
-            layout, slabs = self._from_values(
-                Values(layout.dtype, layout.shape, rows_from(array.blocks(fused, trusted)), 0)
-            )
-
-        def counted() -> Iterator[Slab]:
-            yield from slabs
-            self._source_bytes = array.source_bytes
-
-        return layout, counted()
-
-    def _witnesses(self, wanted: Wanted) -> Iterator[LilcomArray]:
-        """The source's largest array, then those that come after this one in the task."""
-        later = (each.key for each in self._arrays if each.path == wanted.path and each.id > wanted.id)
-        for key in islice(dict.fromkeys([wanted.witness, *later]), _MOST_WITNESSES):
-            try:
-                chunks = self._sources.open(wanted._replace(key=key))
-                witness = LilcomArray(chunks) if isinstance(chunks, Chunks) and key != wanted.key else None
-            except Exception:  # reported when its own turn comes
-                continue
-            if witness:
-                yield witness
+def _blamed(source: SourceArray, slabs: Iterator[Slab]) -> Iterator[Slab]:
+    with _blaming(source):
+        yield from slabs

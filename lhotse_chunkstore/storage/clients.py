@@ -43,7 +43,7 @@ def borrow_client(url: str, reading: bool) -> Client:
     """Give it back with ``POOL.release``. We retry reads ourselves, and the store's client retries uploads."""
     single_try = reading and is_s3(url)
     name = bucket_of(url) + (" single try" if single_try else "")
-    client = POOL.borrow(name, None)
+    client = POOL.borrow(name, identity=None)
     if isinstance(client, Client):
         return client
     limit = POOL.make_room()

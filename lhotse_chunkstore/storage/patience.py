@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 #: After losing this long to one bucket's failures, the rest of the group does not ask it.
+#: It is enough for one read that hangs and then all of another's retries.
 PATIENCE_SECONDS = 15.0
 
 
@@ -49,7 +50,7 @@ class Patience:
             _CURRENT.reset(before)
 
 
-@functools.lru_cache(4)
+@functools.lru_cache(4)  # a process serves one group at a time, or a few while they overlap
 def _received(token: bytes) -> Patience:
     return Patience(token)
 

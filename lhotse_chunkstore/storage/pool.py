@@ -8,7 +8,10 @@ from typing import NamedTuple, TypeVar
 
 from ..errors import ChunkStoreError
 
+#: Opening a file again costs microseconds, so a small pool loses little, and suits a ``ulimit -n`` of 256.
 DEFAULT_LIMIT = 64
+#: The pool takes at most one in this many of the process's descriptors, and leaves the rest to the program.
+_DESCRIPTOR_SHARE = 4
 _VARIABLE = "LHOTSE_CHUNKSTORE_MAX_OPEN_FILES"
 
 
@@ -43,7 +46,7 @@ _H = TypeVar("_H", bound=Handle)
 
 class HandlePool:
     def __init__(self) -> None:
-        self.wanted_limit: int | None = None
+        self.requested_limit: int | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -59,14 +62,16 @@ class HandlePool:
             handle.abandon()
 
     def limit(self) -> int:
-        wanted = self.wanted_limit
-        if wanted is None:
+        requested = self.requested_limit
+        if requested is None:
             text = os.environ.get(_VARIABLE, "").strip() or str(DEFAULT_LIMIT)
             if not text.isdecimal():
                 raise ChunkStoreError(f"{_VARIABLE} is {text!r}. Set it to a whole number, 0 or more.")
-            wanted = int(text)
+            requested = int(text)
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return wanted if descriptors == resource.RLIM_INFINITY else min(wanted, descriptors // 4)
+        if descriptors == resource.RLIM_INFINITY:
+            return requested
+        return min(requested, descriptors // _DESCRIPTOR_SHARE)
 
     def borrow(self, name: str, identity: object) -> Handle | None:
         """The pooled handle, if it is still the right one. Give it back with ``release``."""

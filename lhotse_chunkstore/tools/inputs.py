@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..archive.format import SUFFIX
-from ..archive.listing import existing_archive
-from ..archive.paths import archive_path
+from ..archive.paths import archive_path, existing_archive
 from ..errors import MissingArchiveError
 from ..manifests.formats import format_of
-from .scratch import real_path
+from ..storage.locations import locate
 
+#: As in "a.wav", but not a version, as in "data.v1".
 _FILE_EXTENSION = re.compile(r"\.(?!v\d)[A-Za-z][A-Za-z0-9]{1,3}$")
 
 
@@ -39,9 +39,10 @@ def find_inputs(paths: Iterable[str], with_manifests: bool) -> Inputs:
     inputs, seen = Inputs(), set()
 
     def add(found: Input) -> None:
-        if (real := real_path(found.path)) not in seen:
+        if (real := locate(found.path).canonical()) not in seen:
             seen.add(real)
-            (inputs.manifests if format_of(found.path) else inputs.archives).append(found)
+            group = inputs.manifests if format_of(found.path) else inputs.archives
+            group.append(found)
 
     for path in paths:
         if not os.path.isdir(path):

@@ -6,13 +6,14 @@ import sqlite3
 from collections.abc import Iterator
 
 from ..archive.keys import parse_key
+from ..storage.locations import locate
 from .checking import Verdict
-from .scratch import as_blob, from_blob, real_path
+from .scratch import as_blob, from_blob
 
 _SCHEMA = """
 CREATE TABLE archives (id INTEGER PRIMARY KEY, real_path BLOB UNIQUE, path BLOB, seen INTEGER DEFAULT 0);
 CREATE TABLE verdicts (archive INTEGER, key TEXT, verdict BLOB, PRIMARY KEY (archive, key)) WITHOUT ROWID;
-CREATE TABLE wanted (archive INTEGER, offset INTEGER, key TEXT, PRIMARY KEY (archive, offset, key)) WITHOUT ROWID;
+CREATE TABLE queued (archive INTEGER, offset INTEGER, key TEXT, PRIMARY KEY (archive, offset, key)) WITHOUT ROWID;
 CREATE TABLE resolved (path BLOB PRIMARY KEY, archive INTEGER) WITHOUT ROWID;
 """
 
@@ -25,7 +26,7 @@ class Ledger:
         self.archive_id = functools.lru_cache(4096)(self._archive_id)
 
     def _archive_id(self, path: str) -> int:
-        real = as_blob(real_path(path))
+        real = as_blob(locate(path).canonical())
         self._db.execute("INSERT OR IGNORE INTO archives (real_path, path) VALUES (?, ?)", (real, as_blob(path)))
         return int(self._db.execute("SELECT id FROM archives WHERE real_path = ?", (real,)).fetchone()[0])
 
@@ -38,7 +39,7 @@ class Ledger:
         return self._db.execute("UPDATE archives SET seen = 1 WHERE id = ? AND NOT seen", (archive,)).rowcount == 1
 
     def begin_manifest(self) -> None:
-        self._db.execute("DELETE FROM wanted")
+        self._db.execute("DELETE FROM queued")
         self._db.execute("DELETE FROM resolved")
 
     def resolved(self, path: str) -> int | None:
@@ -49,16 +50,17 @@ class Ledger:
     def resolve(self, path: str, archive: int) -> None:
         self._db.execute("INSERT INTO resolved VALUES (?, ?)", (as_blob(path), archive))
 
-    def want(self, archive: int, key: str) -> None:
+    def queue(self, archive: int, key: str) -> None:
+        """Marks an array of the current manifest to be checked, unless it has a verdict."""
         if self.verdict(archive, key) is None:
             parsed = parse_key(key)
             self._db.execute(
-                "INSERT OR IGNORE INTO wanted VALUES (?, ?, ?)", (archive, parsed.offset if parsed else 0, key)
+                "INSERT OR IGNORE INTO queued VALUES (?, ?, ?)", (archive, parsed.offset if parsed else 0, key)
             )
 
-    def wanted(self) -> Iterator[tuple[str, str]]:
+    def queued(self) -> Iterator[tuple[str, str]]:
         """Paths and keys, in the order of the bytes on disk."""
-        query = "SELECT path, key FROM wanted JOIN archives ON id = archive ORDER BY archive, offset"
+        query = "SELECT path, key FROM queued JOIN archives ON id = archive ORDER BY archive, offset"
         return ((from_blob(path), key) for path, key in self._db.execute(query))
 
     def add_verdict(self, archive: int, key: str, verdict: Verdict) -> None:

@@ -11,12 +11,10 @@ from pathlib import PurePath
 
 from ..archive import format
 from ..archive.keys import parse_key
-from ..archive.paths import is_remote, local_path
 from ..errors import ChunkStoreError
 from ..manifests.reading import read_manifest
-from ..storage.handles import PathSource
+from ..storage.locations import PathSource, locate
 from .inputs import Input
-from .scratch import real_path
 
 #: Of the archives with the right name, only so many of the likeliest are opened.
 _MOST_CANDIDATES = 4
@@ -27,32 +25,35 @@ class FolderArchives:
 
     def __init__(self, folder: str, archives: list[str]) -> None:
         self._folder = folder
-        self._real_paths = {real_path(path) for path in archives}
+        self._real_paths = {locate(path).canonical() for path in archives}
         self._by_name: defaultdict[str, list[str]] = defaultdict(list)
         for path in archives:
             self._by_name[os.path.basename(path)].append(path)
 
     def holds(self, path: str) -> bool:
-        return real_path(path) in self._real_paths
+        return locate(path).canonical() in self._real_paths
 
     def resolve(self, manifest: Input, path: str, key: str) -> str:
         """Where to check what ``manifest`` refers to at ``path``, with ``key`` as one of the keys."""
         if self.holds(path):
             return path
-        expected = self._place_in_copy(manifest.path, path)
+        expected = self._path_in_copy(manifest.path, path)
         if expected and os.path.exists(expected):
             return expected
         named = self._by_name.get(os.path.basename(path), [])
         likeliest = sorted(named, key=functools.partial(_likeness, manifest.path, path), reverse=True)
         return next((each for each in likeliest[:_MOST_CANDIDATES] if _is_copy(each, path, key)), expected or path)
 
-    def _place_in_copy(self, manifest: str, path: str) -> str | None:
+    def _path_in_copy(self, manifest: str, path: str) -> str | None:
         """If the archive's own tree has this manifest too, the folder is a copy of that tree, and must have both."""
-        if is_remote(path):
+        mounted_path = locate(path).mounted_path
+        if mounted_path is None:
             return None
-        archive, manifest_path = PurePath(os.path.abspath(local_path(path))), PurePath(manifest)
+        archive = PurePath(os.path.abspath(mounted_path))
+        manifest_path = PurePath(manifest)
         own_folder = PurePath(os.path.realpath(self._folder))
-        for root in manifest_path.parents[: len(manifest_path.relative_to(self._folder).parts)]:
+        depth = len(manifest_path.relative_to(self._folder).parts)
+        for root in manifest_path.parents[:depth]:  # which may be a copy of `original`
             for original in archive.parents:
                 if own_folder.is_relative_to(os.path.realpath(original)):
                     break
@@ -60,9 +61,9 @@ class FolderArchives:
                 expected = root / archive.relative_to(original)
                 if not os.path.isfile(twin) or os.path.abspath(twin) == os.path.abspath(manifest):
                     continue
-                # A subset of a manifest starts alike too, but is not kept with a place for the archives.
-                has_place = bool(self._real_paths) if expected.parent == root else os.path.isdir(expected.parent)
-                if (has_place and _start_alike(str(twin), manifest)) or filecmp.cmp(twin, manifest, shallow=False):
+                # A subset of a manifest starts alike too, but is not kept with a folder for the archives.
+                has_folder = bool(self._real_paths) if expected.parent == root else os.path.isdir(expected.parent)
+                if (has_folder and _start_alike(str(twin), manifest)) or filecmp.cmp(twin, manifest, shallow=False):
                     return str(expected)
         return None
 
@@ -78,8 +79,9 @@ def _start_alike(a: str, b: str) -> bool:
 
 def _likeness(manifest: str, path: str, candidate: str) -> tuple[int, int]:
     """How many parts end both paths, and then how near the candidate is to the manifest."""
-    parts, wanted = PurePath(candidate).parts, PurePath(path).parts
-    return _shared_start(parts[::-1], wanted[::-1]), _shared_start(parts, PurePath(manifest).parts)
+    parts = PurePath(candidate).parts
+    shared_end = _shared_start(parts[::-1], PurePath(path).parts[::-1])
+    return shared_end, _shared_start(parts, PurePath(manifest).parts)
 
 
 def _shared_start(a: tuple[str, ...], b: tuple[str, ...]) -> int:

@@ -1,11 +1,9 @@
 """Somewhere for a command to keep what grows with the dataset."""
 
 import contextlib
-import os
 import sqlite3
 from collections.abc import Iterator
 
-from ..archive.paths import is_remote, local_path
 from ..errors import ChunkStoreError
 
 
@@ -29,8 +27,3 @@ def as_blob(text: str) -> bytes:
 
 def from_blob(blob: bytes) -> str:
     return blob.decode(errors="surrogatepass")
-
-
-def real_path(path: str) -> str:
-    """One spelling for each archive."""
-    return path if is_remote(path) else os.path.realpath(local_path(path))

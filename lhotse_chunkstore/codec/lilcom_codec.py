@@ -1,0 +1,45 @@
+"""The lilcom codec: how long its chunks are, and the calls to the kernel that encodes and decodes them."""
+
+import numpy as np
+
+from .chunks import Run, Slab
+from .engine import ENGINE
+from .layout import Array, Layout, divide_up
+
+#: The widest kernel, AVX-512, works on this many chunks at once.
+LANES = 16
+#: 15 frames of 80 bins. docs/lilcom.md says why chunks are this short.
+_CHUNK_VALUES = 1200
+#: A chunk's first row has nothing above it to predict from, so chunks of fewer rows cost bits.
+_FEWEST_ROWS = 8
+#: Very wide rows get fewer than that, to keep a chunk within 16 MB of float32.
+_MOST_VALUES = 1 << 22
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def chunk_rows(rows: int, cols: int) -> int:
+    """Short chunks, in a number that fills the widest kernel's lanes."""
+    usual = max(_CHUNK_VALUES // cols, min(_FEWEST_ROWS, _MOST_VALUES // cols), 1)
+    groups = max(1, rows // (LANES * usual))
+    filling_the_lanes = divide_up(rows, LANES * groups)
+    shortest = divide_up(usual * 4, 5)  # a short array leaves lanes empty rather than pay for more first rows
+    return max(filling_the_lanes, shortest)
+
+
+def encode(layout: Layout, block: Array) -> Slab:
+    if not (block.flags.c_contiguous and block.flags.aligned and block.dtype.isnative):
+        block = np.array(block, block.dtype.newbyteorder("="), order="C")
+    data, sizes = ENGINE.kernel.encode(
+        block, block.itemsize, len(block), layout.cols, layout.chunk_rows, layout.tick_power
+    )
+    return Slab(data, sizes)
+
+
+def decode(layout: Layout, run: Run, rows: int, start: int, stop: int, out: Array) -> list[int]:
+    floats = out if layout.dtype == _FLOAT32 else np.zeros(out.shape, _FLOAT32)
+    data, offsets, tag, first = run
+    exact = ENGINE.kernel.decode(data, offsets, tag, first, rows, layout.cols, layout.chunk_rows, start, stop, floats)
+    if floats is not out:
+        out[...] = floats
+    return exact

@@ -1,0 +1,53 @@
+"""The table of codecs. Nothing else in the package needs to know which there are."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .. import storage_types
+from ..errors import UnsupportedArrayError
+from . import lilcom_codec, lossless
+from .layout import DTYPES, Codec, CodecId, Layout, is_lossy_dtype
+
+LOSSLESS = Codec(
+    id=CodecId.LOSSLESS,
+    name="lossless",
+    storage_type=storage_types.LOSSLESS,
+    lossy=False,
+    chunk_rows=lossless.chunk_rows,
+    encode=lossless.encode,
+    decode=lossless.check_run,
+)
+LILCOM = Codec(
+    id=CodecId.LILCOM,
+    name="lilcom",
+    storage_type=storage_types.LILCOM,
+    lossy=True,
+    chunk_rows=lilcom_codec.chunk_rows,
+    encode=lilcom_codec.encode,
+    decode=lilcom_codec.decode,
+)
+#: Marks chunks that were copied from an ARM machine's files. Each chunk's method tells the decoder the same.
+LILCOM_FUSED = replace(LILCOM, id=CodecId.LILCOM_FUSED, name="lilcom-fused")
+
+CODECS: dict[int, Codec] = {codec.id: codec for codec in (LOSSLESS, LILCOM, LILCOM_FUSED)}
+
+
+def plan(dtype: np.dtype[Any], shape: tuple[int, ...], codec: Codec, tick_power: int) -> Layout:
+    """The layout for a new array. It is lossless if ``codec`` does not take the dtype."""
+    if dtype.str not in DTYPES:
+        raise UnsupportedArrayError(
+            f"dtype {dtype} cannot be stored. Convert it to booleans, integers, or floating-point or "
+            "complex numbers of up to 64 bits a part."
+        )
+    dtype = DTYPES[dtype.str]
+    if not (codec.lossy and is_lossy_dtype(dtype)):
+        codec, tick_power = LOSSLESS, 0
+    rows = max(1, shape[0] if shape else 1)
+    cols = max(1, math.prod(shape[1:]))
+    try:
+        return Layout(dtype, shape, codec, tick_power, codec.chunk_rows(rows, cols))
+    except ValueError as error:
+        raise UnsupportedArrayError(f"{error}. Split the array, or reshape it.") from None

@@ -1,0 +1,108 @@
+"""Finds which arithmetic wrote a lilcom array (docs/lilcom.md).
+
+The wrong one adds an error that grows. Where that dwarfs the values, the array settles the matter
+for itself. Otherwise it only casts a vote, for the reading that is easier to predict, and the votes
+of its source decide. Evidence is positive for fused and negative for plain.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..codec.layout import Array
+from ..codec.lilcom_stream import StreamHeader, machine_is_fused
+from .lilcom_array import LilcomArray
+
+#: A vote is a log likelihood ratio. On a few frames of speech it can be large and wrong, so it is capped.
+_LARGEST_VOTE = 10.0
+#: What it takes to depart from this machine's reading. One blow-up is worth this, and no more, to
+#: the source's other arrays, since damage can fake one.
+_CONVINCING = 25.0
+#: The tally stops here: more witnesses are not opened, and a few arrays of the other kind can still turn it.
+_SETTLED = 40.0
+#: A rounding difference multiplied by this much cannot go unnoticed.
+_CERTAIN_GROWTH = math.log(1e15)
+
+
+class Arithmetic(NamedTuple):
+    fused: bool
+    #: The two readings differ by over a tick, and the evidence is weak or at odds.
+    doubtful: bool = False
+
+
+class ArithmeticJudge:
+    """Serves one source. ``witnesses`` are other arrays of it, opened only if one cannot speak for itself."""
+
+    def __init__(self, witnesses: Iterator[LilcomArray]) -> None:
+        self._witnesses = witnesses
+        self._tally = 0.0
+
+    def judge(self, array: LilcomArray) -> Arithmetic:
+        leaning = self._tally > 0
+        if abs(self._tally) == _SETTLED and _growth(array.head) > _CERTAIN_GROWTH and array.starts_sound(leaning):
+            return Arithmetic(leaning)  # the usual case, in one decoding
+        own, difference = _examine(array)
+        self._hear(own)
+        if math.isinf(own):
+            return Arithmetic(own > 0)
+        while difference and abs(self._tally) < _SETTLED and (witness := next(self._witnesses, None)):
+            try:
+                self._hear(_examine(witness)[0])
+            except Exception:  # reported when the witness's own turn comes
+                continue
+        matters = difference > 2.0**array.head.tick_power
+        if abs(self._tally) < _CONVINCING:
+            return Arithmetic(machine_is_fused(), matters)
+        objects_strongly = own == -math.copysign(_LARGEST_VOTE, self._tally)
+        return Arithmetic(self._tally > 0, matters and objects_strongly)
+
+    def _hear(self, evidence: float) -> None:
+        self._tally = _clipped(self._tally + _clipped(evidence, _CONVINCING), _SETTLED)
+
+
+def _examine(array: LilcomArray) -> tuple[float, float]:
+    """The array's vote, or infinity for a blow-up, and the largest difference between its two readings."""
+    plain_is_sound, fused_is_sound = array.starts_sound(fused=False), array.starts_sound(fused=True)
+    if plain_is_sound != fused_is_sound:
+        return (math.inf if fused_is_sound else -math.inf), math.inf
+    if not plain_is_sound:  # the array is damaged, and proves nothing
+        return 0.0, math.inf
+    plain, fused = (array.sample(each).astype(np.float64) for each in (False, True))
+    tick = 2.0**array.head.tick_power
+    difference = float(np.abs(plain - fused).max())
+    if len(plain) < 2 or not tick / 4 < difference < math.inf:
+        return 0.0, difference
+    peaks = np.abs(plain).max(), np.abs(fused).max()
+    if max(peaks) > 2 * min(peaks):
+        return math.copysign(math.inf, peaks[0] - peaks[1]), difference
+    return _clipped(_cost(plain, tick) - _cost(fused, tick), _LARGEST_VOTE), difference
+
+
+def _clipped(value: float, limit: float) -> float:
+    return max(-limit, min(limit, value))
+
+
+def _growth(header: StreamHeader) -> float:
+    """The logarithm of what an error in a chunk's first value has been multiplied by in its last."""
+    axes = zip(header.shape, header.coefficients, strict=True)
+    steps = [(length - 1, abs(coefficient) / 256) for length, coefficient in axes if coefficient]
+    paths = math.lgamma(sum(count for count, _ in steps) + 1) - sum(math.lgamma(count + 1) for count, _ in steps)
+    return paths + sum(count * math.log(factor) for count, factor in steps)
+
+
+def _cost(values: Array, tick: float) -> float:
+    """Minus the log likelihood, if each column's steps and levels are Gaussian with variances of their own.
+
+    Steps show a sudden error, and levels a slow one. A level lasts about ten frames, and counts a tenth.
+    """
+    values = values.reshape(len(values), -1)
+
+    def log_of(variances: Array) -> float:
+        # The two additions keep a nearly constant column from deciding alone.
+        return float(np.log(variances + np.median(variances) / 10 + tick**2).sum())
+
+    steps = np.square(np.diff(values, axis=0)).mean(axis=0)
+    levels = values.var(axis=0)
+    return len(values) / 2 * (log_of(steps) + 0.1 * log_of(levels))

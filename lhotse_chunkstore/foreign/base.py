@@ -1,0 +1,100 @@
+"""What every backend's format can do, and the two forms in which it gives an array."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..archive.reading import StoredArray
+from ..codec.encoding import RowReader, rows_of
+from ..codec.layout import Array
+from ..manifests.problems import Problem
+from ..storage.locations import locate
+from .files import FileState, Links, LookAt, OpenFile
+
+#: An array of up to this many bytes is read in one go, which is faster, and a larger one a block at a time.
+SMALL_ARRAY = 1 << 23
+
+
+class LilcomStreams(Protocol):
+    """An array as lilcom streams that split it along axis 0."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, first: int, end: int) -> list[bytes]: ...
+
+    def size(self) -> int:
+        """Of all the streams, in bytes."""
+
+
+class HeldStreams:
+    """``LilcomStreams`` that are in memory."""
+
+    def __init__(self, streams: list[bytes]) -> None:
+        self._streams = streams
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def read(self, first: int, end: int) -> list[bytes]:
+        return self._streams[first:end]
+
+    def size(self) -> int:
+        return sum(map(len, self._streams))
+
+
+class Values(NamedTuple):
+    """An array as plain values."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    read_rows: RowReader
+    #: The bytes that it takes in its file.
+    size: int
+    #: Whether the file holds it in fewer bits than its dtype has.
+    compressed: bool = False
+
+    @classmethod
+    def of(cls, array: Array) -> "Values":
+        return cls(array.dtype, array.shape, rows_of(array), array.nbytes)
+
+
+class Format(ABC):
+    """How one backend keeps arrays. ``path`` and ``key`` are a manifest's. It can be pickled for a worker."""
+
+    #: Whether one file holds many arrays.
+    shares_files = True
+
+    @abstractmethod
+    def open(self, path: str, key: str, open_file: OpenFile) -> LilcomStreams | Values | StoredArray:
+        """The result can be read until ``open_file`` moves on. A failure is any exception of the backend's library."""
+
+    def file_of(self, path: str, key: str) -> str:
+        return path
+
+    def canonical_path(self, path: str) -> str:
+        """One spelling for each path, which also works from a worker's directory."""
+        return locate(path).canonical()
+
+    def state(self, path: str, key: str, look_at: LookAt) -> FileState:
+        if not is_lookable(path):
+            return FileState()
+        return look_at(self.file_of(path, key))._replace(shared=self.shares_files)
+
+    def links(self, path: str, key: str, open_file: OpenFile) -> Links:
+        """Ask before reading the array, so that a change meanwhile is seen next time."""
+        return {}
+
+    def find_reader(self) -> Problem | None:
+        """Call it before ``open`` and before pickling. It says why this process cannot read the format."""
+        return None
+
+
+def is_command(path: str) -> bool:
+    """In Kaldi's notation, as in ``gunzip -c feats.ark.gz |``."""
+    return path.rstrip().endswith("|")
+
+
+def is_lookable(path: str) -> bool:
+    """Whether the operating system can say if it has changed."""
+    return locate(path).mounted_path is not None and not is_command(path)

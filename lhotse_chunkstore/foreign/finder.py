@@ -1,0 +1,60 @@
+"""Follows many references to their files, without opening an array, and without asking the same thing twice."""
+
+import functools
+import sqlite3
+from typing import NamedTuple
+
+from ..manifests.problems import Fault, Problem
+from ..manifests.references import Address
+from . import kaldi
+from .base import Format
+from .files import FileState, look_at
+from .formats import format_for
+
+
+class SourceArray(NamedTuple):
+    """An array in any backend, with all that another process needs to open it."""
+
+    format: Format
+    path: str
+    key: str
+
+
+class Finder:
+    """Serves one run. The caches hold the last few answers, since a manifest's neighbours share their files."""
+
+    def __init__(self, scratch: sqlite3.Connection) -> None:
+        self._scripts = kaldi.Scripts(scratch)
+        self._format_for = functools.lru_cache(64)(format_for)
+        self._look_at = functools.lru_cache(256)(look_at)
+        self._canonical_path = functools.lru_cache(1024)(self._find_canonical_path)
+
+    def canonical(self, address: Address) -> Address:
+        """One spelling for each array. The other methods take this."""
+        return Address(address.storage_type, self._canonical_path(address.storage_type, address.path), address.key)
+
+    def state(self, address: Address) -> FileState:
+        form = self._format_for(address.storage_type)
+        if problem := form.find_reader():
+            return FileState(problem=problem)
+        state = form.state(address.path, address.key, self._look_at)
+        if state.problem or not kaldi.is_script(address):
+            return state
+        location = self._script_location(address)
+        if location is None:
+            text = f"{address.path}: it has no key {address.key[:80]!r}. Restore it, or extract the cut again"
+            return FileState(problem=Problem(Fault.SOURCE_UNREADABLE, text))
+        return form.state(location, address.key, self._look_at)
+
+    def source_array(self, address: Address) -> SourceArray:
+        form = self._format_for(address.storage_type)
+        form.find_reader()
+        location = self._script_location(address) if kaldi.is_script(address) else None
+        return SourceArray(form, location or address.path, address.key)
+
+    def _find_canonical_path(self, storage_type: str, path: str) -> str:
+        return self._format_for(storage_type).canonical_path(path)
+
+    def _script_location(self, address: Address) -> str | None:
+        location = self._scripts.location(address.path, address.key)
+        return location and self._find_canonical_path(address.storage_type, location)

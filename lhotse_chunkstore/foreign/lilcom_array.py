@@ -1,0 +1,127 @@
+"""Takes over the lilcom streams of another backend's array as they are, and checks them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..codec.chunks import Slab, join_chunks
+from ..codec.decoding import decode_slab
+from ..codec.encoding import slab_chunks
+from ..codec.engine import ENGINE
+from ..codec.layout import Array, Layout
+from ..codec.lilcom_stream import read_header, to_chunk
+from ..codec.table import LILCOM, LILCOM_FUSED
+from .base import LilcomStreams
+
+#: Streams of up to this many values, as the 100 frames of ``chunked_lilcom_hdf5`` are, fill lanes without a table.
+_SHORT_STREAM = 1 << 13
+#: No logarithm of an energy is this large, so larger values are looked at closely.
+_ORDINARY_PEAK = 1000
+#: They have blown up if they are this many times their codes.
+_BLOWN_UP = 200
+#: An error grows down a stream, so its last rows show it.
+_LAST_ROWS = 64
+#: The most values that ``sample`` takes of one long stream.
+_SAMPLE_VALUES = 1 << 20
+
+
+class _Stream(NamedTuple):
+    data: bytes
+    restarts: bytes
+
+
+class LilcomArray:
+    """``fused`` says in which arithmetic to read it."""
+
+    def __init__(self, streams: LilcomStreams) -> None:
+        self._streams = streams
+        count = len(streams)
+        #: The header of the first stream.
+        self.head = head = read_header(streams.read(0, 1)[0])
+        last = head if count == 1 else read_header(streams.read(count - 1, count)[0])
+        chunk_rows = head.shape[0]
+        shape = (chunk_rows * (count - 1) + last.shape[0], *head.shape[1:])
+        self._layout = Layout(np.dtype(np.float32), shape, LILCOM, head.tick_power, chunk_rows)
+        if self._layout.chunks != count:
+            raise ValueError("its last chunk is longer than its first")
+        self._step = slab_chunks(self._layout)
+        self._first_slab = self._read_slab(0)
+        self._starts_sound: dict[bool, bool] = {}
+
+    def layout(self, fused: bool) -> Layout:
+        return replace(self._layout, codec=LILCOM_FUSED) if fused else self._layout
+
+    def sample(self, fused: bool) -> Array:
+        """The first slab, or the end of one very long chunk."""
+        return self._decode(self._first_slab, 0, fused, max(2, _SAMPLE_VALUES // self._layout.cols))
+
+    def starts_sound(self, fused: bool) -> bool:
+        if fused not in self._starts_sound:
+            self._starts_sound[fused] = self._is_sound(self._first_slab, 0, fused)
+        return self._starts_sound[fused]
+
+    def slabs(self, fused: bool, trusted: bool) -> Iterator[Slab]:
+        """Each is decoded once to check it. Unless ``trusted``, values that blow up are an error."""
+        for first in range(0, self._layout.chunks, self._step):
+            if first == 0:
+                streams, is_sound = self._first_slab, self.starts_sound(fused)
+            else:
+                streams = self._read_slab(first)
+                is_sound = self._is_sound(streams, first, fused)
+            if not is_sound and not trusted:
+                raise ValueError("its values blow up, as they do after damage to a lilcom stream")
+            yield _as_slab(streams, fused)
+
+    def blocks(self, fused: bool, trusted: bool) -> Iterator[Array]:
+        for number, slab in enumerate(self.slabs(fused, trusted)):
+            yield decode_slab(self._layout, slab, number * self._step)
+
+    def _read_slab(self, first: int) -> list[_Stream]:
+        """Long streams get a restart table, which makes them fast to read."""
+        layout = self._layout
+        is_long = len(layout.shape) == 2 and layout.chunk_rows * layout.cols > _SHORT_STREAM
+        streams = []
+        for number, data in enumerate(self._streams.read(first, min(first + self._step, layout.chunks)), first):
+            rows = min(layout.chunk_rows, layout.rows - number * layout.chunk_rows)
+            streams.append(_Stream(data, ENGINE.kernel.restart_table(data, rows, layout.cols) if is_long else b""))
+        return streams
+
+    def _decode(self, streams: list[_Stream], first: int, fused: bool, last_rows: int | None) -> Array:
+        """``last_rows`` applies to a lone stream, which can be too large to hold."""
+        return decode_slab(self._layout, _as_slab(streams, fused), first, last_rows if len(streams) == 1 else None)
+
+    def _is_sound(self, streams: list[_Stream], first: int, fused: bool) -> bool:
+        peak = _peak(self._decode(streams, first, fused, _LAST_ROWS))
+        if peak <= _ORDINARY_PEAK:
+            return True
+        if peak == math.inf:
+            return False
+        return not any(
+            _has_blown_up(stream.data, self._decode([stream], number, fused, None))
+            for number, stream in enumerate(streams, first)
+        )
+
+
+def _as_slab(streams: list[_Stream], fused: bool) -> Slab:
+    return join_chunks(to_chunk(stream.data, fused, stream.restarts) for stream in streams)
+
+
+def _peak(values: Array) -> float:
+    peak = max(float(values.max()), -float(values.min()))
+    return math.inf if math.isnan(peak) else peak
+
+
+def _has_blown_up(stream: bytes, values: Array) -> bool:
+    """An encoder needs large codes to reach large values. A prediction that has run away does not."""
+    header = read_header(stream)
+    if header.stable:
+        return False
+    values = values.reshape(header.shape)
+    residuals = values.copy()
+    with np.errstate(all="ignore"):
+        for axis, coefficient in enumerate(header.coefficients):
+            residuals.swapaxes(0, axis)[1:] -= values.swapaxes(0, axis)[:-1] * np.float32(coefficient / 256)
+    return not _peak(values) <= _BLOWN_UP * _peak(residuals) < math.inf

@@ -1,0 +1,159 @@
+"""What a job tells the runner: what to list, how to make one array, and how to rewrite a cut."""
+
+import sqlite3
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from enum import Enum
+from typing import NamedTuple, Protocol
+
+from ..errors import ChunkStoreError
+from ..foreign.files import FileState, Links
+from ..manifests.problems import Problem
+from ..manifests.reading import Item
+from ..manifests.references import Address, Reference
+
+CARRY_ON = "Finished work is kept: run the same command again to carry on."
+
+
+class JobError(ChunkStoreError):
+    """A job stopped. Private: each public function restates it as its own error."""
+
+
+class SourceError(Exception):
+    """One array cannot be made, and the fault is its source's, so the others still can. The message says why."""
+
+
+class ManifestPair(NamedTuple):
+    input: str
+    output: str
+
+
+class Wording(NamedTuple):
+    """A job's words, for messages and file names."""
+
+    #: As in "another migration is writing here".
+    noun: str
+    #: As in "none of its cuts can be migrated".
+    participle: str
+    #: The label of the progress bar, as in "Copying".
+    activity: str
+
+    @property
+    def file_prefix(self) -> str:
+        """What the names of the job's files start with."""
+        return f"{self.participle}-"
+
+
+class Settings(NamedTuple):
+    """Everything, apart from the source, that decides what an array holds. Only equal settings share arrays."""
+
+    job: str
+    #: Journals store it, so the same options must give the same text in every release.
+    text: str
+
+
+class Span(NamedTuple):
+    """Rows [start, stop) of a source. With no ``stop``, they run to its end."""
+
+    start: int = 0
+    stop: int | None = None
+
+
+WHOLE = Span()
+
+
+class ArrayId(NamedTuple):
+    """An array to make, named by what it is made from. Each source has one spelling."""
+
+    source: Address
+    span: Span = WHOLE
+
+
+class Need(NamedTuple):
+    """A cut's need for an array."""
+
+    array: ArrayId
+    #: About how many values it has, which decides how many arrays go into a task.
+    values: int
+    #: What the cut says of it, as plain data. If the source is deleted, the same words still get the array.
+    description: Item
+    #: Where the cut refers to the source, if that is a stored array.
+    reference: Reference | None = None
+
+
+class RecordId(NamedTuple):
+    """A record in the storage folder. ``file`` is a name in that folder."""
+
+    file: str
+    key: str
+
+
+class Stored(NamedTuple):
+    """Where in the storage folder a made array is, and which rows of its source it holds."""
+
+    storage_type: str
+    file: str
+    key: str
+    span: Span = WHOLE
+
+
+class Order(NamedTuple):
+    """What a worker is told of one array."""
+
+    #: In the work list.
+    id: int
+    array: ArrayId
+    #: An earlier result from the same source, unchanged. It only has to be found sound.
+    reusable: Stored | None
+    #: Records that may turn out to hold the same values.
+    candidates: list[RecordId]
+    #: Why the source cannot be read, if it is gone and only ``reusable`` is left.
+    lost_source: Problem | None
+
+
+class MadeArray(NamedTuple):
+    stored: Stored
+    #: The bytes that were added to the folder. None if it held the array already.
+    written_bytes: int | None
+    source_bytes: int
+    links: Links
+    #: Whatever the job wants counted for its report.
+    remarks: frozenset[Enum] = frozenset()
+
+
+class Maker(Protocol):
+    """The part of a job that runs on a worker, for one task. It is pickled on its way there."""
+
+    def is_sound(self, stored: Stored) -> bool:
+        """Reads an earlier result through. Nothing else may lead to its reuse."""
+
+    def open(self) -> AbstractContextManager[Callable[[Order], MadeArray]]:
+        """Gives a function that makes one array, or raises SourceError. All are durable when the block ends."""
+
+
+class Job(Protocol):
+    """The part of a job that runs in the coordinator."""
+
+    wording: Wording
+    settings: Settings
+
+    def is_earlier_output(self, manifests: ManifestPair) -> bool:
+        """Whether the file at the output looks like a result of this job, for when the journal does not know it."""
+
+    def begin(self, scratch: sqlite3.Connection) -> None:
+        """Comes before the methods below. Whatever grows with the dataset belongs in tables of ``scratch``."""
+
+    def needs(self, item: Item) -> Iterable[Need | Problem]:
+        """Asked once to list a cut's arrays, and once more to rewrite it."""
+
+    def inspect(self, need: Need) -> FileState:
+        """Looks at an array's source without reading it. Asked at the array's first mention."""
+
+    def record_name(self, array: ArrayId) -> str:
+        """The name that the array's record gets. A record that a killed worker left is found by it."""
+
+    def maker(self, orders: list[Order], run_prefix: str) -> Maker:
+        """The names of the files that it writes start with ``run_prefix``, which no other run has."""
+
+    def rewrite(self, item: Item, results: list[tuple[Need, Stored]]) -> None:
+        """Points the cut at its arrays."""

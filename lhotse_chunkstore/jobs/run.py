@@ -1,0 +1,82 @@
+"""One run of a job: what its three passes share, and what they count."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from ..errors import ManifestError
+from ..manifests.problems import Fault, Problem, name_line
+from .job import Job, JobError, ManifestPair
+from .journal import Journal
+from .worklist import Mention, WorkList
+
+#: A report keeps this many messages. The lists beside the outputs have them all.
+_MOST_PROBLEMS = 100
+
+
+@dataclass(frozen=True)
+class Options:
+    """What every job's user can choose. ``executor`` is a Dask client or a ``concurrent.futures`` executor."""
+
+    jobs: int = 1
+    executor: object = None
+    scheduler: str | None = None
+    skip_errors: bool = False
+    dry_run: bool = False
+    overwrite: bool = False
+    progress: bool = True
+
+
+@dataclass
+class Totals:
+    """``arrays`` counts distinct arrays: those ``made`` now, ``reused`` from the folder, and ``failed``.
+
+    In a dry run, ``made``, ``reused`` and ``source_bytes`` tell what a real run would do.
+    """
+
+    cuts: int = 0
+    arrays: int = 0
+    made: int = 0
+    reused: int = 0
+    failed: int = 0
+    #: Of those reused, the ones whose sources are gone.
+    without_source: int = 0
+    #: Arrays that had to be made again, because their earlier results were damaged.
+    repaired: int = 0
+    source_bytes: int = 0
+    stored_bytes: int = 0
+    remarks: Counter[Enum] = field(default_factory=Counter)
+    #: Cuts that were left out, the first few reasons, and the files that list them all.
+    skipped: int = 0
+    problems: list[str] = field(default_factory=list)
+    skipped_lists: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Run:
+    job: Job
+    manifests: Sequence[ManifestPair]
+    #: The storage folder's real path.
+    folder: str
+    options: Options
+    journal: Journal
+    work: WorkList
+    totals: Totals = field(default_factory=Totals)
+
+    def stop_unless_skipping(self, mention: Mention, problem: Problem) -> None:
+        if not (self.options.skip_errors or self.options.dry_run):
+            error = ManifestError if problem.fault in (Fault.BAD_LINE, Fault.NOT_A_CUT) else JobError
+            raise error(f"{self._message(mention, problem)} --skip-errors goes on without such cuts.")
+
+    def skip(self, mention: Mention, problem: Problem) -> str:
+        """Counts a cut as left out, and returns the message that says why."""
+        self.stop_unless_skipping(mention, problem)
+        message = self._message(mention, problem)
+        self.totals.skipped += 1
+        if len(self.totals.problems) < _MOST_PROBLEMS:
+            self.totals.problems.append(message)
+        return message
+
+    def _message(self, mention: Mention, problem: Problem) -> str:
+        return f"{name_line(self.manifests[mention.manifest].input, mention.line, mention.label)}: {problem}."

@@ -1,0 +1,99 @@
+"""Brings the journal up to date with the folder's archives. It never removes a whole record."""
+
+import os
+import time
+
+from ..archive.format import SUFFIX
+from ..archive.listing import Record, records_and_gaps
+from ..archive.reading import checked_key, is_present
+from ..archive.scanning import Gap
+from ..errors import ArchiveIOError, UnsupportedFormatError
+from ..storage.local_sink import LocalSink
+from ..storage.locations import PathSource
+from .journal import Journal
+from .locking import RunOwner
+from .run import Run
+
+#: Bounds the memory for an archive that the journal knows nothing of.
+_RECORDS_PER_COMMIT = 4096
+#: A run on another host is taken for dead when its unfinished record has not grown for this long.
+_ABANDONED_SECONDS = 3600
+
+
+def run_prefix(run: Run, owner: RunOwner) -> str:
+    """What the names of the files that ``owner`` wrote start with."""
+    return f"{run.job.wording.file_prefix}{owner.run}-"
+
+
+def tidy(run: Run, only: RunOwner | None = None) -> None:
+    """Notes the records that no run reported, and drops the unfinished ones that killed workers left."""
+    owners = [only] if only else run.journal.unfinished_runs()
+    prefix = run_prefix(run, only) if only else run.job.wording.file_prefix
+    still_open: set[RunOwner | None] = set()
+    with os.scandir(run.folder) as files:
+        for file in files:
+            if not file.name.endswith(SUFFIX):
+                continue
+            # An unfinished run may be another job's, whose prefix is another.
+            owner = next((each for each in owners if f"-{each.run}-" in file.name), None)
+            if not owner and not file.name.startswith(prefix):
+                continue
+            try:
+                ending = _catch_up(run.journal, file.path, file.name)
+                if owner and ending and not _drop_unfinished(file.path, ending, owner):
+                    still_open.add(owner)
+            except (ArchiveIOError, UnsupportedFormatError):  # locked, another user's, or not this release's
+                still_open.add(owner)
+    for owner in owners:
+        if owner not in still_open:
+            run.journal.end_run(owner.run)
+
+
+def _catch_up(journal: Journal, path: str, name: str) -> Gap | None:
+    """Returns the unfinished record that the archive ends in, if it could be dropped."""
+    source = PathSource(path)
+    start, last_key = journal.known_end(name)
+    if source.size() == start > 0:
+        return None
+    has_changed = start > 0 and not is_present(source, checked_key(path, last_key))
+    if has_changed:
+        journal.forget_archive(name)
+        start = 0
+    ending = None
+    strays: list[tuple[str, str]] = []
+    for stretch in records_and_gaps(path, start):
+        if isinstance(stretch, Record):
+            strays.append((stretch.name, stretch.key))
+        elif isinstance(stretch, Gap) and stretch.unfinished:
+            ending = stretch
+        if len(strays) == _RECORDS_PER_COMMIT:
+            _add_strays(journal, path, strays)
+            strays = []
+    if strays:
+        _add_strays(journal, path, strays)
+    # An archive that was cut short ends in a part of a reported record, whose windows can still be read.
+    return None if has_changed else ending
+
+
+def _add_strays(journal: Journal, path: str, strays: list[tuple[str, str]]) -> None:
+    """Syncs first: a killed worker did not, and a manifest may soon refer to its records."""
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+    journal.add_strays(os.path.basename(path), strays)
+
+
+def _drop_unfinished(path: str, ending: Gap, owner: RunOwner) -> bool:
+    """A record that is being written now looks the same. The lock alone does not tell: it may be local to a host."""
+    sink = LocalSink(path)
+    try:
+        status = os.fstat(sink.descriptor)
+        abandoned = sink.locked and time.time() - status.st_mtime > _ABANDONED_SECONDS
+        if not (owner.has_ended() or abandoned) or status.st_size != ending.offset + ending.size:
+            return False
+        if ending.offset:
+            sink.truncate(ending.offset)
+        else:  # not even the file's header is whole
+            os.remove(path)
+        return True
+    finally:
+        sink.discard()

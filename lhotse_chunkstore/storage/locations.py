@@ -1,0 +1,140 @@
+"""Storage paths. This is the one module that tells a local path from an fsspec URL."""
+
+import functools
+import os
+import re
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from .interfaces import Sink, Source
+from .local_sink import LocalSink
+from .local_source import open_local
+from .remote_sink import RemoteSink
+from .remote_source import open_remote
+
+StrPath = str | os.PathLike[str]
+
+#: A scheme, perhaps behind fsspec's wrappers, as in ``simplecache::s3://``.
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+
+
+class Location(Protocol):
+    """What a storage path stands for. Only the two ``open`` methods may reach the network."""
+
+    #: The name that the operating system knows it by. None if it is not on a mounted filesystem.
+    mounted_path: str | None
+    #: Whether a file here can be added to later, and read while it is written. An object appears whole, at its close.
+    appendable: bool
+
+    def open_source(self) -> AbstractContextManager[Source]: ...
+
+    def open_sink(self) -> Sink: ...
+
+    def canonical(self) -> str:
+        """One spelling for each file, which holds in any working directory."""
+
+    def normalised(self) -> str:
+        """The path without needless dots and slashes. Links stay, and so does a relative path."""
+
+    def is_relative(self) -> bool: ...
+
+    def is_file(self) -> bool | None:
+        """None if only a request would tell."""
+
+    def is_folder(self) -> bool:
+        """Whether it is one, or is spelt as one."""
+
+    def split_query(self) -> tuple[str, str]:
+        """The path before its question mark, and the rest. A local path has no query."""
+
+
+class _LocalPath:
+    appendable = True
+
+    def __init__(self, path: str) -> None:
+        self._given = path
+        self._path = path.removeprefix("file://")
+        self.mounted_path: str | None = self._path
+
+    def open_source(self) -> AbstractContextManager[Source]:
+        return open_local(self._path)
+
+    def open_sink(self) -> Sink:
+        return LocalSink(self._path)
+
+    def canonical(self) -> str:
+        return os.path.realpath(self._path)
+
+    def normalised(self) -> str:
+        return os.path.normpath(self._given)
+
+    def is_relative(self) -> bool:
+        return not os.path.isabs(self._path)
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self._path)
+
+    def is_folder(self) -> bool:
+        return self._path.endswith("/") or os.path.isdir(self._path)
+
+    def split_query(self) -> tuple[str, str]:
+        return self._given, ""
+
+
+class _Url:
+    appendable = False
+    mounted_path: str | None = None
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def open_source(self) -> AbstractContextManager[Source]:
+        return open_remote(self._url)
+
+    def open_sink(self) -> Sink:
+        return RemoteSink(self._url)
+
+    def canonical(self) -> str:
+        return self._url
+
+    def normalised(self) -> str:
+        return self._url
+
+    def is_relative(self) -> bool:
+        return False
+
+    def is_file(self) -> None:
+        return None
+
+    def is_folder(self) -> bool:
+        return False
+
+    def split_query(self) -> tuple[str, str]:
+        name, mark, query = self._url.partition("?")
+        return name, mark + query
+
+
+@functools.lru_cache(256)  # every read asks
+def locate(path: str) -> Location:
+    is_url = "://" in path and _URL.match(path) and not path.startswith("file://")
+    return _Url(path) if is_url else _LocalPath(path)
+
+
+def open_source(path: str) -> AbstractContextManager[Source]:
+    """Borrows the file's handle from the pool for a ``with`` block, which must not span a ``yield``."""
+    return locate(path).open_source()
+
+
+class PathSource:
+    """A source that borrows a handle for each call, and so can be kept for any length of time."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def size(self) -> int:
+        with open_source(self.path) as source:
+            return source.size()
+
+    def read(self, offset: int, count: int) -> bytes:
+        with open_source(self.path) as source:
+            return source.read(offset, count)

@@ -1,0 +1,116 @@
+"""Takes one array out of an archive or a manifest, as a picture or a NumPy file, a block at a time."""
+
+import io
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..archive.listing import Archive, key_for
+from ..archive.reading import StoredArray, checked_key
+from ..codec.encoding import RowReader, rows_of
+from ..codec.layout import Array, divide_up
+from ..errors import ChunkStoreError, ManifestError
+from ..manifests.formats import format_of
+from ..manifests.problems import name_line
+from ..manifests.reading import read_manifest
+from ..manifests.writing import replacing
+from ..storage.locations import PathSource
+
+#: Held at a time: 4 MB of float32.
+_BLOCK_VALUES = 1 << 20
+#: Over three times as many as the picture has pixels.
+_MOST_COLUMNS = 4000
+
+
+class Selection(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    read_rows: RowReader
+    frame_shift: float | None = None
+    first_row: int = 0
+
+    def window(self, start: int | None, stop: int | None) -> "Selection":
+        if not self.shape:
+            return self
+        rows = range(self.shape[0])[start:stop]
+        return self._replace(shape=(len(rows), *self.shape[1:]), first_row=rows.start)
+
+    def blocks(self, multiple: int = 1) -> Iterator[Array]:
+        """Each but the last has a multiple of ``multiple`` rows."""
+        end = self.first_row + (self.shape[0] if self.shape else 1)
+        row_values = max(1, math.prod(self.shape[1:]))
+        step = max(1, _BLOCK_VALUES // (row_values * multiple)) * multiple
+        for start in range(self.first_row, end, step):
+            yield self.read_rows(start, min(start + step, end))
+
+
+def select(source: str, name: str) -> Selection:
+    """``source`` is a manifest with a cut of that id, or an archive with a record of that key or name."""
+    return _from_manifest(source, name) if format_of(source) else _from_archive(source, name)
+
+
+def _from_archive(path: str, key_or_name: str) -> Selection:
+    archive = Archive(path)
+    stored = StoredArray(PathSource(archive.path), checked_key(archive.path, key_for(archive, key_or_name)))
+    return Selection(stored.layout.dtype, stored.layout.shape, stored.rows)
+
+
+def _from_manifest(path: str, label: str) -> Selection:
+    """The cut's features as Lhotse loads them: cropped, padded and mixed."""
+    entry = next((entry for entry in read_manifest(path) if entry.label == label), None)
+    if entry is None:
+        raise ManifestError(f"{path}: it has no cut with id {label!r}. Check the id.")
+    from lhotse.serialization import deserialize_item
+
+    where = name_line(path, entry.line, label)
+    try:
+        item = deserialize_item(entry.item)
+        array = item.load_features() if hasattr(item, "load_features") else item.load()
+    except Exception as error:  # from any backend
+        cause = str(error).split("\n[extra info]")[0]
+        raise ManifestError(f"{where}: cannot load its features: {cause}") from error
+    if array is None:
+        raise ManifestError(f"{where}: it has no stored features. Extract them first.")
+    return Selection(array.dtype, array.shape, rows_of(array), item.frame_shift)
+
+
+def save_npy(selection: Selection, path: str) -> None:
+    header = io.BytesIO()
+    fields = {"descr": selection.dtype.str, "fortran_order": False, "shape": selection.shape}
+    np.lib.format.write_array_header_1_0(header, fields)  # type: ignore[no-untyped-call, unused-ignore]
+    with replacing(path) as write:
+        write(header.getvalue())
+        for block in selection.blocks():
+            write(block.tobytes())
+
+
+def save_png(selection: Selection, path: str, title: str) -> None:
+    """A long array is averaged over time, down to a few thousand columns."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ChunkStoreError(f"{path}: drawing needs lhotse-chunkstore[plot]. Install it, or save a .npy.") from None
+    if not selection.shape or 0 in selection.shape:
+        raise ChunkStoreError(f"{path}: an array of shape {selection.shape} has nothing to draw. Save a .npy.")
+    group = divide_up(selection.shape[0], _MOST_COLUMNS)
+    columns = []
+    for block in selection.blocks(group):
+        values = (np.abs(block) if block.dtype.kind == "c" else block).reshape(len(block), -1).astype(np.float64)
+        starts = np.arange(0, len(values), group)
+        with np.errstate(all="ignore"):
+            columns.append(np.add.reduceat(values, starts) / np.diff(starts, append=len(values))[:, None])
+    image, unit = np.concatenate(columns).T, selection.frame_shift or 1
+    left, right = selection.first_row * unit, (selection.first_row + selection.shape[0]) * unit
+
+    figure = Figure(figsize=(12, 4), layout="constrained")
+    axes = figure.subplots()
+    drawn = axes.imshow(image, origin="lower", aspect="auto", cmap="magma", extent=(left, right, 0, len(image)))
+    axes.set(xlabel="seconds" if selection.frame_shift else "frame", ylabel="bin")
+    axes.set_title(title, parse_math=False)
+    figure.colorbar(drawn, pad=0.01)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    with replacing(path) as write:
+        write(picture.getvalue())

@@ -1,0 +1,84 @@
+"""What ``verify`` does, from its arguments to its conclusions. ``verifier.py`` does the checking."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ..jobs.executors import open_workers
+from ..manifests.overwriting import KEPT_FIELDS, check_replaceable, mostly_among
+from ..manifests.reading import Item
+from ..manifests.writing import check_outputs, write_manifest
+from ..progress import progress_bar
+from ..storage.locations import PathSource
+from .findings import Finding
+from .inputs import find_inputs, nothing_in
+from .ledger import Ledger
+from .scratch import scratch_database
+from .verifier import OnCut, Totals, Verifier
+
+
+class NothingToSplit(Exception):
+    """Lists of cuts were asked for, of something other than manifests."""
+
+
+class VerifyReport(NamedTuple):
+    totals: Totals
+    notes: list[str]
+
+
+class Verification:
+    """Making one checks the arguments and reads no array. ``sound`` and ``bad`` are manifests to split the cuts into."""
+
+    def __init__(self, paths: Sequence[str], sound: str | None, bad: str | None, overwrite: bool) -> None:
+        self._paths = paths
+        self._sound = sound
+        self._bad = bad
+        self._inputs = find_inputs(paths, with_manifests=True)
+        self._check_outputs([path for path in (sound, bad) if path], overwrite)
+        self._archive_bytes = sum(PathSource(archive.path).size() for archive in self._inputs.archives)
+
+    def run(self, jobs: int, progress: bool, on_finding: Callable[[Finding], None]) -> VerifyReport:
+        with (
+            self._splitting() as on_cut,
+            scratch_database() as database,
+            open_workers(jobs) as workers,
+            progress_bar("Verifying", "B", progress, total=self._archive_bytes or None) as bar,
+        ):
+            verifier = Verifier(workers, Ledger(database), bar, on_finding, on_cut)
+            verifier.verify(self._inputs)
+        totals = verifier.totals
+        only_folders_were_named = all(manifest.folder for manifest in self._inputs.manifests)
+        if only_folders_were_named and not (totals.archives or totals.cuts or totals.problems):
+            raise nothing_in(self._paths[0])
+        return VerifyReport(totals, [*verifier.notes(), *self._conclusions(totals)])
+
+    def _check_outputs(self, outputs: list[str], overwrite: bool) -> None:
+        if outputs and (self._inputs.archives or self._inputs.folders):
+            raise NothingToSplit("--sound and --bad split manifests. Name a manifest, not its archives or its folder.")
+        manifests = [manifest.path for manifest in self._inputs.manifests]
+        check_outputs(outputs, manifests)
+        if not overwrite:
+            for output in outputs:
+                check_replaceable(output, functools.partial(mostly_among, [output], manifests, KEPT_FIELDS))
+
+    @contextlib.contextmanager
+    def _splitting(self) -> Iterator[OnCut | None]:
+        """An empty list of bad cuts is written, since it is the good news. An empty list of sound ones is not."""
+        with contextlib.ExitStack() as stack:
+            add_sound = stack.enter_context(write_manifest(self._sound, unless_empty=True)) if self._sound else None
+            add_bad = stack.enter_context(write_manifest(self._bad)) if self._bad else None
+
+            def on_cut(item: Item, is_sound: bool) -> None:
+                add = add_sound if is_sound else add_bad
+                if add:
+                    add(item)
+
+            yield on_cut if add_sound or add_bad else None
+
+    def _conclusions(self, totals: Totals) -> Iterator[str]:
+        not_sound = totals.bad_cuts + totals.too_new_cuts
+        if self._sound and not_sound == totals.cuts:
+            yield f"No cut is sound, so {self._sound} was not written. An earlier one is unchanged, and out of date."
+        if totals.problems and totals.archives and totals.cuts and not not_sound:
+            yield "Every cut that was checked is sound. Damaged records that no manifest uses need no repair."
