@@ -1,48 +1,122 @@
-/* Serves the codec over standard input and output, so that tests can run it under an emulator.
- * A request is 11 numbers and two buffers; see emulated.py. */
+/* Serves the codec over standard input and output, so that tests can run it under an emulator. Its one argument is a
+ * kernel's name. emulated.py is the client, and is trusted to meet the contracts in chunks.h. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "chunks.h"
 
-enum { CRC, CHECK, SEAL, DECODE, ENCODE, RESTARTS };
+/* emulated.py knows these values. */
+enum {
+    CRC = 0,
+    CHECK = 1,
+    SEAL = 2,
+    DECODE = 3,
+    ENCODE = 4,
+    RESTARTS = 5,
+};
 
-static uint8_t *receive(size_t size) {
-    uint8_t *bytes = malloc(size + 1);
-    if (!bytes || fread(bytes, 1, size, stdin) != size) exit(2);
+enum {
+    EXIT_NO_KERNEL = 1,
+    EXIT_NO_BUFFER = 2, /* memory or the input ran out */
+};
+
+/* The data and then the index follow it. */
+typedef struct {
+    uint64_t operation, data_size, index_size, tag, first, rows, cols, chunk_rows, start, stop;
+    int64_t tick_power;
+} request;
+
+/* `size` bytes of output follow it. */
+typedef struct {
+    uint64_t status;
+    uint64_t number; /* the checksum for CRC, and otherwise the position of a bad chunk */
+    uint64_t size;
+} reply;
+
+/* Returns `size` bytes of zeros, for the caller to free. It adds one, because a request for none may give NULL. */
+static uint8_t *allocate(size_t size) {
+    uint8_t *bytes = calloc(size + 1, 1);
+    if (!bytes) exit(EXIT_NO_BUFFER);
     return bytes;
 }
 
+/* Returns the next `size` bytes of the input, for the caller to free. */
+static uint8_t *receive(size_t size) {
+    uint8_t *bytes = allocate(size);
+    if (fread(bytes, 1, size, stdin) != size) exit(EXIT_NO_BUFFER);
+    return bytes;
+}
+
+/* The supported kernel of this name, or NULL. */
+static const lcs_kernel *find_kernel(const char *name) {
+    for (const lcs_kernel *const *each = lcs_kernels; *each; each++) {
+        if (strcmp((*each)->name, name) == 0 && (*each)->supported()) return *each;
+    }
+    return NULL;
+}
+
+/* Carries out a request, and writes the reply. `data` and `index` have the sizes that it states. SEAL writes `data`. */
+static void serve(const lcs_kernel *kernel, const request *in, uint8_t *data, const uint8_t *index) {
+    lcs_run run = {data, in->data_size, index, in->index_size / INDEX_ENTRY_SIZE - 1, in->tag, in->first};
+    lcs_shape shape = {in->rows, in->cols, MIN(in->chunk_rows, in->rows)};
+    lcs_status status = LCS_OK;
+    size_t number = 0;
+    size_t size = 0;
+    uint8_t *out = NULL;
+    switch (in->operation) {
+    case CRC:
+        number = lcs_crc32c(kernel, data, in->data_size);
+        break;
+    case CHECK:
+        status = lcs_check(kernel, &run, &number);
+        break;
+    case SEAL:
+        status = lcs_seal(kernel, &run, data, &number);
+        size = in->data_size;
+        out = allocate(size);
+        memcpy(out, data, size);
+        break;
+    case DECODE:
+        size = (in->stop - in->start) * in->cols * sizeof(float);
+        out = allocate(size);
+        status = lcs_check(kernel, &run, &number);
+        if (status == LCS_OK) status = lcs_decode(kernel, &run, shape, in->start, in->stop, (float *)out, &number);
+        break;
+    case ENCODE: {
+        /* The output is the chunks' sizes, and then the chunks. */
+        size_t chunks_offset = lcs_chunk_count(shape) * sizeof(uint64_t);
+        bool is_double = in->data_size == in->rows * in->cols * sizeof(double);
+        size = chunks_offset + lcs_encoded_bound(shape);
+        out = allocate(size);
+        status = lcs_encode(kernel, data, is_double, shape, (int)in->tick_power, out + chunks_offset, (uint64_t *)out);
+        break;
+    }
+    case RESTARTS: {
+        decode_job job = {.bytes = data, .size = in->data_size, .rows = in->rows, .cols = in->cols};
+        size = restart_entries(in->rows * in->cols) * RESTART_ENTRY_SIZE;
+        out = allocate(size);
+        if (!kernel->find_restarts(&job, out)) size = 0;
+        break;
+    }
+    }
+    reply answer = {status, number, size};
+    fwrite(&answer, sizeof answer, 1, stdout);
+    if (size > 0) fwrite(out, 1, size, stdout);
+    fflush(stdout);
+    free(out);
+}
+
+/* Serves requests until the input ends. */
 int main(int argc, char **argv) {
-    const lcs_kernel *const *each = lcs_kernels;
-    while (argc == 2 && *each && strcmp((*each)->name, argv[1])) each++;
-    if (argc != 2 || !*each || !(*each)->supported()) return 1;
-    struct {
-        uint64_t operation, data_size, index_size, tag, first, rows, cols, chunk_rows, start, stop;
-        int64_t tick_power;
-    } in;
+    const lcs_kernel *kernel = argc == 2 ? find_kernel(argv[1]) : NULL;
+    if (!kernel) return EXIT_NO_KERNEL;
+    request in;
     while (fread(&in, sizeof in, 1, stdin) == 1) {
-        uint8_t *data = receive(in.data_size), *index = receive(in.index_size);
-        lcs_run run = {data, in.data_size, index, in.index_size / INDEX_ENTRY - 1, in.tag, in.first};
-        lcs_shape shape = {in.rows, in.cols, MIN(in.chunk_rows, in.rows)};
-        size_t bad = 0, size = in.operation == SEAL ? in.data_size : (in.stop - in.start) * in.cols * 4;
-        if (in.operation == ENCODE) size = lcs_chunk_count(shape) * 8 + lcs_encoded_bound(shape);
-        if (in.operation == RESTARTS) size = restart_entries(in.rows * in.cols) * RESTART_ENTRY;
-        uint8_t *out = calloc(size + 1, 1);
-        lcs_status status = LCS_OK;
-        if (in.operation == CRC) bad = lcs_crc32c(*each, data, in.data_size);
-        if (in.operation == CHECK || in.operation == DECODE) status = lcs_check(*each, &run, &bad);
-        if (in.operation == SEAL) status = lcs_seal(*each, &run, data, &bad), memcpy(out, data, size);
-        if (in.operation == DECODE && status == LCS_OK)
-            status = lcs_decode(*each, &run, shape, in.start, in.stop, (float *)out, &bad);
-        if (in.operation == ENCODE)
-            status = lcs_encode(*each, data, in.data_size == in.rows * in.cols * 8, shape, (int)in.tick_power,
-                                out + lcs_chunk_count(shape) * 8, (uint64_t *)out);
-        decode_job job = {.bytes = data, .size = in.data_size, .rows = in.rows, .cols = in.cols};
-        if (in.operation == RESTARTS && !(*each)->find_restarts(&job, out)) size = 0;
-        uint64_t reply[] = {status, bad, size};
-        fwrite(reply, sizeof reply, 1, stdout), fwrite(out, 1, size, stdout), fflush(stdout);
-        free(data), free(index), free(out);
+        uint8_t *data = receive(in.data_size);
+        uint8_t *index = receive(in.index_size);
+        serve(kernel, &in, data, index);
+        free(data);
+        free(index);
     }
     return 0;
 }

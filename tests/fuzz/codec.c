@@ -1,28 +1,110 @@
-/* A libFuzzer target. It gives the codec valid checksums over arbitrary content, and requires
- * every kernel to agree with the portable one. scripts/fuzz.sh builds and runs it. */
+/* A libFuzzer target. It gives the codec valid checksums over arbitrary content, and requires every kernel to agree
+ * with the portable one. scripts/fuzz.sh builds and runs it.
+ *
+ * Buffers are of exactly their size, so that the sanitizer sees any access outside them. A failure is an abort. */
 #include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "chunks.h"
 
-static void set_entry(uint8_t *index, size_t place, uint64_t offset) {
-    memcpy(index + place * INDEX_ENTRY, &offset, INDEX_ENTRY);
+/* Small, so that an input runs quickly, yet enough for more chunks than lanes and for several segments. */
+#define MAX_ROWS 100
+#define MAX_COLS 48
+#define MAX_CHUNK_ROWS 12
+#define MAX_EDITS 7
+
+/* An input is this many bytes of settings, and then its content. */
+#define SETTINGS_SIZE 9
+/* Leaves more content than the one float that make_values needs. */
+#define MIN_INPUT_SIZE 16
+
+/* Two bytes pick an offset, and the third says what to change there. */
+#define EDIT_SIZE 3
+/* One edit in this many goes to the index. */
+#define INDEX_EDIT_ODDS 16
+
+/* How the content becomes values: as the bits of floats, or as signed bytes times a power of two near the tick. */
+typedef enum {
+    RAW_BITS,
+    MANY_SCALES,
+    FEW_SCALES,
+    ONE_SCALE,
+    STYLE_COUNT,
+} value_style;
+
+typedef struct {
+    lcs_shape shape;
+    size_t start, stop; /* the rows to decode */
+    size_t slack;       /* bytes after the last chunk: from none to more than the lanes need */
+    value_style style;
+    size_t edits;
+    int tick_power;
+    const uint8_t *content; /* `content_size` bytes */
+    size_t content_size;
+} fuzz_case;
+
+/* Reads the settings from `size` bytes, at least MIN_INPUT_SIZE. The case points into them. */
+static fuzz_case parse_case(const uint8_t *input, size_t size) {
+    fuzz_case test = {.content = input + SETTINGS_SIZE, .content_size = size - SETTINGS_SIZE};
+    test.shape.rows = 1 + input[0] % MAX_ROWS;
+    test.shape.cols = 1 + input[1] % MAX_COLS;
+    size_t chunk_rows = 1 + input[2] % MAX_CHUNK_ROWS;
+    test.shape.chunk_rows = MIN(chunk_rows, test.shape.rows);
+    test.start = input[3] % test.shape.rows;
+    test.stop = test.start + 1 + input[4] % (test.shape.rows - test.start);
+    test.slack = input[5] % (2 * LANE_SLACK);
+    test.style = input[6] % STYLE_COUNT;
+    test.edits = input[7] % (MAX_EDITS + 1);
+    test.tick_power = input[8] % (2 * MAX_TICK_POWER + 1) - MAX_TICK_POWER;
+    return test;
 }
 
-/* Buffers are of exactly their size, so that the sanitizer sees any access outside them. */
+/* The case's shape as a single chunk. */
+static lcs_shape whole_shape(const fuzz_case *test) {
+    return (lcs_shape){test->shape.rows, test->shape.cols, test->shape.rows};
+}
+
+/* Returns rows * cols floats, for the caller to free. Goes round the content as often as that takes. */
+static float *make_values(const fuzz_case *test) {
+    /* 32 scales reach codes too large for the encoder, and 8 stay within the lanes. */
+    const int scales[STYLE_COUNT] = {[MANY_SCALES] = 32, [FEW_SCALES] = 8, [ONE_SCALE] = 1};
+    /* An eighth of a tick, so that values fall between ticks and on ties. */
+    int finest_power = test->tick_power - 3;
+    size_t count = test->shape.rows * test->shape.cols;
+    float *values = malloc(count * sizeof(float));
+    for (size_t i = 0; i < count; i++) {
+        const uint8_t *bytes = test->content + (i * sizeof(float)) % (test->content_size - sizeof(float));
+        if (test->style == RAW_BITS) {
+            memcpy(&values[i], bytes, sizeof(float));
+        } else {
+            values[i] = ldexpf((int8_t)bytes[0], finest_power + bytes[1] % scales[test->style]);
+        }
+    }
+    return values;
+}
+
+/* Writes exactly the INDEX_ENTRY_SIZE bytes of entry `position`. */
+static void set_entry(uint8_t *index, size_t position, uint64_t offset) {
+    memcpy(index + position * INDEX_ENTRY_SIZE, &offset, INDEX_ENTRY_SIZE);
+}
+
+/* Seals the run, whose data must be writable, and decodes rows [start, stop) with every kernel. Returns them for the
+ * caller to free, or NULL if the run is invalid. */
 static float *decode_everywhere(lcs_run run, lcs_shape shape, size_t start, size_t stop) {
-    size_t bad, count = (stop - start) * shape.cols;
-    if (lcs_seal(&lcs_portable, &run, (uint8_t *)run.data, &bad) != LCS_OK) return NULL;
+    size_t bad_position;
+    if (lcs_seal(&lcs_portable, &run, (uint8_t *)run.data, &bad_position) != LCS_OK) return NULL;
+    size_t count = (stop - start) * shape.cols;
     float *expected = calloc(count, sizeof(float));
-    lcs_status verdict = lcs_decode(&lcs_portable, &run, shape, start, stop, expected, &bad);
+    lcs_status verdict = lcs_decode(&lcs_portable, &run, shape, start, stop, expected, &bad_position);
     for (const lcs_kernel *const *each = lcs_kernels; *each != &lcs_portable; each++) {
         if (!(*each)->supported()) continue;
         float *actual = calloc(count, sizeof(float));
-        assert(lcs_check(*each, &run, &bad) == LCS_OK);
-        assert(lcs_decode(*each, &run, shape, start, stop, actual, &bad) == verdict);
-        for (size_t i = 0; verdict == LCS_OK && i < count; i++)
+        assert(lcs_check(*each, &run, &bad_position) == LCS_OK);
+        assert(lcs_decode(*each, &run, shape, start, stop, actual, &bad_position) == verdict);
+        for (size_t i = 0; verdict == LCS_OK && i < count; i++) {
             assert(actual[i] == expected[i] || (isnan(actual[i]) && isnan(expected[i])));
+        }
         free(actual);
     }
     if (verdict == LCS_OK) return expected;
@@ -30,82 +112,133 @@ static float *decode_everywhere(lcs_run run, lcs_shape shape, size_t start, size
     return NULL;
 }
 
-int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
-    if (size < 16) return 0;
-    lcs_shape shape = {1 + input[0] % 100, 1 + input[1] % 48, 1 + input[2] % 12};
-    shape.chunk_rows = MIN(shape.chunk_rows, shape.rows);
-    size_t start = input[3] % shape.rows, stop = start + 1 + input[4] % (shape.rows - start);
-    size_t slack = input[5] % 16, style = input[6] % 4, edits = input[7] % 8;
-    int tick_power = input[8] % 41 - 20;
-    const uint8_t *rest = input + 9;
-    size_t left = size - 9, count = shape.rows * shape.cols, chunks = lcs_chunk_count(shape);
+/* decode_everywhere for one chunk of `size` writable bytes that holds all the case's rows. Returns whether it is valid.
+ */
+static bool decode_one_chunk(const fuzz_case *test, uint8_t *chunk, size_t size) {
+    uint8_t index[2 * INDEX_ENTRY_SIZE] = {0};
+    set_entry(index, 1, size);
+    lcs_run run = {.data = chunk, .size = size, .index = index, .count = 1};
+    float *decoded = decode_everywhere(run, whole_shape(test), test->start, test->stop);
+    bool valid = decoded != NULL;
+    free(decoded);
+    return valid;
+}
 
-    /* Valid chunks first, from raw bit patterns or from numbers of about the tick's scale. */
-    float *values = malloc(count * sizeof(float));
-    for (size_t i = 0; i < count; i++) {
-        const uint8_t *at = rest + i * 4 % (left - 4);
-        if (style == 0)
-            memcpy(&values[i], at, 4);
-        else
-            values[i] = ldexpf((int8_t)at[0], tick_power - 3 + (style == 1 ? at[1] % 32 : style == 2 ? at[1] % 8 : 0));
-    }
-    uint8_t *encoded = malloc(lcs_encoded_bound(shape)), *again = malloc(lcs_encoded_bound(shape));
-    uint8_t *index = malloc((chunks + 1) * INDEX_ENTRY);
-    uint64_t sizes[100], sizes_again[100], total = 0;
-    assert(lcs_encode(&lcs_portable, values, false, shape, tick_power, encoded, sizes) == LCS_OK);
-    set_entry(index, 0, 0);
-    for (size_t k = 0; k < chunks; k++) set_entry(index, k + 1, total += sizes[k]);
+/* Encodes rows * cols values with every kernel. Writes the chunks' sizes to `sizes`, which has MAX_ROWS elements, and
+ * their sum to *total. Returns the chunks with the case's slack after them, for the caller to free. */
+static uint8_t *encode_everywhere(const fuzz_case *test, const float *values, uint64_t *sizes, size_t *total) {
+    size_t chunks = lcs_chunk_count(test->shape);
+    uint8_t *expected = malloc(lcs_encoded_bound(test->shape));
+    uint8_t *actual = malloc(lcs_encoded_bound(test->shape));
+    assert(lcs_encode(&lcs_portable, values, false, test->shape, test->tick_power, expected, sizes) == LCS_OK);
+    *total = 0;
+    for (size_t k = 0; k < chunks; k++) *total += sizes[k];
     for (const lcs_kernel *const *each = lcs_kernels; *each != &lcs_portable; each++) {
         if (!(*each)->supported()) continue;
-        assert(lcs_encode(*each, values, false, shape, tick_power, again, sizes_again) == LCS_OK);
-        assert(!memcmp(sizes, sizes_again, chunks * sizeof *sizes) && !memcmp(encoded, again, total));
+        uint64_t actual_sizes[MAX_ROWS];
+        assert(lcs_encode(*each, values, false, test->shape, test->tick_power, actual, actual_sizes) == LCS_OK);
+        assert(memcmp(sizes, actual_sizes, chunks * sizeof *sizes) == 0);
+        assert(memcmp(expected, actual, *total) == 0);
     }
-    uint8_t *data = calloc(total + slack, 1);
-    memcpy(data, encoded, total);
-    lcs_run run = {data, total + slack, index, chunks, 7, 3};
-    bool refused = false;
-    for (size_t k = 0; k < chunks; k++) refused |= !sizes[k];
-    float *decoded = decode_everywhere(run, shape, start, stop);
-    assert(decoded || refused);
-    for (size_t i = 0; decoded && i < (stop - start) * shape.cols; i++)
-        assert(fabs((double)decoded[i] - values[start * shape.cols + i]) <= ldexp(0.5, tick_power));
-    free(decoded);
+    uint8_t *data = calloc(*total + test->slack, 1);
+    memcpy(data, expected, *total);
+    free(actual);
+    free(expected);
+    return data;
+}
 
-    /* Then the same chunks and their index, edited. */
-    for (size_t k = 0; total && k < edits && 3 * k + 3 <= left; k++) {
-        const uint8_t *edit = rest + left - 3 * k - 3;
-        size_t place = edit[0] | (size_t)edit[1] << 8;
-        *(edit[2] % 16 ? &data[place % total] : &index[place % ((chunks + 1) * INDEX_ENTRY)]) ^= edit[2] | 1;
-    }
-    free(decode_everywhere(run, shape, start, stop));
-
-    /* Then all the values as one long chunk with a restart table, whole and edited. */
-    lcs_shape whole = {shape.rows, shape.cols, shape.rows};
-    size_t table = restart_entries(count) * RESTART_ENTRY;
-    uint8_t *single = malloc(lcs_encoded_bound(whole) + table), ends[2 * INDEX_ENTRY] = {0};
-    assert(lcs_encode(&lcs_portable, values, false, whole, tick_power, single, sizes) == LCS_OK);
-    if (sizes[0]) {
-        decode_job job = {.bytes = single + 1, .size = sizes[0] - FRAME_OVERHEAD, .rows = whole.rows, .cols = whole.cols};
-        assert(lcs_portable.find_restarts(&job, single + 1 + job.size));
-        single[0] = METHOD_LILCOM_RESTARTS;
-        single = realloc(single, sizes[0] + table);
-        set_entry(ends, 1, sizes[0] + table);
-        for (size_t k = 0; k <= edits && k < left / 2; k++) {
-            decoded = decode_everywhere((lcs_run){single, sizes[0] + table, ends, 1, 0, 0}, whole, start, stop);
-            assert(decoded || k);
-            free(decoded);
-            single[sizes[0] + table - 1 - (size_t)rest[2 * k] * rest[2 * k] % (sizes[0] + table - 1)] ^= rest[2 * k + 1];
+/* Flips bits in two buffers of the given sizes, neither 0, as the end of the content says. */
+static void edit_run(const fuzz_case *test, uint8_t *data, size_t data_size, uint8_t *index, size_t index_size) {
+    for (size_t k = 1; k <= test->edits && k * EDIT_SIZE <= test->content_size; k++) {
+        const uint8_t *edit = test->content + test->content_size - k * EDIT_SIZE;
+        size_t offset = edit[0] | ((size_t)edit[1] << 8);
+        uint8_t flips = edit[2] | 1; /* never none */
+        if (edit[2] % INDEX_EDIT_ODDS == 0) {
+            index[offset % index_size] ^= flips;
+        } else {
+            data[offset % data_size] ^= flips;
         }
     }
-    free(single);
+}
 
-    /* Then the input itself as one chunk, which reaches headers that the encoder never writes. */
-    uint8_t *frame = calloc(left + 7, 1);
-    frame[0] = METHOD_LILCOM + slack % 4, frame[1] = 'L';
-    memcpy(frame + 3, rest, left);
-    set_entry(ends, 1, left + 7);
-    free(decode_everywhere((lcs_run){frame, left + 7, ends, 1, 0, 0}, whole, start, stop));
+/* Reads rows * cols values. Their chunks must decode to within half a tick, and are then decoded with edits. */
+static void fuzz_short_chunks(const fuzz_case *test, const float *values) {
+    uint64_t sizes[MAX_ROWS];
+    size_t total;
+    uint8_t *data = encode_everywhere(test, values, sizes, &total);
+    size_t chunks = lcs_chunk_count(test->shape);
+    size_t index_size = (chunks + 1) * INDEX_ENTRY_SIZE;
+    uint8_t *index = calloc(index_size, 1);
+    uint64_t end = 0;
+    bool any_refused = false;
+    for (size_t k = 0; k < chunks; k++) {
+        end += sizes[k];
+        set_entry(index, k + 1, end);
+        if (sizes[k] == 0) any_refused = true;
+    }
+    /* Any tag and first number will do. */
+    lcs_run run = {.data = data, .size = total + test->slack, .index = index, .count = chunks, .tag = 7, .first = 3};
 
-    free(frame), free(data), free(index), free(again), free(encoded), free(values);
+    float *decoded = decode_everywhere(run, test->shape, test->start, test->stop);
+    assert(decoded || any_refused);
+    const float *window = values + test->start * test->shape.cols;
+    for (size_t i = 0; decoded && i < (test->stop - test->start) * test->shape.cols; i++) {
+        assert(fabs((double)decoded[i] - window[i]) <= ldexp(0.5, test->tick_power));
+    }
+    free(decoded);
+
+    if (total > 0) edit_run(test, data, total, index, index_size);
+    free(decode_everywhere(run, test->shape, test->start, test->stop));
+    free(index);
+    free(data);
+}
+
+/* Reads rows * cols values, and decodes them as one chunk with a restart table: whole, and after each edit. */
+static void fuzz_long_chunk(const fuzz_case *test, const float *values) {
+    lcs_shape shape = whole_shape(test);
+    size_t table_size = restart_entries(shape.rows * shape.cols) * RESTART_ENTRY_SIZE;
+    uint8_t *chunk = malloc(lcs_encoded_bound(shape) + table_size);
+    uint64_t size;
+    assert(lcs_encode(&lcs_portable, values, false, shape, test->tick_power, chunk, &size) == LCS_OK);
+    if (size > 0) {
+        decode_job job = {
+            .bytes = chunk + METHOD_SIZE, .size = size - CHUNK_OVERHEAD, .rows = shape.rows, .cols = shape.cols};
+        assert(lcs_portable.find_restarts(&job, chunk + METHOD_SIZE + job.size));
+        chunk[0] = METHOD_LILCOM_RESTARTS;
+        size += table_size;
+        chunk = realloc(chunk, size);
+        for (size_t k = 0; k <= test->edits && k < test->content_size / 2; k++) {
+            bool valid = decode_one_chunk(test, chunk, size);
+            assert(valid || k > 0);
+            /* Two bytes make an edit. Squaring the first favours the end of the chunk, where the table is. */
+            const uint8_t *edit = test->content + 2 * k;
+            size_t from_end = ((size_t)edit[0] * edit[0]) % (size - METHOD_SIZE);
+            chunk[size - 1 - from_end] ^= edit[1];
+        }
+    }
+    free(chunk);
+}
+
+/* Decodes the content itself as the bits of a stream, which reaches headers that the encoder never writes. */
+static void fuzz_any_stream(const fuzz_case *test) {
+    const uint8_t methods[] = {METHOD_LILCOM, METHOD_FUSED, METHOD_LILCOM_RESTARTS, METHOD_FUSED_RESTARTS};
+    size_t size = CHUNK_OVERHEAD + STREAM_PREFIX_SIZE + test->content_size;
+    uint8_t *chunk = calloc(size, 1);
+    chunk[0] = methods[test->slack % sizeof methods]; /* this chunk has no slack, so that setting is free */
+    chunk[METHOD_SIZE] = STREAM_MARKER;
+    memcpy(chunk + METHOD_SIZE + STREAM_PREFIX_SIZE, test->content, test->content_size);
+    decode_one_chunk(test, chunk, size);
+    free(chunk);
+}
+
+/* libFuzzer calls this with each input. Reads exactly its `size` bytes. */
+int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
+    if (size < MIN_INPUT_SIZE) return 0;
+    fuzz_case test = parse_case(input, size);
+    float *values = make_values(&test);
+    fuzz_short_chunks(&test, values);
+    fuzz_long_chunk(&test, values);
+    fuzz_any_stream(&test);
+    free(values);
     return 0;
 }

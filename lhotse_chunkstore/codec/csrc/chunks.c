@@ -1,59 +1,86 @@
+/* chunks.h has the contracts of the functions whose names start with lcs_. */
 #include "chunks.h"
 
-static uint64_t index_entry(const lcs_run *run, size_t i) {
-    const uint8_t *entry = run->index + i * INDEX_ENTRY;
+/* CRC32C starts from all ones, and inverts its state at the end. */
+#define CRC_START (~0u)
+
+/* Reads exactly the INDEX_ENTRY_SIZE bytes of entry `position`, which is at most run->count. */
+static uint64_t index_entry(const lcs_run *run, size_t position) {
+    const uint8_t *entry = run->index + position * INDEX_ENTRY_SIZE;
     uint32_t low;
     memcpy(&low, entry, sizeof low);
-    return low | (uint64_t)entry[4] << 32;
+    uint64_t fifth_byte = entry[sizeof low];
+    return low | fifth_byte << 32;
 }
 
-static size_t frame_start(const lcs_run *run, size_t chunk) {
-    return (size_t)(index_entry(run, chunk) - index_entry(run, 0));
+/* Where in run->data the chunk at `position` starts; for run->count, where the last ends. Reads two index entries,
+ * and checks neither. */
+static size_t chunk_start(const lcs_run *run, size_t position) {
+    return (size_t)(index_entry(run, position) - index_entry(run, 0));
 }
 
-uint8_t lcs_method(const lcs_run *run, size_t chunk) { return run->data[frame_start(run, chunk)]; }
+/* Where in run->data the checksum of the chunk at `position`, below run->count, starts. Reads as chunk_start does. */
+static size_t checksum_start(const lcs_run *run, size_t position) {
+    return chunk_start(run, position + 1) - CHECKSUM_SIZE;
+}
+
+uint8_t lcs_method(const lcs_run *run, size_t position) { return run->data[chunk_start(run, position)]; }
 
 uint32_t lcs_crc32c(const lcs_kernel *kernel, const uint8_t *bytes, size_t size) {
-    uint32_t states[CRC_STREAMS] = {~0u};
-    const uint8_t *streams[CRC_STREAMS] = {bytes};
-    size_t sizes[CRC_STREAMS] = {size};
-    kernel->crc(states, streams, sizes);
+    /* The first chain does the work, and the others are empty. */
+    uint32_t states[CRC_CHAINS] = {CRC_START};
+    const uint8_t *inputs[CRC_CHAINS] = {bytes};
+    size_t sizes[CRC_CHAINS] = {size};
+    kernel->crc(states, inputs, sizes);
     return ~states[0];
 }
 
-/* Compares each chunk's checksum with the stored one, or, given `writable`, stores it. */
-static lcs_status visit_checksums(const lcs_kernel *kernel, const lcs_run *run, uint8_t *writable, size_t *bad) {
-    for (size_t chunk = 0; chunk < run->count; chunk++) {
-        uint64_t end = index_entry(run, chunk + 1);
-        if (end < index_entry(run, chunk) + FRAME_OVERHEAD || end - index_entry(run, 0) > run->size) {
-            *bad = chunk;
+/* Is lcs_check if `writable` is NULL, and otherwise lcs_seal with that as its `data`. */
+static lcs_status visit_checksums(const lcs_kernel *kernel, const lcs_run *run, uint8_t *writable,
+                                  size_t *bad_position) {
+    for (size_t position = 0; position < run->count; position++) {
+        uint64_t end = index_entry(run, position + 1);
+        if (end < index_entry(run, position) + CHUNK_OVERHEAD || end - index_entry(run, 0) > run->size) {
+            *bad_position = position;
             return LCS_BAD_INDEX;
         }
     }
-    for (size_t base = 0; base < run->count; base += CRC_STREAMS) {
-        size_t count = MIN(CRC_STREAMS, run->count - base), sizes[CRC_STREAMS];
-        const uint8_t *streams[CRC_STREAMS];
-        uint32_t states[CRC_STREAMS];
-        uint64_t seeds[CRC_STREAMS][2];
-        for (size_t k = 0; k < CRC_STREAMS; k++) {
-            seeds[k][0] = run->tag, seeds[k][1] = run->first + base + k;
-            states[k] = ~0u, streams[k] = (const uint8_t *)seeds[k], sizes[k] = sizeof seeds[k];
+    for (size_t base = 0; base < run->count; base += CRC_CHAINS) {
+        size_t count = MIN(CRC_CHAINS, run->count - base);
+        size_t sizes[CRC_CHAINS];
+        const uint8_t *inputs[CRC_CHAINS];
+        uint32_t states[CRC_CHAINS];
+
+        /* A checksum covers the tag and the chunk's number first. */
+        struct {
+            uint64_t tag, number;
+        } seeds[CRC_CHAINS];
+        for (size_t k = 0; k < CRC_CHAINS; k++) {
+            seeds[k].tag = run->tag;
+            seeds[k].number = run->first + base + k;
+            states[k] = CRC_START;
+            inputs[k] = (const uint8_t *)&seeds[k];
+            sizes[k] = sizeof seeds[k];
         }
-        kernel->crc(states, streams, sizes);
-        for (size_t k = 0; k < CRC_STREAMS; k++) {
-            size_t chunk = base + MIN(k, count - 1); /* a spare stream keeps the others in step */
-            streams[k] = run->data + frame_start(run, chunk);
-            sizes[k] = frame_start(run, chunk + 1) - frame_start(run, chunk) - 4;
-            if (count == 1 && k) sizes[k] = 0;
+        kernel->crc(states, inputs, sizes);
+
+        /* Then the method and the payload. The chains advance together only while all have bytes, so a spare one
+         * repeats the last chunk. A lone chunk has nothing to gain from that. */
+        for (size_t k = 0; k < CRC_CHAINS; k++) {
+            size_t position = base + MIN(k, count - 1);
+            inputs[k] = run->data + chunk_start(run, position);
+            sizes[k] = checksum_start(run, position) - chunk_start(run, position);
+            if (count == 1 && k > 0) sizes[k] = 0;
         }
-        kernel->crc(states, streams, sizes);
+        kernel->crc(states, inputs, sizes);
+
         for (size_t k = 0; k < count; k++) {
             uint32_t checksum = ~states[k];
-            size_t at = frame_start(run, base + k + 1) - 4;
+            size_t offset = checksum_start(run, base + k);
             if (writable) {
-                memcpy(writable + at, &checksum, 4);
-            } else if (memcmp(run->data + at, &checksum, 4)) {
-                *bad = base + k;
+                memcpy(writable + offset, &checksum, CHECKSUM_SIZE);
+            } else if (memcmp(run->data + offset, &checksum, CHECKSUM_SIZE) != 0) {
+                *bad_position = base + k;
                 return LCS_BAD_CHECKSUM;
             }
         }
@@ -61,59 +88,79 @@ static lcs_status visit_checksums(const lcs_kernel *kernel, const lcs_run *run, 
     return LCS_OK;
 }
 
-lcs_status lcs_check(const lcs_kernel *kernel, const lcs_run *run, size_t *bad) {
-    return visit_checksums(kernel, run, NULL, bad);
+lcs_status lcs_check(const lcs_kernel *kernel, const lcs_run *run, size_t *bad_position) {
+    return visit_checksums(kernel, run, NULL, bad_position);
 }
 
-lcs_status lcs_seal(const lcs_kernel *kernel, const lcs_run *run, uint8_t *data, size_t *bad) {
-    return visit_checksums(kernel, run, data, bad);
+lcs_status lcs_seal(const lcs_kernel *kernel, const lcs_run *run, uint8_t *data, size_t *bad_position) {
+    return visit_checksums(kernel, run, data, bad_position);
 }
 
+/* Whether the kernel has lanes that take chunks of this shape. */
 static bool fits_lanes(const lcs_kernel *kernel, lcs_shape shape) {
     return kernel->lanes > 1 && shape.cols <= MAX_LANE_COLS && shape.chunk_rows * shape.cols <= MAX_LANE_VALUES;
 }
 
-lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape shape, size_t start,
-                      size_t stop, float *out, size_t *bad) {
-    size_t chunk = start / shape.chunk_rows, end = start < stop ? (stop - 1) / shape.chunk_rows + 1 : 0;
-    while (chunk < end) {
+/* Whether the lanes are quicker than decoding job by job, which would go through `scalar_rows` rows in all. Reads only
+ * the fields of `first`, the first job.
+ *
+ * A vector operation costs about as much as two scalar ones, however few lanes are busy. A chunk with restarts can
+ * fill the lanes by itself, at about twice the cost per value. */
+static bool lanes_pay_off(const lcs_kernel *kernel, const decode_job *first, size_t scalar_rows) {
+    size_t break_even_chunks = first->has_restarts ? kernel->lanes / 2 : 2;
+    return scalar_rows >= break_even_chunks * first->rows;
+}
+
+lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape shape, size_t start, size_t stop,
+                      float *out, size_t *bad_position) {
+    size_t position = start / shape.chunk_rows;
+    size_t end = start < stop ? (stop - 1) / shape.chunk_rows + 1 : 0;
+    while (position < end) {
+        /* Collect a job for each lane, all in one arithmetic. */
         decode_job jobs[MAX_LANES];
-        size_t places[MAX_LANES], count = 0, rows = 0;
-        for (; chunk < end && count < kernel->lanes; chunk++) {
-            uint8_t method = lcs_method(run, chunk);
+        size_t positions[MAX_LANES];
+        size_t count = 0, scalar_rows = 0;
+        for (; position < end && count < kernel->lanes; position++) {
+            uint8_t method = lcs_method(run, position);
             if (!lcs_is_lilcom(method)) continue;
             bool fused = method == METHOD_FUSED || method == METHOD_FUSED_RESTARTS;
-            if (count && fused != jobs[0].fused) break;
-            size_t top = chunk * shape.chunk_rows, from = MAX(start, top);
-            jobs[count] = (decode_job){
-                .bytes = run->data + frame_start(run, chunk) + 1,
-                .size = frame_start(run, chunk + 1) - frame_start(run, chunk) - FRAME_OVERHEAD,
-                .rows = MIN(shape.chunk_rows, shape.rows - top),
+            if (count > 0 && fused != jobs[0].fused) break;
+            size_t first_row = position * shape.chunk_rows;
+            size_t first_wanted = MAX(start, first_row);
+            decode_job *job = &jobs[count];
+            *job = (decode_job){
+                .bytes = run->data + chunk_start(run, position) + METHOD_SIZE,
+                .size = chunk_start(run, position + 1) - chunk_start(run, position) - CHUNK_OVERHEAD,
+                .rows = MIN(shape.chunk_rows, shape.rows - first_row),
                 .cols = shape.cols,
-                .start = from - top,
-                .stop = MIN(shape.chunk_rows, stop - top),
-                .out = out + (from - start) * shape.cols,
+                .start = first_wanted - first_row,
+                .stop = MIN(shape.chunk_rows, stop - first_row),
+                .out = out + (first_wanted - start) * shape.cols,
                 .fused = fused,
             };
-            if (method >= METHOD_LILCOM_RESTARTS) {
-                size_t table = restart_entries(jobs[count].rows * shape.cols) * RESTART_ENTRY;
-                jobs[count].size -= MIN(table, jobs[count].size); /* an empty stream is invalid */
-                jobs[count].has_restarts = table > 0; /* an entry and the checksum are slack enough */
+            if (method == METHOD_LILCOM_RESTARTS || method == METHOD_FUSED_RESTARTS) {
+                size_t table_size = restart_entries(job->rows * shape.cols) * RESTART_ENTRY_SIZE;
+                /* A payload too short for its table leaves an empty stream, which is invalid. */
+                job->size -= MIN(table_size, job->size);
+                _Static_assert(RESTART_ENTRY_SIZE + CHECKSUM_SIZE >= LANE_SLACK, "one entry must be slack enough");
+                job->has_restarts = table_size > 0;
             }
-            rows += jobs[count].stop;
-            places[count++] = chunk;
+            scalar_rows += job->stop;
+            positions[count] = position;
+            count++;
         }
+
+        /* A chunk too near the end of the data has no slack for the lanes. */
         size_t in_lanes = count;
-        while (in_lanes && frame_start(run, places[in_lanes - 1] + 1) - 4 + LANE_SLACK > run->size) in_lanes--;
-        /* A vector step costs about as much as two scalar ones, however few lanes are busy. A
-         * chunk with restarts can fill the lanes by itself, at about twice the cost for each value. */
-        bool worthwhile = in_lanes > 1 && fits_lanes(kernel, shape) &&
-                          rows >= (jobs[0].has_restarts ? kernel->lanes / 2 : 2) * jobs[0].rows;
-        uint32_t finished = worthwhile ? kernel->decode_lanes(jobs, in_lanes) : 0;
+        while (in_lanes > 0 && checksum_start(run, positions[in_lanes - 1]) + LANE_SLACK > run->size) in_lanes--;
+        bool use_lanes = in_lanes > 1 && fits_lanes(kernel, shape) && lanes_pay_off(kernel, &jobs[0], scalar_rows);
+        uint32_t finished = use_lanes ? kernel->decode_lanes(jobs, in_lanes) : 0;
+
         for (size_t k = 0; k < count; k++) {
-            lcs_status status = finished >> k & 1 ? LCS_OK : kernel->decode(&jobs[k]);
+            if ((finished >> k) & 1) continue;
+            lcs_status status = kernel->decode(&jobs[k]);
             if (status != LCS_OK) {
-                *bad = places[k];
+                *bad_position = positions[k];
                 return status;
             }
         }
@@ -121,34 +168,45 @@ lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape sh
     return LCS_OK;
 }
 
-lcs_status lcs_encode(const lcs_kernel *kernel, const void *values, bool is_double, lcs_shape shape,
-                      int tick_power, uint8_t *data, uint64_t *sizes) {
-    size_t chunks = lcs_chunk_count(shape), row_size = shape.cols * (is_double ? 8 : 4);
-    size_t slot = encoded_bound(shape.chunk_rows * shape.cols) + FRAME_OVERHEAD;
+lcs_status lcs_encode(const lcs_kernel *kernel, const void *values, bool is_double, lcs_shape shape, int tick_power,
+                      uint8_t *data, uint64_t *sizes) {
+    size_t chunks = lcs_chunk_count(shape);
+    size_t row_size = shape.cols * (is_double ? sizeof(double) : sizeof(float));
+    size_t slot_size = encoded_bound(shape.chunk_rows * shape.cols) + CHUNK_OVERHEAD;
     for (size_t base = 0; base < chunks; base += kernel->lanes) {
+        /* Each job writes to a slot of its own, after the chunks that are done. */
         encode_job jobs[MAX_LANES];
-        size_t count = MIN(kernel->lanes, chunks - base), full = 0;
+        size_t count = MIN(kernel->lanes, chunks - base);
+        size_t full_chunks = 0;
         for (size_t k = 0; k < count; k++) {
-            size_t top = (base + k) * shape.chunk_rows;
+            size_t first_row = (base + k) * shape.chunk_rows;
             jobs[k] = (encode_job){
-                .values = (const uint8_t *)values + top * row_size,
+                .values = (const uint8_t *)values + first_row * row_size,
                 .is_double = is_double,
-                .rows = MIN(shape.chunk_rows, shape.rows - top),
+                .rows = MIN(shape.chunk_rows, shape.rows - first_row),
                 .cols = shape.cols,
                 .tick_power = tick_power,
-                .out = data + k * slot + 1,
+                .out = data + k * slot_size + METHOD_SIZE,
             };
-            full += jobs[k].rows == shape.chunk_rows;
+            if (jobs[k].rows == shape.chunk_rows) full_chunks++;
         }
-        bool worthwhile = full > 1 && !is_double && fits_lanes(kernel, shape);
-        uint32_t finished = worthwhile ? kernel->encode_lanes(jobs, full) : 0;
+
+        bool use_lanes = full_chunks > 1 && !is_double && fits_lanes(kernel, shape);
+        uint32_t finished = use_lanes ? kernel->encode_lanes(jobs, full_chunks) : 0;
+
+        /* Encode what the lanes left, and close the gaps between the slots. */
         for (size_t k = 0; k < count; k++) {
-            if (!(finished >> k & 1) && kernel->encode(&jobs[k]) != LCS_OK) return LCS_NO_MEMORY;
-            sizes[base + k] = jobs[k].size ? jobs[k].size + FRAME_OVERHEAD : 0;
-            if (!jobs[k].size) continue;
-            memmove(data + 1, jobs[k].out, jobs[k].size);
+            encode_job *job = &jobs[k];
+            bool is_finished = (finished >> k) & 1;
+            if (!is_finished && kernel->encode(job) != LCS_OK) return LCS_NO_MEMORY;
+            if (job->size == 0) {
+                sizes[base + k] = 0;
+                continue;
+            }
+            sizes[base + k] = job->size + CHUNK_OVERHEAD;
+            memmove(data + METHOD_SIZE, job->out, job->size);
             data[0] = METHOD_LILCOM;
-            memset(data + 1 + jobs[k].size, 0, 4);
+            memset(data + METHOD_SIZE + job->size, 0, CHECKSUM_SIZE);
             data += sizes[base + k];
         }
     }

@@ -1,53 +1,91 @@
-/* Runs of framed chunks, as docs/format.md lays them out: checksums, and sharing them among a
- * kernel's lanes. Buffer in, buffer out; nothing here knows of Python or of files. */
+/* Runs of chunks, as docs/format.md lays them out: their checksums, and sharing them among a kernel's lanes. Buffer
+ * in, buffer out; nothing here knows of Python or of files. kernel.h defines the words, and what every contract
+ * assumes. A `kernel` argument must be one that this processor supports. */
 #ifndef LCS_CHUNKS_H
 #define LCS_CHUNKS_H
 
 #include "kernel.h"
 
-#define INDEX_ENTRY 5
-#define FRAME_OVERHEAD 5 /* the method before a payload, the checksum after it */
+/* Fixed by our format (docs/format.md). The sizes are in bytes. */
+#define INDEX_ENTRY_SIZE 5 /* a little-endian offset */
+#define METHOD_SIZE 1      /* before a chunk's payload */
+#define CHECKSUM_SIZE 4    /* after it */
+#define CHUNK_OVERHEAD (METHOD_SIZE + CHECKSUM_SIZE)
 #define MAX_CHUNK_VALUES ((size_t)1 << 30)
 
-enum { METHOD_LILCOM = 2, METHOD_FUSED = 3, METHOD_LILCOM_RESTARTS = 4, METHOD_FUSED_RESTARTS = 5 };
+/* The first byte of a chunk. These values are on disk, so none may change. Python decodes the first two. */
+typedef enum {
+    METHOD_RAW = 0,
+    METHOD_PCODEC = 1,
+    METHOD_LILCOM = 2,          /* a stream in the plain arithmetic */
+    METHOD_FUSED = 3,           /* a stream in the fused arithmetic */
+    METHOD_LILCOM_RESTARTS = 4, /* plain, followed by a restart table */
+    METHOD_FUSED_RESTARTS = 5,  /* fused, followed by a restart table */
+} lcs_chunk_method;
 
-/* `count` consecutive chunks of one array. None of it is trusted. */
+/* `count` consecutive chunks of one array. The content of `data` and `index` is not trusted. A chunk's *position*
+ * counts from the start of the run, and its *number* from the start of the array. */
 typedef struct {
-    const uint8_t *data; /* starts with the first chunk, and may go on after the last */
+    const uint8_t *data; /* `size` bytes; starts with the first chunk, and may go on after the last */
     size_t size;
-    const uint8_t *index; /* count + 1 entries */
+    const uint8_t *index; /* count + 1 entries: where each chunk starts, and where the last ends */
     size_t count;
-    uint64_t tag;
-    uint64_t first; /* the first chunk's number in its array */
+    uint64_t tag;   /* the array's */
+    uint64_t first; /* the first chunk's number */
 } lcs_run;
 
-/* The chunks hold `rows` x `cols` values, `chunk_rows` rows in each but the last. */
+/* The chunks hold `rows` x `cols` values, `chunk_rows` rows in each but the last. None of the three is 0,
+ * chunk_rows <= rows, and chunk_rows * cols <= MAX_CHUNK_VALUES. */
 typedef struct {
     size_t rows, cols, chunk_rows;
 } lcs_shape;
 
+/* The CRC32C of `size` bytes. Reads exactly those. */
 uint32_t lcs_crc32c(const lcs_kernel *kernel, const uint8_t *bytes, size_t size);
 
-/* On failure these set `*bad` to the chunk's place in the run. */
-lcs_status lcs_check(const lcs_kernel *kernel, const lcs_run *run, size_t *bad);
-/* Fills in the checksums. `data` is the run's own, writable. */
-lcs_status lcs_seal(const lcs_kernel *kernel, const lcs_run *run, uint8_t *data, size_t *bad);
-/* After lcs_check: decodes rows [start, stop) of the lilcom chunks into `out`, leaving the rows
- * of other chunks untouched. */
-lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape shape, size_t start,
-                      size_t stop, float *out, size_t *bad);
-/* After lcs_check: the method byte of a chunk. */
-uint8_t lcs_method(const lcs_run *run, size_t chunk);
+/* Checks that every chunk lies within the run's data and matches its checksum. Reads the index and the data, with no
+ * slack. On LCS_BAD_INDEX or LCS_BAD_CHECKSUM it sets *bad_position, and it writes nothing else. */
+lcs_status lcs_check(const lcs_kernel *kernel, const lcs_run *run, size_t *bad_position);
 
+/* Fills in the checksums. `data` is run->data, writable. Reads as lcs_check does, and writes the last CHECKSUM_SIZE
+ * bytes of each chunk. On LCS_BAD_INDEX it sets *bad_position, and `data` is unchanged. */
+lcs_status lcs_seal(const lcs_kernel *kernel, const lcs_run *run, uint8_t *data, size_t *bad_position);
+
+/* Decodes rows [start, stop) of a run that passed lcs_check and has lcs_chunk_count(shape) chunks, where
+ * start <= stop <= shape.rows. `out` holds (stop - start) * shape.cols floats. The rows of chunks that are not lilcom
+ * are left untouched.
+ *
+ * Never reads outside the run's data and index. Slack is optional: with LANE_SLACK - CHECKSUM_SIZE bytes of data after
+ * it, the last chunk can go in a lane too.
+ *
+ * On LCS_BAD_STREAM or LCS_NO_MEMORY it sets *bad_position, and the rows of lilcom chunks in `out` hold anything. */
+lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape shape, size_t start, size_t stop,
+                      float *out, size_t *bad_position);
+
+/* Reads the method byte of the chunk at `position`, below run->count, in a run that passed lcs_check. The byte may be
+ * none of the methods above. */
+uint8_t lcs_method(const lcs_run *run, size_t position);
+
+/* Whether a chunk of this method holds a stream. */
 static inline bool lcs_is_lilcom(uint8_t method) { return method >= METHOD_LILCOM && method <= METHOD_FUSED_RESTARTS; }
+
+/* The chunks that hold this shape. */
 static inline size_t lcs_chunk_count(lcs_shape shape) { return (shape.rows - 1) / shape.chunk_rows + 1; }
+
+/* The bytes that lcs_encode may write to `data`, slack included. */
 static inline size_t lcs_encoded_bound(lcs_shape shape) {
-    return lcs_chunk_count(shape) * (encoded_bound(shape.chunk_rows * shape.cols) + FRAME_OVERHEAD);
+    return lcs_chunk_count(shape) * (encoded_bound(shape.chunk_rows * shape.cols) + CHUNK_OVERHEAD);
 }
 
-/* Writes unsealed frames, end to end, to `data` (lcs_encoded_bound bytes) and each one's size to
- * `sizes`. A chunk that lilcom cannot hold within half a tick is left out, with size 0. */
-lcs_status lcs_encode(const lcs_kernel *kernel, const void *values, bool is_double, lcs_shape shape,
-                      int tick_power, uint8_t *data, uint64_t *sizes);
+/* Encodes `values`: shape.rows * shape.cols floats or doubles in C order, aligned for their type, with no slack.
+ * shape.chunk_rows and shape.cols are below CODE_LIMIT, and `tick_power` is at most MAX_TICK_POWER in magnitude.
+ *
+ * Writes the chunks, end to end and with checksums of 0, to `data`. That must hold lcs_encoded_bound(shape) bytes, as
+ * what follows the chunks is used as scratch. Writes each chunk's size to `sizes`, which has lcs_chunk_count(shape)
+ * elements. A chunk that lilcom cannot hold within half a tick is left out, with size 0.
+ *
+ * On LCS_NO_MEMORY, `data` and `sizes` are partly written. */
+lcs_status lcs_encode(const lcs_kernel *kernel, const void *values, bool is_double, lcs_shape shape, int tick_power,
+                      uint8_t *data, uint64_t *sizes);
 
 #endif

@@ -1,52 +1,80 @@
-/* Chooses a chunk's two prediction coefficients by joint least squares. */
+/* Chooses a chunk's two prediction coefficients by joint least squares. Nothing here touches a buffer.
+ *
+ * A value is predicted as a * up + b * left, from its neighbours in the row above and the column before. Those are
+ * almost collinear, and float32 sums of their products would lose the answer. So the fit uses the same model in other
+ * terms:
+ *
+ *   change = a * gap + excess * left,   where change = value - left, gap = up - left, and excess = a + b - 1.
+ *
+ * Less a constant, its squared error is
+ *
+ *   a^2 gap_gap + 2 a excess gap_left + excess^2 left_left - 2 a change_gap - 2 excess change_left. */
 
-/* In 256ths. |up| + |left| never exceeds 256, so that a rounding difference cannot grow. */
+/* a and b, in 256ths. |up| + |left| never exceeds COEFFICIENT_SCALE, so that a rounding difference cannot grow. */
 typedef struct {
     int up, left;
 } coefficients;
 
-/* Sums of products of l = left, d = up - left and e = value - left. The raw neighbours are almost
- * collinear, and float32 sums of them would lose the answer. The model is e = a d + g l, where a
- * is the coefficient of `up` and g + 1 is the sum of both. */
+/* Each is the sum over a chunk of the product that it names. */
 typedef struct {
-    float dd, dl, ll, ed, el;
+    float gap_gap, gap_left, left_left, change_gap, change_left;
 } moments;
 
-INLINE double clamp(double x, double low, double high) { return x > high ? high : x > low ? x : low; }
-INLINE int in_256ths(double x) { return (int)__builtin_rint(x * 256); }
+/* The nearest point to x in [low, high]. NaN, as from 0 / 0, gives `low`. */
+INLINE double clamp(double x, double low, double high) {
+    if (x > high) return high;
+    return x > low ? x : low;
+}
 
-/* The best point on the border |up| + |left| = 1. */
-FUNCTION coefficients fit_on_border(moments m) {
-    coefficients best = {256, 0};
-    double least = __builtin_inf();
+/* Rounds a coefficient in [-1, 1] to the unit in which it is stored. */
+INLINE int in_256ths(double x) { return (int)__builtin_rint(x * COEFFICIENT_SCALE); }
+
+/* The best point on the border |a| + |b| = 1, which has a side for each pair of signs. If no side has a finite cost,
+ * it predicts from the row above alone. */
+FUNCTION coefficients fit_on_border(moments sums) {
+    coefficients best = {COEFFICIENT_SCALE, 0};
+    double least_cost = __builtin_inf();
     for (int side = 0; side < 4; side++) {
-        int up = side & 1 ? -1 : 1, left = side & 2 ? -1 : 1;
-        /* Along a side, a = up t and g = g0 + slope t, for t from 0 to 1. */
-        double g0 = left - 1, slope = up - left;
-        double curve = m.dd + 2 * up * slope * m.dl + slope * slope * m.ll;
-        double pull = up * (m.ed - g0 * m.dl) + slope * (m.el - g0 * m.ll);
+        int up_sign = side & 1 ? -1 : 1;
+        int left_sign = side & 2 ? -1 : 1;
+        /* Along a side, a = up_sign t and b = left_sign (1 - t), for t from 0 to 1. So excess = base + slope t, and
+         * the squared error is curve t^2 - 2 pull t + its value at t = 0. */
+        double base = left_sign - 1;
+        double slope = up_sign - left_sign;
+        double curve = sums.gap_gap + 2 * up_sign * slope * sums.gap_left + slope * slope * sums.left_left;
+        double pull =
+            up_sign * (sums.change_gap - base * sums.gap_left) + slope * (sums.change_left - base * sums.left_left);
         double t = curve > 0 ? clamp(pull / curve, 0, 1) : 1;
-        double cost = (curve * t - 2 * pull) * t + g0 * (g0 * m.ll - 2 * m.el);
-        if (cost < least) {
-            least = cost;
-            best = (coefficients){up * in_256ths(t), left * (256 - in_256ths(t))};
+        double cost = (curve * t - 2 * pull) * t + base * (base * sums.left_left - 2 * sums.change_left);
+        if (cost < least_cost) {
+            least_cost = cost;
+            best = (coefficients){up_sign * in_256ths(t), left_sign * (COEFFICIENT_SCALE - in_256ths(t))};
         }
     }
     return best;
 }
 
-FUNCTION coefficients fit_coefficients(moments m, size_t rows, size_t cols) {
-    if (rows == 1) return (coefficients){0, in_256ths(clamp(1 + (double)m.el / m.ll, -1, 1))};
-    if (cols == 1) return (coefficients){in_256ths(clamp((double)m.ed / m.dd, -1, 1)), 0};
-    double determinant = (double)m.dd * m.ll - (double)m.dl * m.dl;
+/* The best coefficients with |a| + |b| <= 1 for a chunk of this shape. The sums may be infinite or NaN. */
+FUNCTION coefficients fit_coefficients(moments sums, size_t rows, size_t cols) {
+    if (rows == 1) {
+        double b = 1 + (double)sums.change_left / sums.left_left;
+        return (coefficients){0, in_256ths(clamp(b, -1, 1))};
+    }
+    if (cols == 1) {
+        double a = (double)sums.change_gap / sums.gap_gap;
+        return (coefficients){in_256ths(clamp(a, -1, 1)), 0};
+    }
+    /* The two normal equations, by Cramer's rule. */
+    double determinant = (double)sums.gap_gap * sums.left_left - (double)sums.gap_left * sums.gap_left;
     if (determinant > 0) {
-        double a = ((double)m.ed * m.ll - (double)m.el * m.dl) / determinant;
-        double g = ((double)m.el * m.dd - (double)m.ed * m.dl) / determinant;
-        if (__builtin_fabs(a) + __builtin_fabs(g + 1 - a) <= 1) {
+        double a = ((double)sums.change_gap * sums.left_left - (double)sums.change_left * sums.gap_left) / determinant;
+        double excess =
+            ((double)sums.change_left * sums.gap_gap - (double)sums.change_gap * sums.gap_left) / determinant;
+        if (__builtin_fabs(a) + __builtin_fabs(excess + 1 - a) <= 1) {
             /* Rounding the sum, not each part, keeps the data's mean out of the residuals. */
-            coefficients fit = {in_256ths(a), in_256ths(g + 1) - in_256ths(a)};
-            if (abs(fit.up) + abs(fit.left) <= 256) return fit;
+            coefficients fit = {in_256ths(a), in_256ths(excess + 1) - in_256ths(a)};
+            if (abs(fit.up) + abs(fit.left) <= COEFFICIENT_SCALE) return fit;
         }
     }
-    return fit_on_border(m);
+    return fit_on_border(sums);
 }

@@ -1,5 +1,20 @@
-/* What a kernel provides: one implementation of the lilcom codec and of CRC32C for one kind of
- * processor. Every kernel writes the same bytes and decodes to the same bits. */
+/* What a kernel provides: one implementation of the lilcom codec and of CRC32C for one kind of processor. Every kernel
+ * writes the same bytes and decodes to the same bits.
+ *
+ * The words used in this folder (docs/format.md and docs/lilcom.md have the details):
+ *   chunk     what is stored for some rows: a method byte, a payload and a checksum
+ *   run       consecutive chunks with their index
+ *   stream    a lilcom payload
+ *   code      a value's difference from its prediction, in ticks
+ *   number    a code or a header field, folded so that 0, -1, 1, -2 become 0, 1, 2, 3
+ *   width     the bits allotted to a number
+ *   step      the one or two bits before a number, which give the width of the next
+ *   zero run  consecutive numbers of width 0, which a stream stores as a count
+ *   lane      one 32-bit element of a vector
+ *
+ * Every function states what it reads and writes. Unless it says otherwise, a pointer is not NULL, points to one
+ * object, and is aligned for its type only, so bytes may lie at any address. Buffers do not overlap, and belong to
+ * the caller. "Slack" is memory after the data that a function may touch, and whose content does not matter. */
 #ifndef LCS_KERNEL_H
 #define LCS_KERNEL_H
 
@@ -15,60 +30,113 @@
 #error "the C codec needs a little-endian machine"
 #endif
 
+/* Fixed by lilcom's format (docs/lilcom.md). */
+#define STREAM_MARKER 'L'     /* the first byte of a stream; the second is 0 */
+#define STREAM_PREFIX_SIZE 2  /* those two bytes, after which the bits begin */
+#define FIRST_WIDTH_BITS 5    /* the field that opens the bits */
+#define MAX_WIDTH 32          /* a number has at most this many bits */
+#define MAX_AXES 15           /* the least is 1 */
+#define MAX_TICK_POWER 20     /* the least is its negative */
+#define COEFFICIENT_SCALE 256 /* a coefficient lies in [-1, 1], and is stored in 256ths */
+
+/* Fixed by our format (docs/format.md). A long stream can come with a restart table, which has an entry of
+ * RESTART_ENTRY_SIZE bytes for the reader's state after each segment of SEGMENT_CODES codes. */
+#define SEGMENT_CODES 512
+#define RESTART_ENTRY_SIZE 4
+
+/* A float32 is a sign bit, 8 bits of exponent plus the bias, and then the fraction. */
+#define FLOAT_FRACTION_BITS 23
+#define FLOAT_EXPONENT_BIAS 127
+
+/* Streams and checksums are loaded and stored in words of 64 bits. */
+#define WORD_SIZE 8
+
+/* The encoder's codes and axis lengths are smaller than this in magnitude, so its widths are at most 29. The writer
+ * needs them below 31: see begin_stream and write_numbers. */
+#define CODE_LIMIT (1 << 28)
+
+/* The lanes of the widest kernel: 512 bits / 32. */
 #define MAX_LANES 16
-#define MAX_AXES 15
-#define CRC_STREAMS 4
-/* Keep a lane's bit position within 32 bits, and the lanes' scratch memory small. */
+/* Larger chunks stay out of the lanes. The limits keep a lane's bit position within 32 bits (see MAX_LANE_SPAN), and
+ * bound the scratch memory. With 64-byte vectors the encoder takes about 64 MiB, at two vectors per value, and the
+ * decoder 1 MiB, at one vector per column. */
 #define MAX_LANE_VALUES ((size_t)1 << 19)
 #define MAX_LANE_COLS ((size_t)1 << 14)
-/* The vector decoder loads 8 bytes at a time, so this many must be readable after a stream. */
-#define LANE_SLACK 8
+/* The vector decoder may load a word that starts where a stream ends, so this many bytes must be readable there. */
+#define LANE_SLACK WORD_SIZE
 
-/* A long stream can come with a table of its reader's state after each segment of its codes. */
-#define SEGMENT 512
-#define RESTART_ENTRY 4
+/* A CRC instruction waits for the result of the one before it, so this many independent checksums advance together. */
+#define CRC_CHAINS 4
 
+/* These two evaluate an argument twice. */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define LIKELY(x) __builtin_expect(!!(x), 1)
 
-typedef enum { LCS_OK, LCS_BAD_INDEX, LCS_BAD_CHECKSUM, LCS_BAD_STREAM, LCS_NO_MEMORY } lcs_status;
+/* tests/codec/emulated.py knows these values. */
+typedef enum {
+    LCS_OK = 0,
+    LCS_BAD_INDEX = 1,    /* the index gives a chunk too few bytes, or bytes outside the data */
+    LCS_BAD_CHECKSUM = 2, /* a chunk does not match its checksum */
+    LCS_BAD_STREAM = 3,   /* a payload is not a lilcom stream of the expected shape */
+    LCS_NO_MEMORY = 4,    /* scratch memory could not be allocated */
+} lcs_status;
 
-/* One lilcom stream to decode. Its rows [start, stop) go to `out`. */
+/* One stream to decode. Its bytes are not trusted; the other fields are. */
 typedef struct {
-    const uint8_t *bytes;
+    const uint8_t *bytes; /* `size` bytes */
     size_t size;
-    size_t rows, cols;
-    size_t start, stop;
-    float *out;
-    bool fused;
-    bool has_restarts; /* the table follows the stream, and LANE_SLACK bytes can be read there */
+    size_t rows, cols;  /* the shape that the stream must have; neither is 0 */
+    size_t start, stop; /* the window: the rows to deliver, with start < stop <= rows */
+    float *out;         /* (stop - start) * cols floats */
+    bool fused;         /* the arithmetic: fused or plain */
+    bool has_restarts;  /* the restart table is at bytes + size, and at least LANE_SLACK bytes are readable there */
 } decode_job;
 
-/* One chunk to encode into `out`, which holds encoded_bound() bytes. `size` comes back as 0
- * when lilcom cannot hold the values within half a tick. */
+/* One chunk's values, to encode as a stream. */
 typedef struct {
-    const void *values;
+    const void *values; /* rows * cols floats or doubles in C order, aligned for their type */
     bool is_double;
-    size_t rows, cols;
-    int tick_power;
-    uint8_t *out;
-    size_t size;
+    size_t rows, cols; /* each from 1 to below CODE_LIMIT */
+    int tick_power;    /* at most MAX_TICK_POWER in magnitude */
+    uint8_t *out;      /* encoded_bound(rows * cols) bytes; those after the stream are slack */
+    size_t size;       /* comes back as the stream's size, or 0 if lilcom cannot hold the values within half a tick */
 } encode_job;
 
 typedef struct {
     const char *name;
+
+    /* Whether this processor can run the functions below. */
     bool (*supported)(void);
-    /* Advances CRC_STREAMS raw (not inverted) CRC32C states, each over its own bytes. */
+
+    /* Advances raw (not inverted) CRC32C states: states[k] over the sizes[k] bytes at bytes[k]. Each of the three
+     * arrays has CRC_CHAINS elements. Needs no slack. The inputs may overlap, and one of size 0 may be NULL. */
     void (*crc)(uint32_t *states, const uint8_t *const *bytes, const size_t *sizes);
+
+    /* Reads the job's stream and writes its window to job->out. Needs no slack unless the job has restarts. Damage
+     * after the window can go unnoticed. On LCS_BAD_STREAM or LCS_NO_MEMORY, job->out may be partly written. */
     lcs_status (*decode)(const decode_job *job);
+
+    /* Reads job->values, writes the stream to job->out, and sets job->size. On LCS_NO_MEMORY it has written nothing. */
     lcs_status (*encode)(encode_job *job);
-    /* Fills restart_entries() entries. False if the stream is invalid. */
+
+    /* Reads the job's stream, with no slack, and writes restart_entries(rows * cols) * RESTART_ENTRY_SIZE bytes to
+     * `table`. Uses only the job's bytes, size, rows and cols. Returns false if the stream is invalid before its last
+     * segment, and `table` may then be partly written. */
     bool (*find_restarts)(const decode_job *job, uint8_t *table);
-    /* The vector paths take up to `lanes` jobs at once. Each returns a bit for every job that it
-     * finished; the others go to the functions above, which alone judge a stream invalid. */
+
+    /* With 1 lane, the two functions below are NULL. They take 1 to `lanes` jobs, within MAX_LANE_VALUES and
+     * MAX_LANE_COLS, and return a mask with bit k set if they finished job k. The caller gives the other jobs to
+     * `decode` or `encode`, which alone report a failure. */
     size_t lanes;
+
+    /* The streams lie in order in one buffer. Reads anywhere from the start of the first to LANE_SLACK bytes after the
+     * last. The jobs share their columns and arithmetic, and none has more rows than the one before it. Writes each
+     * job's `out`, which holds anything if the job is not finished. */
     uint32_t (*decode_lanes)(const decode_job *jobs, size_t count);
+
+    /* The jobs are float32, and share their shape and tick. Reads their values, with no slack. Writes `out` and `size`
+     * of the jobs that it finishes, and leaves the others untouched. */
     uint32_t (*encode_lanes)(encode_job *jobs, size_t count);
 } lcs_kernel;
 
@@ -76,23 +144,32 @@ typedef struct {
 extern const lcs_kernel *const lcs_kernels[];
 extern const lcs_kernel lcs_avx512, lcs_avx2, lcs_neon, lcs_portable;
 
-/* A number takes at most 34 bits, and the bit writer stores 8 bytes at a time. */
-static inline size_t encoded_bound(size_t values) { return values * 5 + 64; }
+/* A number takes at most 2 bits of step and MAX_WIDTH of its own: 34 bits, rounded up. A zero run takes fewer. */
+#define MAX_NUMBER_SIZE 5
+/* 3 bytes for the prefix and the first width, 6 * MAX_NUMBER_SIZE for the header, and WORD_SIZE of slack for put_bits
+ * make 41. The rest is margin. */
+#define MAX_STREAM_OVERHEAD 64
 
-static inline size_t restart_entries(size_t values) { return (values - 1) / SEGMENT; }
+/* The bytes that encoding this many values may write, slack included. */
+static inline size_t encoded_bound(size_t values) { return values * MAX_NUMBER_SIZE + MAX_STREAM_OVERHEAD; }
 
-static inline uint64_t load_u64(const uint8_t *bytes) {
+/* The entries in the restart table for 1 or more values. The last segment needs none, as nothing starts after it. */
+static inline size_t restart_entries(size_t values) { return (values - 1) / SEGMENT_CODES; }
+
+/* Reads exactly WORD_SIZE bytes, as a little-endian integer. */
+static inline uint64_t load_word(const uint8_t *bytes) {
     uint64_t word;
     memcpy(&word, bytes, sizeof word);
     return word;
 }
 
-/* Copies those of a chunk's values [first, first + count) that lie in the job's window. */
+/* `values` holds `count` floats: a chunk's values [first, first + count), in C order. Copies those that lie in the
+ * job's window to their positions in job->out. */
 static inline void deliver(const decode_job *job, const float *values, size_t first, size_t count) {
-    size_t origin = job->start * job->cols;
-    size_t from = MAX(first, origin), to = MIN(first + count, job->stop * job->cols);
-    if (from < to)
-        memcpy(job->out + (from - origin), values + (from - first), (to - from) * sizeof(float));
+    size_t window_start = job->start * job->cols;
+    size_t from = MAX(first, window_start);
+    size_t to = MIN(first + count, job->stop * job->cols);
+    if (from < to) memcpy(job->out + (from - window_start), values + (from - first), (to - from) * sizeof(float));
 }
 
 #endif

@@ -1,8 +1,10 @@
-/* The code that all kernels share. A kernel's file defines TARGET, its instruction set, and
- * includes this. It then defines the two CRC steps below, and with LANES the operations of lanes.h. */
+/* The code that all kernels share. A kernel's file defines TARGET, its instruction set, and LANES if it has vectors,
+ * and includes this. It then defines `supported`, the two CRC operations below, and with LANES the operations of
+ * lanes.h. So each header here is compiled once for each kernel, and uses the ones included before it. */
 #include <stdlib.h>
 
 #define FUNCTION static TARGET
+/* Always inlined, so that a constant argument, such as `fused`, is no branch in the caller's loop. */
 #define INLINE static inline __attribute__((always_inline)) TARGET
 
 #include "fit.h"
@@ -23,24 +25,33 @@
 #include "lanes_encode.h"
 #endif
 
+/* Advances a raw CRC32C state over the 8 bytes of `word`, low byte first. */
 INLINE uint32_t crc_word(uint32_t state, uint64_t word);
+/* Advances a raw CRC32C state over one byte. */
 INLINE uint32_t crc_byte(uint32_t state, uint8_t byte);
 
-/* A CRC step waits for the one before it, so the streams advance together while all have bytes. */
-FUNCTION void crc_streams(uint32_t *states, const uint8_t *const *bytes, const size_t *sizes) {
-    uint32_t state[CRC_STREAMS];
+/* lcs_kernel.crc; kernel.h has the contract. The chains advance together while all have a whole word left, and then
+ * each finishes alone. The pragmas spell out CRC_CHAINS. */
+FUNCTION void crc_chains(uint32_t *states, const uint8_t *const *bytes, const size_t *sizes) {
+    uint32_t state[CRC_CHAINS];
     size_t common = SIZE_MAX;
-    for (int k = 0; k < CRC_STREAMS; k++) state[k] = states[k], common = MIN(common, sizes[k] & ~(size_t)7);
-    for (size_t i = 0; i < common; i += 8)
+    for (int k = 0; k < CRC_CHAINS; k++) {
+        state[k] = states[k];
+        common = MIN(common, sizes[k] & ~(size_t)(WORD_SIZE - 1));
+    }
+    for (size_t i = 0; i < common; i += WORD_SIZE) {
 #pragma GCC unroll 4
-        for (int k = 0; k < CRC_STREAMS; k++) state[k] = crc_word(state[k], load_u64(bytes[k] + i));
+        for (int k = 0; k < CRC_CHAINS; k++) state[k] = crc_word(state[k], load_word(bytes[k] + i));
+    }
 #pragma GCC unroll 4
-    for (int k = 0; k < CRC_STREAMS; k++) {
+    for (int k = 0; k < CRC_CHAINS; k++) {
         size_t i = common;
-        for (; i + 8 <= sizes[k]; i += 8) state[k] = crc_word(state[k], load_u64(bytes[k] + i));
+        for (; i + WORD_SIZE <= sizes[k]; i += WORD_SIZE) state[k] = crc_word(state[k], load_word(bytes[k] + i));
         for (; i < sizes[k]; i++) state[k] = crc_byte(state[k], bytes[k][i]);
         states[k] = state[k];
     }
 }
 
-#define KERNEL(name, ...) {name, supported, crc_streams, decode_scalar, encode_scalar, find_restarts, __VA_ARGS__}
+/* The initialiser of this file's lcs_kernel. */
+#define KERNEL(name, lanes, decode_lanes, encode_lanes) \
+    {name, supported, crc_chains, decode_scalar, encode_scalar, find_restarts, lanes, decode_lanes, encode_lanes}

@@ -1,4 +1,5 @@
-/* aarch64 with NEON and the CRC instructions: 4 lanes. */
+/* aarch64 with NEON and the CRC instructions: 4 lanes. lanes.h has the contracts of the vector operations, and
+ * kernel_body.h those of the CRC operations. */
 #include "kernel.h"
 
 #ifdef __aarch64__
@@ -26,20 +27,24 @@ INLINE uint32_t crc_byte(uint32_t state, uint8_t byte) { return CRC_BYTE(state, 
 
 INLINE vint shift_left(vint x, vint count) { return (vint)vshlq_u32((uint32x4_t)x, (int32x4_t)count); }
 INLINE vint shift_right(vint x, vint count) { return shift_left(x, -count); }
-INLINE vint funnel(vint low, vint high, vint count) { return shift_right(low, count) | shift_left(high, 32 - count); }
+INLINE vint funnel(vint low, vint high, vint count) {
+    return shift_right(low, count) | shift_left(high, LANE_BITS - count);
+}
 INLINE vint minimum(vint a, vint b) { return (vint)vminq_u32((uint32x4_t)a, (uint32x4_t)b); }
 INLINE vint maximum(vint a, vint b) { return (vint)vmaxq_u32((uint32x4_t)a, (uint32x4_t)b); }
 INLINE vint signed_maximum(vint a, vint b) { return (vint)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
-INLINE vint bit_length(vint x) { return 32 - (vint)vclzq_u32((uint32x4_t)x); }
+INLINE vint bit_length(vint x) { return LANE_BITS - (vint)vclzq_u32((uint32x4_t)x); }
 INLINE bool none(vint x, uint32_t bits) { return !vmaxvq_u32((uint32x4_t)(x & bits)); }
 
 INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) {
     return (vfloat)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 
+/* NEON looks up bytes. Entry k of the table is bytes 4k to 4k + 3, so each byte of a lane gets 4k plus 0, 1, 2 or 3. */
 INLINE vint lookup(vint index, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
-    vint table = {a, b, c, d}, bytes = (index & 3) * 0x04040404 + 0x03020100;
-    return (vint)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes);
+    vint table = {a, b, c, d};
+    vint byte_indices = (index & 3) * 0x04040404 + 0x03020100;
+    return (vint)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)byte_indices);
 }
 
 INLINE void load_words(const uint8_t *bytes, vint offsets, vint *low, vint *high) {
@@ -49,6 +54,7 @@ INLINE void load_words(const uint8_t *bytes, vint offsets, vint *low, vint *high
     *high = (vint)vuzp2q_u32(first, second);
 }
 
+/* Reads 4 vectors from `in`, and writes their transpose to the 4 of `out`. */
 INLINE void transpose(const vfloat *in, vfloat *out) {
     float32x4x2_t even = vzipq_f32((float32x4_t)in[0], (float32x4_t)in[2]);
     float32x4x2_t odd = vzipq_f32((float32x4_t)in[1], (float32x4_t)in[3]);
@@ -58,18 +64,19 @@ INLINE void transpose(const vfloat *in, vfloat *out) {
     }
 }
 
-INLINE void store_transposed(float *rows, size_t stride, const vfloat *four) {
+INLINE void store_transposed(float *out, size_t stride, const vfloat *four) {
     vfloat blocks[4];
     transpose(four, blocks);
-    for (size_t k = 0; k < 4; k++) memcpy(rows + k * stride, &blocks[k], sizeof(vfloat));
+    for (size_t k = 0; k < 4; k++) memcpy(out + k * stride, &blocks[k], sizeof(vfloat));
 }
 
-INLINE void load_transposed(const float *const *rows, size_t at, vfloat *four) {
+INLINE void load_transposed(const float *const *sources, size_t offset, vfloat *four) {
     vfloat blocks[4];
-    for (size_t k = 0; k < 4; k++) memcpy(&blocks[k], rows[k] + at, sizeof(vfloat));
+    for (size_t k = 0; k < 4; k++) memcpy(&blocks[k], sources[k] + offset, sizeof(vfloat));
     transpose(blocks, four);
 }
 
+/* lcs_kernel.supported. */
 static bool supported(void) {
 #if defined(__linux__)
     return getauxval(AT_HWCAP) & HWCAP_CRC32;

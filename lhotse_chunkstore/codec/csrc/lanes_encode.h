@@ -1,149 +1,237 @@
-/* Encodes one float32 chunk in each vector lane, to the same bytes as scalar_encode.h.
- * Written against the operations in lanes.h. */
+/* Encodes one float32 chunk in each vector lane, to the same bytes as scalar_encode.h. Written against the operations
+ * in lanes.h.
+ *
+ * The passes share an array of *cells*: a vector for each number of a stream, the header's first. A lane of a cell
+ * first holds the bits of a value, and then its number, with the width in the top byte. */
 
-#define WIDTH_SHIFT 24 /* a cell holds a number below 2^22 with its width above it */
+#define WIDTH_SHIFT 24
 #define NUMBER_MASK ((1u << WIDTH_SHIFT) - 1)
 
-/* cells[i] gets value i of every job. A lane with no job repeats the first. */
+/* Floats from 2^23 to 2^24 are one apart, and this is the middle of that range. Adding so many ticks to a residual of
+ * under 2^22 ticks rounds it to whole ticks, and adds the code to the bits of the float. */
+#define ROUNDING_TICKS 0x1.8p23f
+/* The lanes keep to numbers of this many bits. Their codes are at most 2^21 in magnitude, well within what
+ * ROUNDING_TICKS can round, and the numbers within NUMBER_MASK and the range of bit_length. */
+#define LANE_NUMBER_BITS 22
+
+/* Clears the sign bit of a float. What is left, as an integer, orders as the magnitudes do, with NaN above them all. */
+#define MAGNITUDE_MASK INT32_MAX
+
+/* A *group* is four numbers as a stream holds them, in four 32-bit items. */
+enum {
+    FIRST_PAIR_BITS = 0,
+    SECOND_PAIR_BITS = 1,
+    FIRST_PAIR_LENGTH = 2,
+    SECOND_PAIR_LENGTH = 3,
+};
+
+/* Reads the `values` floats of each of `count` jobs, with no slack, and writes `values` cells: cells[i] gets value i of
+ * every job. A lane with no job repeats the first. */
 INLINE void gather_values(const encode_job *jobs, size_t count, size_t values, vint *cells) {
-    const float *rows[LANES];
-    for (size_t lane = 0; lane < LANES; lane++) rows[lane] = jobs[lane < count ? lane : 0].values;
+    const float *sources[LANES];
+    for (size_t lane = 0; lane < LANES; lane++) sources[lane] = jobs[lane < count ? lane : 0].values;
     size_t i = 0;
     for (; i + 4 <= values; i += 4) {
         vfloat four[4];
-        load_transposed(rows, i, four);
+        load_transposed(sources, i, four);
         for (size_t k = 0; k < 4; k++) cells[i + k] = (vint)four[k];
     }
     for (; i < values; i++) {
         vfloat one = {0};
-        for (size_t lane = 0; lane < LANES; lane++) one[lane] = rows[lane][i];
+        for (size_t lane = 0; lane < LANES; lane++) one[lane] = sources[lane][i];
         cells[i] = (vint)one;
     }
 }
 
+/* Reads rows * cols cells of values, and writes each lane's coefficients to `fits`, which has LANES elements. It must
+ * add in the same order as `measure`. */
 INLINE void fit_lanes(const vint *cells, size_t rows, size_t cols, coefficients *fits) {
-    vfloat zero = {0}, dd = zero, dl = zero, ll = zero, ed = zero, el = zero;
-    for (size_t row = rows > 1; row < rows; row++)
-        for (size_t col = cols > 1; col < cols; col++) {
+    vfloat zero = {0};
+    vfloat gap_gap = zero, gap_left = zero, left_left = zero, change_gap = zero, change_left = zero;
+    for (size_t row = rows > 1 ? 1 : 0; row < rows; row++) {
+        for (size_t col = cols > 1 ? 1 : 0; col < cols; col++) {
             const vint *cell = cells + row * cols + col;
-            vfloat l = col ? (vfloat)cell[-1] : zero;
-            vfloat d = (row ? (vfloat)*(cell - cols) : zero) - l, e = (vfloat)*cell - l;
-            dd += d * d, dl += d * l, ll += l * l, ed += e * d, el += e * l;
+            vfloat left = col ? (vfloat)cell[-1] : zero;
+            vfloat up = row ? (vfloat)(cell - cols)[0] : zero;
+            vfloat gap = up - left;
+            vfloat change = (vfloat)cell[0] - left;
+            gap_gap += gap * gap;
+            gap_left += gap * left;
+            left_left += left * left;
+            change_gap += change * gap;
+            change_left += change * left;
         }
-    for (size_t lane = 0; lane < LANES; lane++)
-        fits[lane] = fit_coefficients((moments){dd[lane], dl[lane], ll[lane], ed[lane], el[lane]}, rows, cols);
+    }
+    for (size_t lane = 0; lane < LANES; lane++) {
+        moments sums = {gap_gap[lane], gap_left[lane], left_left[lane], change_gap[lane], change_left[lane]};
+        fits[lane] = fit_coefficients(sums, rows, cols);
+    }
 }
 
-/* The forward pass over the widths: none may fall by more than one. */
+/* The forward pass over the widths: none may fall by more than one. Returns the cell for `number`, and updates *width
+ * from that of the number before to its own. */
 INLINE vint with_width(vint number, vint *width) {
     *width = signed_maximum(bit_length(number), *width - 1);
-    return (number & NUMBER_MASK) | *width << WIDTH_SHIFT;
+    return (number & NUMBER_MASK) | (*width << WIDTH_SHIFT);
 }
 
-/* Turns the values after the header's cells into numbers with widths. Returns the lanes that
- * need the scalar encoder, because a code is too large or an error may exceed half a tick. */
+/* `cells` has HEADER_NUMBERS unset cells and then rows * cols of values. Overwrites all of them with numbers and their
+ * forward widths. Reads LANES elements of `fits`, and only the shape and tick of `job`. `above` is `cols` vectors of
+ * scratch.
+ *
+ * Returns a vector that is not 0 in the lanes that need the scalar encoder, because a code is too large or an error may
+ * exceed half a tick. Their cells hold anything. */
 INLINE vint quantise_lanes(const encode_job *job, const coefficients *fits, vint *cells, vfloat *above) {
-    vfloat zero = {0}, up = zero, left = zero, tick = zero + power_of_two(job->tick_power);
+    vfloat zero = {0};
+    vfloat up = zero, left = zero;
+    vfloat tick = zero + power_of_two(job->tick_power);
     for (size_t lane = 0; lane < LANES; lane++) {
         uint32_t header[HEADER_NUMBERS];
         header_numbers(job, fits[lane], header);
         for (size_t i = 0; i < HEADER_NUMBERS; i++) cells[i][lane] = header[i];
-        up[lane] = (float)fits[lane].up / 256, left[lane] = (float)fits[lane].left / 256;
+        up[lane] = (float)fits[lane].up / COEFFICIENT_SCALE;
+        left[lane] = (float)fits[lane].left / COEFFICIENT_SCALE;
     }
-    vint width = splat(0), worst = splat(0), seen = splat(0);
-    for (size_t i = 0; i < HEADER_NUMBERS; i++, cells++) *cells = with_width(*cells, &width);
+    vint width = splat(0);
+    vint worst_error = splat(0); /* the bits of a float */
+    vint bits_seen = splat(0);   /* in any number */
+    for (size_t i = 0; i < HEADER_NUMBERS; i++) {
+        *cells = with_width(*cells, &width);
+        cells++;
+    }
 
-    /* Adding this rounds to whole ticks, and leaves the code in the low bits. */
-    vfloat rounder = tick * 12582912.0f;
+    vfloat rounder = tick * ROUNDING_TICKS;
     size_t rows = job->rows, cols = job->cols;
     memset(above, 0, cols * sizeof(vfloat));
     for (size_t row = 0; row < rows; row++) {
         vfloat last = zero;
-        for (size_t col = 0; col < cols; col++, cells++) {
-            vfloat value = (vfloat)*cells, predicted = last * left + above[col] * up;
+        for (size_t col = 0; col < cols; col++) {
+            vfloat value = (vfloat)*cells;
+            vfloat predicted = last * left + above[col] * up;
             vfloat rounded = (value - predicted) + rounder;
-            above[col] = last = predicted + (rounded - rounder);
-            /* Near zero the subtraction can round, so a tie there counts as a miss. */
-            vsigned small = (vfloat)((vint)value & INT32_MAX) < tick * 2;
-            worst = maximum(worst, ((vint)(last - value) & INT32_MAX) - (vint)small);
+            last = predicted + (rounded - rounder);
+            above[col] = last;
+
+            /* For a value of two ticks or more, an error near half a tick is computed exactly, as the two sides are
+             * within a factor of two. Nearer zero the subtraction can round, so a tie there counts as a miss:
+             * subtracting the mask raises the error to the next float. */
+            vsigned near_zero = (vfloat)((vint)value & MAGNITUDE_MASK) < tick * 2;
+            vint error = (vint)(last - value) & MAGNITUDE_MASK;
+            worst_error = maximum(worst_error, error - (vint)near_zero);
+
             vint code = (vint)rounded - (vint)rounder;
-            vint number = code << 1 ^ (vint)((vsigned)code >> 31);
-            seen |= number;
+            vint number = (code << 1) ^ (vint)((vsigned)code >> 31); /* as in to_unsigned */
+            bits_seen |= number;
             *cells = with_width(number, &width);
+            cells++;
         }
     }
-    return (vint)(worst > (vint)(tick / 2)) | seen >> 22;
+    return (vint)(worst_error > (vint)(tick / 2)) | (bits_seen >> LANE_NUMBER_BITS);
 }
 
-/* The backward pass over the widths, which also spells each number. Every four numbers become
- * four words in the lane's row of `spelled`: two pairs' bits, then their lengths. Returns the
- * lanes for which that fails, because of a zero run or a pair of over 32 bits. */
-INLINE vint spell_lanes(const vint *cells, size_t count, uint32_t *spelled, size_t stride, vint *first_width) {
-    vint width = cells[count - 1] >> WIDTH_SHIFT, next = width, narrowest = width, longest = splat(0);
-    size_t left = count;
-    for (size_t word = (count + 3) & ~(size_t)3; word; word -= 4) {
-        vint bits[2] = {splat(0), splat(0)}, length[2] = {splat(0), splat(0)};
+/* Picks by a change of width: 0, 1 or -1, whose low two bits are 3. */
+INLINE vint by_change(vint change, uint32_t same, uint32_t narrower, uint32_t wider) {
+    return lookup(change, same, wider, 0, narrower);
+}
+
+/* The backward pass over the widths, which also packs the numbers into groups. Reads `count` cells from quantise_lanes.
+ * `groups` has LANES * stride items, and `stride` is at least `count` rounded up to a multiple of 4. Writes each lane's
+ * groups at groups + lane * stride, and its first width to *first_width. It works from the end, so the first group is
+ * the one that may be short of numbers.
+ *
+ * Returns a mask of the lanes whose groups are of no use, because of a zero run or a pair of over LANE_BITS bits. */
+INLINE vint pack_lanes(const vint *cells, size_t count, uint32_t *groups, size_t stride, vint *first_width) {
+    vint width = cells[count - 1] >> WIDTH_SHIFT;
+    vint next_width = width;
+    vint narrowest = width;
+    vint longest_pair = splat(0);
+    size_t i = count;
+    for (size_t group_end = (count + 3) & ~(size_t)3; group_end > 0; group_end -= 4) {
+        vint bits[2] = {splat(0), splat(0)};
+        vint length[2] = {splat(0), splat(0)};
 #pragma GCC unroll 4
         for (int k = 3; k >= 0; k--) {
-            if (!LIKELY(left)) break;
-            vint number = cells[--left] & NUMBER_MASK;
-            vint before = left ? signed_maximum(cells[left - 1] >> WIDTH_SHIFT, width - 1) : width;
-            vint step = next - width, step_length = lookup(step, 1, 2, 0, 2);
-            vint value_length = width - 1 + (maximum(maximum(before, next), width) - width);
-            vint value = number & ~shift_left(splat(~0u), value_length);
-            vint own = shift_left(value, step_length) | lookup(step, 0, 3, 0, 1);
-            bits[k / 2] = shift_left(bits[k / 2], step_length + value_length) | own;
-            length[k / 2] += step_length + value_length;
+            if (!LIKELY(i > 0)) break;
+            i--;
+            vint number = cells[i] & NUMBER_MASK;
+            vint previous_width = i > 0 ? signed_maximum(cells[i - 1] >> WIDTH_SHIFT, width - 1) : width;
+            vint change = next_width - width;
+            vint step_length = by_change(change, 1, 2, 2);
+            /* The top bit is stored if a neighbour is wider, which it can only be by one. */
+            vint stored_length = width - 1 + (maximum(maximum(previous_width, next_width), width) - width);
+            vint stored = number & ~shift_left(splat(ALL_ONES), stored_length);
+            /* The steps are 0, 1 0 and 1 1, low bit first. */
+            vint with_step = shift_left(stored, step_length) | by_change(change, 0, 1, 3);
+            int pair = k / 2;
+            bits[pair] = shift_left(bits[pair], step_length + stored_length) | with_step;
+            length[pair] += step_length + stored_length;
             narrowest = minimum(narrowest, width);
-            next = width, width = before;
+            next_width = width;
+            width = previous_width;
         }
-        longest = maximum(longest, maximum(length[0], length[1]));
-        vfloat words[4] = {(vfloat)bits[0], (vfloat)bits[1], (vfloat)length[0], (vfloat)length[1]};
-        store_transposed((float *)(spelled + word - 4), stride, words);
+        longest_pair = maximum(longest_pair, maximum(length[0], length[1]));
+        vfloat group[4] = {
+            [FIRST_PAIR_BITS] = (vfloat)bits[0],
+            [SECOND_PAIR_BITS] = (vfloat)bits[1],
+            [FIRST_PAIR_LENGTH] = (vfloat)length[0],
+            [SECOND_PAIR_LENGTH] = (vfloat)length[1],
+        };
+        store_transposed((float *)(groups + group_end - 4), stride, group);
     }
     *first_width = width;
-    return (vint)(narrowest == 0) | (vint)(longest > 32);
+    return (vint)(narrowest == 0) | (vint)(longest_pair > LANE_BITS);
 }
 
-INLINE size_t write_spelled(const uint32_t *words, size_t count, uint32_t first_width, uint8_t *bytes) {
+/* Reads one lane's groups for `count` numbers: that many items, rounded up to a multiple of 4. Writes them as a stream
+ * to `bytes`, which holds encoded_bound(count - HEADER_NUMBERS) bytes, and returns its size. */
+INLINE size_t write_groups(const uint32_t *groups, size_t count, uint32_t first_width, uint8_t *bytes) {
     stream_writer out = begin_stream(bytes, first_width);
-    for (const uint32_t *end = words + count; words < end; words += 4) {
-        if (LIKELY(words[2] + words[3] <= 56)) {
-            put_bits(&out, words[0] | (uint64_t)words[1] << words[2], words[2] + words[3]);
+    const uint32_t *end = groups + count;
+    for (const uint32_t *group = groups; group < end; group += 4) {
+        uint32_t length = group[FIRST_PAIR_LENGTH] + group[SECOND_PAIR_LENGTH];
+        if (LIKELY(length <= MAX_PUT_BITS)) {
+            uint64_t bits = group[FIRST_PAIR_BITS] | ((uint64_t)group[SECOND_PAIR_BITS] << group[FIRST_PAIR_LENGTH]);
+            put_bits(&out, bits, length);
         } else {
-            put_bits(&out, words[0], words[2]);
-            put_bits(&out, words[1], words[3]);
+            put_bits(&out, group[FIRST_PAIR_BITS], group[FIRST_PAIR_LENGTH]);
+            put_bits(&out, group[SECOND_PAIR_BITS], group[SECOND_PAIR_LENGTH]);
         }
     }
     return end_stream(&out, bytes);
 }
 
-/* The jobs are float32, and share their shape and tick. */
+/* lcs_kernel.encode_lanes; kernel.h has the contract. Allocates and frees its own scratch. */
 FUNCTION uint32_t encode_lanes(encode_job *jobs, size_t count) {
-    size_t rows = jobs[0].rows, cols = jobs[0].cols, numbers = HEADER_NUMBERS + rows * cols;
-    size_t stride = ((numbers + 31) & ~(size_t)31) + 16; /* spreads rows over the cache's sets */
+    size_t rows = jobs[0].rows, cols = jobs[0].cols;
+    size_t numbers = HEADER_NUMBERS + rows * cols;
+    /* An odd number of cache lines for each lane's groups, which spreads the lanes over the cache's sets. */
+    size_t two_lines = 2 * ITEMS_PER_LINE;
+    size_t stride = ((numbers + two_lines - 1) & ~(two_lines - 1)) + ITEMS_PER_LINE;
+    /* One allocation: the cells, a row for quantise_lanes, the groups, and numbers + 1 bytes for write_numbers. */
     void *memory;
-    vint *cells = allocate_vectors(numbers + cols + stride + numbers / (4 * LANES) + 1, &memory);
+    vint *cells = allocate_vectors(numbers + cols + stride + numbers / sizeof(vint) + 1, &memory);
     if (!cells) return 0;
     vfloat *above = (vfloat *)(cells + numbers);
-    uint32_t *spelled = (uint32_t *)(above + cols);
-    uint8_t *widths = (uint8_t *)(spelled + LANES * stride);
+    uint32_t *groups = (uint32_t *)(above + cols);
+    uint8_t *widths = (uint8_t *)(groups + LANES * stride);
 
     coefficients fits[LANES];
     gather_values(jobs, count, rows * cols, cells + HEADER_NUMBERS);
     fit_lanes(cells + HEADER_NUMBERS, rows, cols, fits);
-    vint first_width, refused = quantise_lanes(&jobs[0], fits, cells, above);
-    vint unspelled = spell_lanes(cells, numbers, spelled, stride, &first_width);
+    vint first_width;
+    vint refused = quantise_lanes(&jobs[0], fits, cells, above);
+    vint not_packed = pack_lanes(cells, numbers, groups, stride, &first_width);
 
     uint32_t finished = 0;
     for (size_t lane = 0; lane < count; lane++) {
         if (refused[lane]) continue;
-        uint32_t *words = spelled + lane * stride;
-        if (unspelled[lane]) {
-            for (size_t i = 0; i < numbers; i++) words[i] = cells[i][lane] & NUMBER_MASK;
-            jobs[lane].size = write_numbers(words, numbers, widths, jobs[lane].out);
+        uint32_t *items = groups + lane * stride;
+        if (not_packed[lane]) {
+            /* The lane's numbers are sound, so they replace its groups and go to the scalar writer. */
+            for (size_t i = 0; i < numbers; i++) items[i] = cells[i][lane] & NUMBER_MASK;
+            jobs[lane].size = write_numbers(items, numbers, widths, jobs[lane].out);
         } else {
-            jobs[lane].size = write_spelled(words, numbers, first_width[lane], jobs[lane].out);
+            jobs[lane].size = write_groups(items, numbers, first_width[lane], jobs[lane].out);
         }
         finished |= 1u << lane;
     }

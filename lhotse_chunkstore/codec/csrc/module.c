@@ -1,151 +1,209 @@
-/* The Python binding; ../_native.pyi describes it. Arguments are checked here, so that no call
- * can reach outside its buffers. */
+/* The Python binding; ../_native.pyi describes it. Arguments are checked here, so that no call can reach outside its
+ * buffers, and no buffer from Python needs slack.
+ *
+ * Every function is called with the GIL held. One that returns an object returns a new reference, or NULL with an
+ * exception set. The py_ functions release the buffers that they take, also when they fail. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "chunks.h"
 
+/* The one in use, which py_use_kernel sets. */
 static const lcs_kernel *kernel = &lcs_portable;
 
-/* Taking the GIL back can cost more than this much checksum work. */
-#define SMALL_BYTES (1 << 18)
+/* Checking or sealing up to 256 KiB keeps the GIL, because taking it back can cost more than that much work. */
+#define MAX_SIZE_WITH_GIL (1 << 18)
 
-static PyObject *raise_status(lcs_status status, const lcs_run *run, size_t bad) {
+/* The word that Python gets for one of the three LCS_BAD_ statuses. */
+static const char *reason_for(lcs_status status) {
+    if (status == LCS_BAD_INDEX) return "index";
+    if (status == LCS_BAD_CHECKSUM) return "checksum";
+    return "stream";
+}
+
+/* Raises MemoryError, or ValueError(the chunk's number, reason). Reads none of the run's buffers. Returns NULL. */
+static PyObject *raise_status(lcs_status status, const lcs_run *run, size_t bad_position) {
     if (status == LCS_NO_MEMORY) return PyErr_NoMemory();
-    const char *reason = status == LCS_BAD_INDEX ? "index" : status == LCS_BAD_CHECKSUM ? "checksum" : "stream";
-    PyObject *details = Py_BuildValue("Ks", (unsigned long long)(run->first + bad), reason);
+    unsigned long long number = run->first + bad_position;
+    PyObject *details = Py_BuildValue("Ks", number, reason_for(status));
     if (details) PyErr_SetObject(PyExc_ValueError, details);
     Py_XDECREF(details);
     return NULL;
 }
 
+/* Returns the condition, and raises TypeError if it is false. */
 static bool require(bool condition, const char *message) {
     if (!condition) PyErr_SetString(PyExc_TypeError, message);
     return condition;
 }
 
+/* Points *run at the two buffers, which it does not read. Raises and returns false unless the index is one or more
+ * whole entries, and *run must then not be used. */
 static bool make_run(const Py_buffer *data, const Py_buffer *index, uint64_t tag, uint64_t first, lcs_run *run) {
-    *run = (lcs_run){data->buf, (size_t)data->len, index->buf, (size_t)index->len / INDEX_ENTRY - 1, tag, first};
-    return require(index->len > 0 && index->len % INDEX_ENTRY == 0, "the index is not whole entries");
+    *run = (lcs_run){
+        .data = data->buf,
+        .size = (size_t)data->len,
+        .index = index->buf,
+        .count = (size_t)index->len / INDEX_ENTRY_SIZE - 1,
+        .tag = tag,
+        .first = first,
+    };
+    return require(index->len > 0 && index->len % INDEX_ENTRY_SIZE == 0, "the index is not whole entries");
 }
 
+/* Sets *shape. Raises and returns false unless it is as lcs_shape requires, and it must then not be used. */
 static bool make_shape(Py_ssize_t rows, Py_ssize_t cols, Py_ssize_t chunk_rows, lcs_shape *shape) {
-    *shape = (lcs_shape){(size_t)rows, (size_t)cols, (size_t)MIN(chunk_rows, rows)};
-    return require(rows > 0 && cols > 0 && chunk_rows > 0 && shape->chunk_rows <= MAX_CHUNK_VALUES / shape->cols,
-                   "the shape is out of range");
+    *shape = (lcs_shape){.rows = (size_t)rows, .cols = (size_t)cols, .chunk_rows = (size_t)MIN(chunk_rows, rows)};
+    bool positive = rows > 0 && cols > 0 && chunk_rows > 0;
+    return require(positive && shape->chunk_rows <= MAX_CHUNK_VALUES / shape->cols, "the shape is out of range");
 }
 
-static bool holds(const Py_buffer *buffer, size_t rows, size_t cols, size_t item) {
+/* Raises and returns false unless the buffer, which it does not read, is exactly rows * cols aligned items. `cols` is
+ * from make_shape, so a row's size cannot overflow. */
+static bool require_array(const Py_buffer *buffer, size_t rows, size_t cols, size_t item_size) {
     size_t size;
-    return require(!__builtin_mul_overflow(rows, cols * item, &size) && size == (size_t)buffer->len &&
-                       (uintptr_t)buffer->buf % item == 0,
+    bool overflows = __builtin_mul_overflow(rows, cols * item_size, &size);
+    bool matches = !overflows && size == (size_t)buffer->len;
+    return require(matches && (uintptr_t)buffer->buf % item_size == 0,
                    "the array is misaligned or does not match its shape");
 }
 
+/* Lists the positions of the chunks that are not lilcom. Reads the index and the method bytes of a run that passed
+ * lcs_check. */
 static PyObject *list_other_chunks(const lcs_run *run) {
     PyObject *others = PyList_New(0);
-    for (size_t chunk = 0; others && chunk < run->count; chunk++) {
-        if (lcs_is_lilcom(lcs_method(run, chunk))) continue;
-        PyObject *place = PyLong_FromSize_t(chunk);
-        if (!place || PyList_Append(others, place)) Py_CLEAR(others);
-        Py_XDECREF(place);
+    for (size_t position = 0; others && position < run->count; position++) {
+        if (lcs_is_lilcom(lcs_method(run, position))) continue;
+        PyObject *item = PyLong_FromSize_t(position);
+        if (!item || PyList_Append(others, item) != 0) Py_CLEAR(others);
+        Py_XDECREF(item);
     }
     return others;
 }
 
+/* Reads `data` and `index`, and writes `out`, which must be exactly (stop - start) * cols aligned floats. After an
+ * error in the arguments, the index or a checksum, `out` is untouched. After any other it may be partly written. */
 static PyObject *py_decode(PyObject *Py_UNUSED(self), PyObject *args) {
     Py_buffer data, index, out;
     unsigned long long tag, first;
     Py_ssize_t rows, cols, chunk_rows, start, stop;
-    if (!PyArg_ParseTuple(args, "y*y*KKnnnnnw*", &data, &index, &tag, &first, &rows, &cols, &chunk_rows, &start, &stop, &out))
+    if (!PyArg_ParseTuple(args, "y*y*KKnnnnnw*", &data, &index, &tag, &first, &rows, &cols, &chunk_rows, &start, &stop,
+                          &out)) {
         return NULL;
+    }
     PyObject *result = NULL;
     lcs_run run;
     lcs_shape shape;
+    bool window_fits = 0 <= start && start <= stop && stop <= rows;
     if (make_run(&data, &index, tag, first, &run) && make_shape(rows, cols, chunk_rows, &shape) &&
-        require(lcs_chunk_count(shape) == run.count && 0 <= start && start <= stop && stop <= rows, "the rows are out of range") &&
-        holds(&out, (size_t)(stop - start), shape.cols, sizeof(float))) {
+        require(lcs_chunk_count(shape) == run.count && window_fits, "the rows are out of range") &&
+        require_array(&out, (size_t)(stop - start), shape.cols, sizeof(float))) {
         lcs_status status;
-        size_t bad = 0;
+        size_t bad_position = 0;
         Py_BEGIN_ALLOW_THREADS
-        status = lcs_check(kernel, &run, &bad);
-        if (status == LCS_OK) status = lcs_decode(kernel, &run, shape, (size_t)start, (size_t)stop, out.buf, &bad);
+            status = lcs_check(kernel, &run, &bad_position);
+            if (status == LCS_OK) {
+                status = lcs_decode(kernel, &run, shape, (size_t)start, (size_t)stop, out.buf, &bad_position);
+            }
         Py_END_ALLOW_THREADS
-        result = status == LCS_OK ? list_other_chunks(&run) : raise_status(status, &run, bad);
+        result = status == LCS_OK ? list_other_chunks(&run) : raise_status(status, &run, bad_position);
     }
-    PyBuffer_Release(&data), PyBuffer_Release(&index), PyBuffer_Release(&out);
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&index);
+    PyBuffer_Release(&out);
     return result;
 }
 
-static PyObject *checksums(PyObject *args, bool seal) {
+/* Is py_seal if `seal`, and otherwise py_check. */
+static PyObject *check_or_seal(PyObject *args, bool seal) {
     Py_buffer data, index;
     unsigned long long tag, first;
     if (!PyArg_ParseTuple(args, seal ? "w*y*KK" : "y*y*KK", &data, &index, &tag, &first)) return NULL;
     PyObject *result = NULL;
     lcs_run run;
     if (make_run(&data, &index, tag, first, &run)) {
-        size_t bad = 0;
-        PyThreadState *thread = data.len > SMALL_BYTES ? PyEval_SaveThread() : NULL;
-        lcs_status status = seal ? lcs_seal(kernel, &run, data.buf, &bad) : lcs_check(kernel, &run, &bad);
+        size_t bad_position = 0;
+        PyThreadState *thread = data.len > MAX_SIZE_WITH_GIL ? PyEval_SaveThread() : NULL;
+        lcs_status status =
+            seal ? lcs_seal(kernel, &run, data.buf, &bad_position) : lcs_check(kernel, &run, &bad_position);
         if (thread) PyEval_RestoreThread(thread);
-        result = status == LCS_OK ? Py_NewRef(Py_None) : raise_status(status, &run, bad);
+        result = status == LCS_OK ? Py_NewRef(Py_None) : raise_status(status, &run, bad_position);
     }
-    PyBuffer_Release(&data), PyBuffer_Release(&index);
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&index);
     return result;
 }
 
-static PyObject *py_check(PyObject *Py_UNUSED(self), PyObject *args) { return checksums(args, false); }
-static PyObject *py_seal(PyObject *Py_UNUSED(self), PyObject *args) { return checksums(args, true); }
+/* Reads `data` and `index`, and writes neither. */
+static PyObject *py_check(PyObject *Py_UNUSED(self), PyObject *args) { return check_or_seal(args, false); }
 
+/* Reads `data` and `index`, and writes the checksums in `data`. After an error it is unchanged. */
+static PyObject *py_seal(PyObject *Py_UNUSED(self), PyObject *args) { return check_or_seal(args, true); }
+
+/* Returns (chunks, sizes) for arguments that are as lcs_encode requires. Allocates and frees that function's output. */
 static PyObject *encode_values(const void *values, bool is_double, lcs_shape shape, int tick_power) {
-    size_t chunks = lcs_chunk_count(shape), total = 0;
+    size_t chunks = lcs_chunk_count(shape);
+    /* One allocation: the sizes, then the chunks. */
     uint64_t *sizes = malloc(chunks * sizeof *sizes + lcs_encoded_bound(shape));
     if (!sizes) return PyErr_NoMemory();
     uint8_t *data = (uint8_t *)(sizes + chunks);
     lcs_status status;
     Py_BEGIN_ALLOW_THREADS
-    status = lcs_encode(kernel, values, is_double, shape, tick_power, data, sizes);
+        status = lcs_encode(kernel, values, is_double, shape, tick_power, data, sizes);
     Py_END_ALLOW_THREADS
-    PyObject *result = NULL, *list = status == LCS_OK ? PyList_New((Py_ssize_t)chunks) : PyErr_NoMemory();
-    for (size_t chunk = 0; list && chunk < chunks; chunk++) {
-        PyObject *size = PyLong_FromUnsignedLongLong(sizes[chunk]);
-        total += sizes[chunk];
-        if (!size || PyList_SetItem(list, (Py_ssize_t)chunk, size)) Py_CLEAR(list);
+
+    PyObject *size_list = status == LCS_OK ? PyList_New((Py_ssize_t)chunks) : PyErr_NoMemory();
+    size_t total = 0;
+    for (size_t position = 0; size_list && position < chunks; position++) {
+        PyObject *size = PyLong_FromUnsignedLongLong(sizes[position]);
+        total += sizes[position];
+        if (!size || PyList_SetItem(size_list, (Py_ssize_t)position, size) != 0) Py_CLEAR(size_list);
     }
-    if (list) result = Py_BuildValue("NN", PyByteArray_FromStringAndSize((char *)data, (Py_ssize_t)total), list);
+    PyObject *result = NULL;
+    if (size_list) {
+        PyObject *encoded = PyByteArray_FromStringAndSize((char *)data, (Py_ssize_t)total);
+        result = Py_BuildValue("NN", encoded, size_list); /* takes over both references, and fails on a NULL */
+    }
     free(sizes);
     return result;
 }
 
+/* Reads `values`, which must be exactly rows * cols aligned floats or doubles. */
 static PyObject *py_encode(PyObject *Py_UNUSED(self), PyObject *args) {
     Py_buffer values;
-    Py_ssize_t item, rows, cols, chunk_rows;
+    Py_ssize_t item_size, rows, cols, chunk_rows;
     int tick_power;
-    if (!PyArg_ParseTuple(args, "y*nnnni", &values, &item, &rows, &cols, &chunk_rows, &tick_power)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*nnnni", &values, &item_size, &rows, &cols, &chunk_rows, &tick_power)) return NULL;
     PyObject *result = NULL;
     lcs_shape shape;
-    if (make_shape(rows, cols, chunk_rows, &shape) && require(item == 4 || item == 8, "the values are not floats") &&
-        require(tick_power >= -20 && tick_power <= 20, "the tick is out of range") &&
-        require(shape.chunk_rows < 1 << 28 && shape.cols < 1 << 28, "the chunks are too long") &&
-        holds(&values, shape.rows, shape.cols, (size_t)item))
-        result = encode_values(values.buf, item == 8, shape, tick_power);
+    bool is_double = item_size == sizeof(double);
+    if (make_shape(rows, cols, chunk_rows, &shape) &&
+        require(item_size == sizeof(float) || is_double, "the values are not floats") &&
+        require(tick_power >= -MAX_TICK_POWER && tick_power <= MAX_TICK_POWER, "the tick is out of range") &&
+        require(shape.chunk_rows < CODE_LIMIT && shape.cols < CODE_LIMIT, "the chunks are too long") &&
+        require_array(&values, shape.rows, shape.cols, (size_t)item_size)) {
+        result = encode_values(values.buf, is_double, shape, tick_power);
+    }
     PyBuffer_Release(&values);
     return result;
 }
 
+/* Reads `stream`, and returns its table as new bytes. They are empty if find_restarts finds the stream invalid. */
 static PyObject *py_restart_table(PyObject *Py_UNUSED(self), PyObject *args) {
     Py_buffer stream;
     Py_ssize_t rows, cols;
     if (!PyArg_ParseTuple(args, "y*nn", &stream, &rows, &cols)) return NULL;
     PyObject *table = NULL;
     lcs_shape shape;
-    if (make_shape(rows, cols, rows, &shape))
-        table = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(restart_entries(shape.rows * shape.cols) * RESTART_ENTRY));
+    if (make_shape(rows, cols, rows, &shape)) {
+        size_t table_size = restart_entries(shape.rows * shape.cols) * RESTART_ENTRY_SIZE;
+        table = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)table_size);
+    }
     if (table) {
         decode_job job = {.bytes = stream.buf, .size = (size_t)stream.len, .rows = shape.rows, .cols = shape.cols};
         bool valid;
         Py_BEGIN_ALLOW_THREADS
-        valid = kernel->find_restarts(&job, (uint8_t *)PyBytes_AS_STRING(table));
+            valid = kernel->find_restarts(&job, (uint8_t *)PyBytes_AS_STRING(table));
         Py_END_ALLOW_THREADS
         if (!valid) Py_SETREF(table, PyBytes_FromStringAndSize(NULL, 0));
     }
@@ -153,33 +211,37 @@ static PyObject *py_restart_table(PyObject *Py_UNUSED(self), PyObject *args) {
     return table;
 }
 
+/* Reads all of `bytes`, any contiguous buffer. Keeps the GIL. */
 static PyObject *py_crc32c(PyObject *Py_UNUSED(self), PyObject *bytes) {
     Py_buffer data;
-    if (PyObject_GetBuffer(bytes, &data, PyBUF_SIMPLE)) return NULL;
+    if (PyObject_GetBuffer(bytes, &data, PyBUF_SIMPLE) != 0) return NULL;
     uint32_t checksum = lcs_crc32c(kernel, data.buf, (size_t)data.len);
     PyBuffer_Release(&data);
     return PyLong_FromUnsignedLong(checksum);
 }
 
+/* Lists the names of the kernels that this processor supports, fastest first. */
 static PyObject *py_kernels(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyList_New(0);
     for (const lcs_kernel *const *each = lcs_kernels; names && *each; each++) {
         if (!(*each)->supported()) continue;
         PyObject *name = PyUnicode_FromString((*each)->name);
-        if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+        if (!name || PyList_Append(names, name) != 0) Py_CLEAR(names);
         Py_XDECREF(name);
     }
     return names;
 }
 
+/* Sets the kernel for the whole process. If no supported one has the name, raises LookupError and changes nothing. */
 static PyObject *py_use_kernel(PyObject *Py_UNUSED(self), PyObject *args) {
     const char *name;
     if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
-    for (const lcs_kernel *const *each = lcs_kernels; *each; each++)
-        if (!strcmp((*each)->name, name) && (*each)->supported()) {
+    for (const lcs_kernel *const *each = lcs_kernels; *each; each++) {
+        if (strcmp((*each)->name, name) == 0 && (*each)->supported()) {
             kernel = *each;
             Py_RETURN_NONE;
         }
+    }
     return PyErr_Format(PyExc_LookupError, "this processor cannot run a kernel named %s", name);
 }
 
@@ -195,6 +257,12 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "_native",
+    .m_size = -1, /* the module's state is a global, `kernel` */
+    .m_methods = methods,
+};
 
+/* Python calls this on import. */
 PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }

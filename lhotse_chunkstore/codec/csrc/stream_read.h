@@ -1,12 +1,13 @@
-/* Reads the numbers of one lilcom bit stream (docs/lilcom.md). Compiled into every kernel. */
+/* Reads the numbers of one stream (docs/lilcom.md). Compiled into every kernel. Nothing here reads outside a
+ * reader's `size` bytes, whatever they hold, so a stream needs no slack. */
 
 typedef struct {
     const uint8_t *bytes;
     size_t size;
-    uint64_t bit;
-    uint64_t run;   /* zeros left in the current run */
-    uint32_t width; /* of the next number */
-    uint32_t fell;  /* 1 when the number before it was wider */
+    uint64_t bit;        /* the next to read, counted from `bytes`; an invalid stream can take it past the end */
+    uint64_t zeros_left; /* in the current zero run */
+    uint32_t width;      /* of the next number */
+    uint32_t fell;       /* 1 when the number before it was wider, or else 0 */
 } stream_reader;
 
 typedef struct {
@@ -16,73 +17,100 @@ typedef struct {
     float tick;
 } stream_header;
 
+/* A word that is loaded from the byte of the next bit starts with at most 7 bits that were read already. */
+#define PEEK_BITS (64 - 7)
+
+/* Three numbers whose first width is in this range can be taken from one word with no check between them. Falling, the
+ * widths are 3, 2, 1, so none starts a zero run. Rising, they take (16 + 2) + (17 + 2) + (18 + 2) = PEEK_BITS bits. */
+#define TRIPLE_MIN_WIDTH 3
+#define TRIPLE_MAX_WIDTH 16
+
+/* The largest value of the first width's field. One more bit follows it and is added, to reach MAX_WIDTH. */
+#define FIRST_WIDTH_ESCAPE ((1 << FIRST_WIDTH_BITS) - 1)
+
+/* 2^exponent, for an exponent from -126 to 127. */
 INLINE float power_of_two(int exponent) {
-    uint32_t bits = (uint32_t)(exponent + 127) << 23;
+    uint32_t bits = (uint32_t)(exponent + FLOAT_EXPONENT_BIAS) << FLOAT_FRACTION_BITS;
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-/* The next 57 bits or more. Past the end they are zeros. */
+/* The next PEEK_BITS bits or more, without advancing. Past the end of the stream they are zeros. */
 INLINE uint64_t peek_bits(const stream_reader *in) {
-    uint64_t byte = in->bit >> 3, word = 0;
-    if (LIKELY(byte + 8 <= in->size))
-        word = load_u64(in->bytes + byte);
-    else
-        for (uint64_t i = byte; i < in->size; i++) word |= (uint64_t)in->bytes[i] << 8 * (i - byte);
-    return word >> (in->bit & 7);
+    uint64_t byte = in->bit / 8;
+    uint64_t word = 0;
+    if (LIKELY(byte + WORD_SIZE <= in->size)) {
+        word = load_word(in->bytes + byte);
+    } else {
+        for (uint64_t i = byte; i < in->size; i++) word |= (uint64_t)in->bytes[i] << (8 * (i - byte));
+    }
+    return word >> (in->bit % 8);
 }
 
+/* Unfolds a number: 0, 1, 2, 3 become 0, -1, 1, -2. */
 INLINE int32_t to_signed(uint32_t number) { return (int32_t)((number >> 1) ^ (0u - (number & 1))); }
 
-/* Takes a number of width 1 to 32 off `bits`. It has no branch, as the steps are unpredictable. */
+/* Takes a number of width 1 to MAX_WIDTH off *bits, which must hold the stream's next in->width + 2 bits, and returns
+ * it unfolded. Advances `in`, but reads none of its bytes. It has no branch, as the steps are unpredictable. */
 INLINE int32_t take_number(stream_reader *in, uint64_t *bits) {
-    uint32_t steps = *bits & 1, rises = steps & (uint32_t)(*bits >> 1);
-    uint32_t spelled = rises | in->fell; /* whether the top bit is in the stream */
-    uint32_t length = (in->width + steps) + spelled;
+    uint32_t changes = *bits & 1;
+    uint32_t rises = changes & (uint32_t)(*bits >> 1);
+    uint32_t top_is_stored = rises | in->fell;
+    /* The step takes 1 + changes bits, and the number width - 1 + top_is_stored. */
+    uint32_t length = (in->width + changes) + top_is_stored;
     uint32_t top = 1u << (in->width - 1);
-    uint32_t number = ((uint32_t)(*bits >> (1 + steps)) | (top & (spelled - 1))) & (2 * top - 1);
+    uint32_t after_step = (uint32_t)(*bits >> (1 + changes));
+    uint32_t implied_top = top & (top_is_stored - 1);
+    uint32_t number = (after_step | implied_top) & (2 * top - 1);
     *bits >>= length;
     in->bit += length;
-    in->fell = steps ^ rises;
+    in->fell = changes ^ rises;
     in->width += rises - in->fell;
     return to_signed(number);
 }
 
-INLINE bool start_run(stream_reader *in) {
+/* Reads the length of a zero run into in->zeros_left, and advances. The length is 2^exponent + rest, stored as
+ * `exponent` zero bits, a one bit, and `rest` in `exponent` bits. Returns false, changing nothing, if the exponent is
+ * 32 or more. */
+INLINE bool start_zero_run(stream_reader *in) {
     uint64_t bits = peek_bits(in);
     if ((uint32_t)bits == 0) return false;
-    int z = __builtin_ctzll(bits);
-    in->bit += (uint64_t)z + 1;
-    in->run = ((uint64_t)1 << z) + (peek_bits(in) & (((uint64_t)1 << z) - 1));
-    in->bit += (uint64_t)z;
+    int exponent = __builtin_ctzll(bits);
+    in->bit += (uint64_t)exponent + 1;
+    uint64_t power = (uint64_t)1 << exponent;
+    in->zeros_left = power + (peek_bits(in) & (power - 1));
+    in->bit += (uint64_t)exponent;
     return true;
 }
 
+/* Reads `count` numbers, writes them unfolded to `out`, which has `count` elements, and advances the reader. Returns
+ * false if the stream is invalid or ends first. The reader is then unchanged, and `out` may be partly written. */
 FUNCTION bool read_numbers(stream_reader *reader, int32_t *out, size_t count) {
     stream_reader in = *reader; /* a local copy stays in registers */
     int32_t *end = out + count;
     while (out < end) {
-        /* Three numbers that start at width 3 to 16 fit in one load and meet no run. */
-        while (in.width - 3 <= 13 && end - out >= 3 && (in.bit >> 3) + 8 <= in.size) {
-            uint64_t bits = load_u64(in.bytes + (in.bit >> 3)) >> (in.bit & 7);
+        /* A width below the range wraps around, so one comparison checks both ends. */
+        while (in.width - TRIPLE_MIN_WIDTH <= TRIPLE_MAX_WIDTH - TRIPLE_MIN_WIDTH && end - out >= 3 &&
+               in.bit / 8 + WORD_SIZE <= in.size) {
+            uint64_t bits = load_word(in.bytes + in.bit / 8) >> (in.bit % 8);
             out[0] = take_number(&in, &bits);
             out[1] = take_number(&in, &bits);
             out[2] = take_number(&in, &bits);
             out += 3;
         }
         if (out == end) break;
-        if (in.width > 32) return false;
-        if (in.width) {
+        if (in.width > MAX_WIDTH) return false;
+        if (in.width > 0) {
             uint64_t bits = peek_bits(&in);
             *out++ = take_number(&in, &bits);
         } else {
-            if (!in.run && !start_run(&in)) return false;
-            size_t zeros = (size_t)MIN(in.run, (uint64_t)(end - out));
+            if (in.zeros_left == 0 && !start_zero_run(&in)) return false;
+            size_t zeros = (size_t)MIN(in.zeros_left, (uint64_t)(end - out));
             memset(out, 0, zeros * sizeof *out);
             out += zeros;
-            in.run -= zeros;
-            in.width = in.run == 0;
+            in.zeros_left -= zeros;
+            in.width = in.zeros_left == 0 ? 1 : 0;
             in.fell = 0;
         }
         if (in.bit > (uint64_t)in.size * 8) return false;
@@ -91,30 +119,37 @@ FUNCTION bool read_numbers(stream_reader *reader, int32_t *out, size_t count) {
     return true;
 }
 
-INLINE bool at_end(const stream_reader *in) { return (in->bit + 7) >> 3 == in->size; }
+/* Whether nothing but the last byte's padding is left. Reads none of the bytes. */
+INLINE bool at_end(const stream_reader *in) { return (in->bit + 7) / 8 == in->size; }
 
-/* Reads the header, and checks that it describes the job's rows and columns. */
+/* Reads the header of the job's stream into *header, and sets *in to the first code. Uses only the job's bytes, size,
+ * rows and cols. Returns false if the header is invalid or has another shape, and both then hold anything. */
 FUNCTION bool open_stream(const decode_job *job, stream_reader *in, stream_header *header) {
-    if (job->size < 3 || job->bytes[0] != 'L' || job->bytes[1] != 0) return false;
-    *in = (stream_reader){.bytes = job->bytes, .size = job->size, .bit = 21};
-    in->width = job->bytes[2] & 31;
-    if (in->width == 31) {
-        in->width += (job->bytes[2] >> 5) & 1;
+    if (job->size <= STREAM_PREFIX_SIZE || job->bytes[0] != STREAM_MARKER || job->bytes[1] != 0) return false;
+    *in = (stream_reader){.bytes = job->bytes, .size = job->size, .bit = 8 * STREAM_PREFIX_SIZE + FIRST_WIDTH_BITS};
+    in->width = job->bytes[STREAM_PREFIX_SIZE] & FIRST_WIDTH_ESCAPE;
+    if (in->width == FIRST_WIDTH_ESCAPE) {
+        in->width += (job->bytes[STREAM_PREFIX_SIZE] >> FIRST_WIDTH_BITS) & 1;
         in->bit++;
     }
-    int32_t numbers[2 * MAX_AXES];
-    if (!read_numbers(in, numbers, 2)) return false;
-    if (numbers[0] < 1 || numbers[0] > MAX_AXES || numbers[1] < -20 || numbers[1] > 20) return false;
-    header->axes = numbers[0];
-    header->tick = power_of_two(numbers[1]);
-    if (!read_numbers(in, numbers, 2 * (size_t)header->axes)) return false;
+
+    /* The header is made of pairs: the axes and the tick's power, then each axis's length and coefficient. */
+    int32_t fields[2 * MAX_AXES];
+    if (!read_numbers(in, fields, 2)) return false;
+    if (fields[0] < 1 || fields[0] > MAX_AXES) return false;
+    if (fields[1] < -MAX_TICK_POWER || fields[1] > MAX_TICK_POWER) return false;
+    header->axes = fields[0];
+    header->tick = power_of_two(fields[1]);
+
+    if (!read_numbers(in, fields, 2 * (size_t)header->axes)) return false;
     size_t cols = 1;
-    for (int k = 0; k < header->axes; k++) {
-        int32_t length = numbers[2 * k], coefficient = numbers[2 * k + 1];
-        if (length < 1 || coefficient < -256 || coefficient > 256) return false;
-        header->shape[k] = (size_t)length;
-        header->coefficient[k] = (float)coefficient / 256;
-        if (k && __builtin_mul_overflow(cols, (size_t)length, &cols)) return false;
+    for (int axis = 0; axis < header->axes; axis++) {
+        int32_t length = fields[2 * axis];
+        int32_t coefficient = fields[2 * axis + 1];
+        if (length < 1 || coefficient < -COEFFICIENT_SCALE || coefficient > COEFFICIENT_SCALE) return false;
+        header->shape[axis] = (size_t)length;
+        header->coefficient[axis] = (float)coefficient / COEFFICIENT_SCALE;
+        if (axis != 0 && __builtin_mul_overflow(cols, (size_t)length, &cols)) return false;
     }
     return header->shape[0] == job->rows && cols == job->cols;
 }
