@@ -8,7 +8,8 @@ import pytest
 from lhotse_chunkstore.codec import engine, lilcom_stream
 from lhotse_chunkstore.codec.decoding import BadChunk
 
-from ..support.data import ROUNDS, assert_same_bits, logmel, shared
+from ..support.data import ROUNDS, assert_same_bits, assert_within_half_tick, logmel
+from ..support.lilcom_files import SAMPLES, lilcom_files
 from .streams import decode, oracle, restart_tables
 
 
@@ -98,13 +99,28 @@ def test_very_long_zero_runs(kernel):
 
 
 @pytest.mark.parametrize(("machine", "fused"), [("x86", False), ("arm", True)])
+def test_lilcom_itself_reads_only_the_committed_file_of_its_own_arithmetic(machine, fused):
+    folder = lilcom_files()
+    expected = np.load(folder / f"written-on-{machine}.npy")
+    assert_within_half_tick(expected, np.load(folder / "original.npy"))
+    decoded = lilcom.decompress((folder / f"written-on-{machine}.llc").read_bytes())
+    if fused == lilcom_stream.machine_is_fused():
+        assert_same_bits(decoded, expected)
+    else:
+        assert np.abs(decoded).max() > 1e6
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+@pytest.mark.parametrize(("machine", "fused"), [("x86", False), ("arm", True)])
 @pytest.mark.parametrize("copies", [1, 3])
-def test_real_files_in_both_arithmetics(kernel, machine, fused, copies):
-    chunks = [(shared("lilcom") / f"written-on-{machine}.llc").read_bytes()] * copies
-    expected = np.tile(np.load(shared("lilcom") / f"written-on-{machine}.npy"), (copies, 1))
-    assert_same_bits(decode(chunks, expected.shape, 500, fused=fused), expected)
-    assert_same_bits(decode(chunks, expected.shape, 500, fused=fused, tables=restart_tables(chunks)), expected)
-    assert not np.allclose(decode(chunks, expected.shape, 500, fused=not fused), expected, atol=1)
+def test_real_files_in_both_arithmetics(kernel, sample, machine, fused, copies):
+    folder = lilcom_files(sample)
+    chunks = [(folder / f"written-on-{machine}.llc").read_bytes()] * copies
+    expected = np.tile(np.load(folder / f"written-on-{machine}.npy"), (copies, 1))
+    rows = len(expected) // copies
+    assert_same_bits(decode(chunks, expected.shape, rows, fused=fused), expected)
+    assert_same_bits(decode(chunks, expected.shape, rows, fused=fused, tables=restart_tables(chunks)), expected)
+    assert not np.allclose(decode(chunks, expected.shape, rows, fused=not fused), expected, atol=1)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -10,12 +10,13 @@ from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.migrate import planning
 
 from ..support.data import assert_same_bits, assert_within_half_tick, logmel, shared
+from ..support.lilcom_files import SAMPLES, lilcom_files
 from ..support.manifests import cli, save
 
 native = pytest.mark.skipif(lilcom_stream.machine_is_fused(), reason="the cases are made by lilcom on x86")
 
 
-def cuts_of_files(folder, names, frames=500):
+def cuts_of_files(folder, names, frames):
     return [
         MonoCut(
             name,
@@ -28,33 +29,40 @@ def cuts_of_files(folder, names, frames=500):
     ]
 
 
+def frames_in(folder):
+    return len(np.load(folder / "original.npy"))
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
 @pytest.mark.parametrize("recompress", [False, True])
-def test_files_from_x86_and_from_arm_in_one_source(tmp_path, run, kernel, recompress):
-    machines = ["x86", "arm"]
+def test_files_from_x86_and_from_arm_in_one_source(tmp_path, run, kernel, sample, recompress):
+    folder, machines = lilcom_files(sample), ["x86", "arm"]
     report = run(
-        cuts_of_files(shared("lilcom"), [f"written-on-{each}.llc" for each in machines]),
+        cuts_of_files(folder, [f"written-on-{each}.llc" for each in machines], frames_in(folder)),
         recompress=recompress,
     )
     assert report.notes[0].startswith("1 arrays were written with lilcom's")
     for machine, cut in zip(machines, CutSet.from_file(tmp_path / "out.jsonl"), strict=True):
         check = assert_within_half_tick if recompress else assert_same_bits
-        check(cut.load_features(), np.load(shared("lilcom") / f"written-on-{machine}.npy"))
+        check(cut.load_features(), np.load(folder / f"written-on-{machine}.npy"))
 
 
 @pytest.mark.parametrize("machine", ["x86", "arm"])
 def test_an_array_too_short_to_tell_follows_its_source(tmp_path, run, monkeypatch, machine):
     monkeypatch.setattr(planning, "TASK_ARRAYS", 1)
-    shutil.copy(shared("lilcom") / f"written-on-{machine}.llc", tmp_path / "long.llc")
-    (tmp_path / "short.llc").write_bytes(lilcom.compress(np.load(shared("lilcom") / "original.npy")[:3], -5))
-    run(cuts_of_files(tmp_path, ["short.llc"], 3) + cuts_of_files(tmp_path, ["long.llc"]))
+    folder = lilcom_files()
+    shutil.copy(folder / f"written-on-{machine}.llc", tmp_path / "long.llc")
+    (tmp_path / "short.llc").write_bytes(lilcom.compress(np.load(folder / "original.npy")[:3], -5))
+    run(cuts_of_files(tmp_path, ["short.llc"], 3) + cuts_of_files(tmp_path, ["long.llc"], frames_in(folder)))
     codecs = [record.codec for record in Archive(next((tmp_path / "new").glob("*.lcs")))]
     assert codecs == ["lilcom-fused" if machine == "arm" else "lilcom"] * 2
 
 
 def test_the_arithmetic_can_be_overridden(tmp_path):
-    save(tmp_path / "in.jsonl", cuts_of_files(shared("lilcom"), ["written-on-arm.llc"]))
+    folder = lilcom_files()
+    save(tmp_path / "in.jsonl", cuts_of_files(folder, ["written-on-arm.llc"], frames_in(folder)))
     cli("migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "--arithmetic", "plain")
-    plain = lilcom_stream.decode((shared("lilcom") / "written-on-arm.llc").read_bytes(), fused=False)
+    plain = lilcom_stream.decode((folder / "written-on-arm.llc").read_bytes(), fused=False)
     np.testing.assert_array_equal(CutSet.from_file(tmp_path / "out.jsonl")[0].load_features(), plain)
 
 
@@ -69,11 +77,14 @@ def migrate_streams(tmp_path, run, streams):
 
 
 @native
-def test_neither_damage_nor_short_arrays_mislead_about_sound_neighbours(tmp_path, run):
-    speech, rng, streams = np.load(shared("lilcom") / "original.npy"), np.random.default_rng(0), []
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_neither_damage_nor_short_arrays_mislead_about_sound_neighbours(tmp_path, run, sample):
+    features = logmel(500) if sample == "synthetic" else np.load(shared("lilcom") / "original.npy")
+    rng, streams = np.random.default_rng(0), []
     for i in range(600):
         start = rng.integers(400)
-        stream = bytearray(lilcom.compress(speech[start : start + (rng.integers(5, 30) if i % 2 else 100)].copy(), -5))
+        frames = rng.integers(5, 30) if i % 2 else 100
+        stream = bytearray(lilcom.compress(features[start : start + frames].copy(), -5))
         if i % 2 == 0:
             stream[rng.integers(20, len(stream))] ^= 1 << rng.integers(8)
         streams.append(bytes(stream))
