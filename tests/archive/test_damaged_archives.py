@@ -1,5 +1,7 @@
 """A read returns what was stored, or raises an error that names the file."""
 
+import contextlib
+import itertools
 import os
 import struct
 import tracemalloc
@@ -21,8 +23,37 @@ from lhotse_chunkstore.archive.reading import read_array
 from lhotse_chunkstore.codec import frames, lossless
 
 from ..support.archives import flip, store
-from ..support.data import ROUNDS, assert_same_bits, logmel
+from ..support.data import ROUNDS, assert_same_bits, assert_within_half_tick, logmel
 from .forgery import descriptor, forge
+
+
+def reads_for(path, key, window):
+    """The bytes of the file that reading these rows asks for, as one range for each read."""
+    reads, pread = [], os.pread
+
+    def watched(file, count, offset):
+        reads.append(range(offset, offset + count))
+        return pread(file, count, offset)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "pread", watched)
+        read_array(path, key, *window)
+    return reads
+
+
+def thirds(array):
+    third = len(array) // 3
+    return [(0, third), (third, 2 * third), (2 * third, None)]
+
+
+@contextlib.contextmanager
+def allocating_little():
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 class Stored:
@@ -30,19 +61,22 @@ class Stored:
         self.path, self.keys = str(path), store(path, arrays)
         self.bytes = path.read_bytes()
         self.values = [read_array(self.path, key) for key in self.keys]
+        for values, array in zip(self.values, arrays, strict=True):
+            assert_within_half_tick(values, array)
 
     def failures(self):
         """Reads everything, whole and in part. Returns the error type for each array that fails whole."""
         failed = {}
         for i, (key, values) in enumerate(zip(self.keys, self.values, strict=True)):
-            third = len(values) // 3
-            for window in [(None, None), (0, third), (third, 2 * third), (2 * third, None)]:
+            for window in [(None, None), *thirds(values)]:
                 try:
                     assert_same_bits(read_array(self.path, key, *window), values[slice(*window)])
                 except ChunkStoreError as error:
-                    assert (self.path in str(error) and "byte" in str(error)) or "does not start as" in str(error)
+                    assert self.path in str(error)
+                    assert "byte" in str(error) or "does not start as" in str(error)
                     if window == (None, None):
                         failed[i] = type(error)
+                    assert i in failed, f"rows {window} fail, though the whole array reads"
         return failed
 
     def owner(self, offset):
@@ -64,8 +98,14 @@ def small(tmp_path):
     return Stored(tmp_path / "a.lcs", [mixed, np.arange(40), logmel(30, 64)])
 
 
+def test_the_small_archive_holds_what_the_other_tests_need(small):
+    assert [record.codec for record in Archive(small.path)] == ["lilcom", "lossless", "lilcom"]
+    assert np.isnan(small.values[0][20, 0])  # which only an exact chunk can hold
+    assert parse_key(small.keys[2]).size > format.HEAD_SIZE
+    assert [len(reads_for(small.path, small.keys[2], window)) for window in thirds(small.values[2])] == [1, 2, 2]
+
+
 def test_every_single_bit_flip(small):
-    assert parse_key(small.keys[2]).size > 1800
     for offset in range(len(small.bytes)):
         owner = small.owner(offset)
         for bit in range(8):
@@ -81,6 +121,46 @@ def test_every_truncation(small):
         # Cut exactly between records, it looks just like an archive that was written shorter.
         kind = StaleKeyError if size in (16, *ends) else TruncatedArchiveError
         assert small.failures() == {i: kind for i, end in enumerate(ends) if end > size}, size
+
+
+@pytest.fixture
+def long(tmp_path):
+    """An array with so many chunks that its index ends after the first read. Small values keep the chunks short."""
+    return Stored(tmp_path / "a.lcs", [logmel(7000) / 200])
+
+
+#: Each has two chunks. The early window finds its part of the index in the first read, and the late one does not.
+LONG_WINDOWS = pytest.mark.parametrize(
+    ("window", "read_count"), [((10, 20), 2), ((6910, 6920), 3)], ids=["two reads", "three reads"]
+)
+
+
+@LONG_WINDOWS
+def test_every_bit_flip_in_the_later_reads_of_a_window(long, window, read_count):
+    reads = reads_for(long.path, long.keys[0], window)
+    assert len(reads) == read_count and len(reads[0]) == format.HEAD_SIZE
+    slack = reads[-1][-8:]  # fetched for the decoder's wide loads; no value depends on it
+    for offset in itertools.chain(*reads[1:]):
+        for bit in range(8):
+            flip(long.path, offset, bit)
+            if offset in slack:
+                assert_same_bits(read_array(long.path, long.keys[0], *window), long.values[0][slice(*window)])
+            else:
+                with pytest.raises(CorruptArchiveError, match="a.lcs: the record at byte 16 is damaged"):
+                    read_array(long.path, long.keys[0], *window)
+            flip(long.path, offset, bit)
+
+
+@LONG_WINDOWS
+def test_every_truncation_in_the_later_reads_of_a_window(long, window, read_count):
+    reads = reads_for(long.path, long.keys[0], window)
+    assert len(reads) == read_count
+    os.truncate(long.path, reads[-1].stop)
+    assert_same_bits(read_array(long.path, long.keys[0], *window), long.values[0][slice(*window)])
+    for size in sorted(itertools.chain(*reads[1:]), reverse=True):
+        os.truncate(long.path, size)
+        with pytest.raises(TruncatedArchiveError, match=f"a.lcs: it ends at byte {size},"):
+            read_array(long.path, long.keys[0], *window)
 
 
 def test_zeroed_and_swapped_blocks(tmp_path, kernel):
@@ -134,7 +214,7 @@ def test_malformed_keys(small, key):
 def test_a_key_with_any_character_changed(small):
     key = small.keys[2]
     for place, old in enumerate(key):
-        for new in set("0f-") - {old}:
+        for new in set("0123456789abcdef-") - {old}:
             for window in [(None, None), (3, 9)]:
                 with pytest.raises(ChunkStoreError):
                     read_array(small.path, key[:place] + new + key[place + 1 :], *window)
@@ -156,19 +236,14 @@ def test_a_key_with_any_character_changed(small):
 def test_a_forged_size_is_refused_without_a_large_allocation(tmp_path, kernel, shape, chunk_rows, codec):
     path = str(tmp_path / "a.lcs")
     key = forge(path, descriptor(shape, chunk_rows, codec=codec), [frames.frame(2, b"L\0junk")], shape[0])
-    tracemalloc.start()
-    try:
-        for window in [(None, None), (0, 1)]:
-            with pytest.raises(CorruptArchiveError):
-                read_array(path, key, *window)
-        assert tracemalloc.get_traced_memory()[1] < 1 << 20
-    finally:
-        tracemalloc.stop()
+    for window in [(None, None), (0, 1)]:
+        with allocating_little(), pytest.raises(CorruptArchiveError):
+            read_array(path, key, *window)
 
 
 def test_a_key_with_a_huge_size_allocates_little(small):
     key = parse_key(small.keys[0])._replace(size=2**36 - 1)
-    with pytest.raises(StaleKeyError):
+    with allocating_little(), pytest.raises(StaleKeyError):
         read_array(small.path, str(key))
 
 
