@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from benchmarks.harness import race, reading, size_of, store, table
+from benchmarks.harness import race, reading, size_of, store
+from benchmarks.tables import table
 from lhotse import CutSet, Fbank
 from lhotse.dataset import K2SpeechRecognitionDataset, SimpleCutSampler
 from speech import load_cuts, synthesise
@@ -33,22 +34,19 @@ def demo(audio: CutSet, folder: Path) -> None:
 
     print("\n2. Reading batches in two DataLoader workers.")
     strategy = PrecomputedWithFallback()
-    dataset, sampler = (
-        K2SpeechRecognitionDataset(input_strategy=strategy),
-        SimpleCutSampler(cuts, max_duration=200),
-    )
+    dataset = K2SpeechRecognitionDataset(input_strategy=strategy)
+    sampler = SimpleCutSampler(cuts, max_duration=200)
     for batch in torch.utils.data.DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=2):
         print("   batch of shape", tuple(batch["inputs"].shape))
     print(f"   {strategy.counts()['stored']} cuts came from the archive.")
 
+    print("\n3. Comparing with two of Lhotse's backends.\n")
     arrays = [cut.compute_features(Fbank()) for cut in audio]
+    values = sum(array.size for array in arrays)
     stored = {name: store(folder / name, name, arrays) for name in ("chunkstore", "lilcom_chunky", "numpy_files")}
-    spent, values = (
-        race({name: reading(each) for name, each in stored.items()}, 5),
-        sum(each.size for each in arrays),
-    )
-    rows = [[name, f"{size_of(folder / name) * 8 / values:.2f}", spent[name]] for name in stored]
-    table("3. Beside two of Lhotse's backends.", ["backend", "bits a value", "microseconds a read"], rows)
+    microseconds = race({name: reading(each) for name, each in stored.items()}, rounds=5)
+    lines = [[name, f"{size_of(folder / name) * 8 / values:.2f}", f"{microseconds[name]:,.0f}"] for name in stored]
+    print(table(["backend", "bits per value", "microseconds to read a cut"], lines))
 
     print("\n4. Migrating the same features from HDF5.")
     old = store(folder / "hdf5", "lilcom_hdf5", arrays)

@@ -1,52 +1,77 @@
-"""The two pictures in the docs."""
+"""The two pictures in the docs, each drawn from a saved result."""
 
+import hashlib
+import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+from PIL import Image
 
-OURS, OTHERS = "#c2410c", "#475569"
-Series = dict[str, list[list[tuple[float, float, float]]]]
+from .results import Result, is_rough
+
+FILE_NAMES = {"speed": "size-against-time.png", "soak": "soak.png"}
+_OURS, _OTHERS = "#c2410c", "#475569"
+#: The pixels vary with Matplotlib's version and fonts, so a picture names its result in this field of the PNG.
+_DIGEST_FIELD = "Result SHA-256"
 
 
-def size_against_time(path: Path, bits: dict[str, float], microseconds: dict[str, float]) -> None:
+def draw(benchmark: str, result: Result, folder: Path) -> None:
+    figure = {"speed": _size_against_time, "soak": _soak}[benchmark](result)
+    if is_rough(result):
+        figure.suptitle(f"A rough run, at {result['scale']:g} of the full scale", color="red")
+    figure.savefig(folder / FILE_NAMES[benchmark], dpi=110, metadata={_DIGEST_FIELD: _digest(result)})
+
+
+def is_drawn_from(result: Result, path: Path) -> bool:
+    if not path.exists():
+        return False
+    with Image.open(path) as image:
+        return image.info.get(_DIGEST_FIELD) == _digest(result)
+
+
+def _digest(result: Result) -> str:
+    return hashlib.sha256(json.dumps(result).encode()).hexdigest()
+
+
+def _size_against_time(result: Result) -> Figure:
+    bits = result["bits_per_value"]
+    microseconds = {name: result["microseconds"]["whole read"][name] for name in bits}
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    floor = 0.0
+    label_heights = {True: 0.0, False: 0.0}  # the highest so far, in the left half of the chart and in the right
     for name in sorted(bits, key=microseconds.__getitem__):
         x, y = bits[name], microseconds[name]
-        colour, height = OURS if name.startswith("chunkstore") else OTHERS, y
-        if x < 16:  # the lilcom backends nearly coincide, so their labels are spread out
-            floor = height = max(y, floor * 1.2)
+        colour = _OURS if name.startswith("chunkstore") else _OTHERS
+        # Some backends nearly coincide, so each label keeps a distance from the one below it.
+        is_left = x < 20
+        height = label_heights[is_left] = max(y, label_heights[is_left] * 1.2)
         axes.scatter(x, y, color=colour, zorder=3)
         line = {"arrowstyle": "-", "color": "#cbd5e1", "relpos": (0, 0.5)}
         axes.annotate(name, (x, y), (x + 1.2, height), color=colour, va="center", arrowprops=line)
-    axes.set(xlim=(0, 40), yscale="log", ylim=(min(microseconds.values()) * 0.7, floor * 1.3))
-    axes.set(xlabel="bits a value", ylabel="microseconds to read 13 s", title="Lower left is better")
-    axes.set_yticks(
-        [tick for tick in (50, 100, 200, 500, 1000, 2000) if axes.get_ylim()[0] < tick < axes.get_ylim()[1]]
-    )
+    axes.set(xlim=(0, 40), yscale="log", ylim=(min(microseconds.values()) * 0.7, max(label_heights.values()) * 1.3))
+    axes.set_title("Lower left is better")
+    axes.set_xlabel("size, in bits per value")
+    axes.set_ylabel(f"microseconds to read a {result['mean_seconds']:.0f} s utterance")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(ScalarFormatter())
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+    return figure
 
 
-def soak(path: Path, series: Series) -> None:
-    """``series`` has, for each backend and worker, samples of (reads, megabytes, descriptors)."""
+def _soak(result: Result) -> Figure:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for column, (axes, label) in enumerate(
-        zip(figure.subplots(1, 2), ["private memory, MB", "open descriptors"], strict=True), 1
-    ):
-        for number, (name, workers) in enumerate(series.items()):
-            for worker, samples in enumerate(workers):
-                style = {
-                    "color": OURS if name == "chunkstore" else OTHERS,
-                    "linestyle": ":" if number > 1 else "-",
-                }
-                x, y = [each[0] / 1000 for each in samples], [each[column] for each in samples]
-                axes.plot(x, y, label=None if worker else name, linewidth=1.2, **style)
-        axes.set(xlabel="thousands of reads", title=f"Each worker's {label}", ylim=(0, None))
+    panels = {"megabytes": "Each worker's private memory, in MB", "descriptors": "Each worker's open file descriptors"}
+    for axes, (quantity, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for name, loader in result["loaders"].items():
+            colour = _OURS if name == "chunkstore" else _OTHERS
+            style = ":" if loader["close_every"] else "-"
+            for number, worker in enumerate(loader["workers"]):
+                x, y = [reads / 1000 for reads in worker["curve"]["reads"]], worker["curve"][quantity]
+                axes.plot(x, y, label=None if number else name, linewidth=1.2, color=colour, linestyle=style)
+        axes.set(xlabel="thousands of reads", title=title, ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(series), frameon=False)
-    figure.savefig(path, dpi=110)
+    lines, names = axes.get_legend_handles_labels()
+    figure.legend(lines, names, loc="outside lower center", ncols=len(names), frameon=False)
+    return figure

@@ -1,7 +1,10 @@
-"""What the benchmarks share: storing features, timing peers side by side, and printing tables."""
+"""What the benchmarks share: storing features, and timing peers side by side."""
 
+import datetime
+import os
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,10 +16,13 @@ import numpy as np
 from lhotse import CutSet, Fbank, FbankConfig, Features, MonoCut
 from lhotse.features.io import get_writer
 
-from lhotse_chunkstore.codec.engine import kernel_name
+from . import kernels
+from .results import Result
 
 _Key = TypeVar("_Key")
-BASELINE = "lilcom_chunky"
+#: Does some work, and returns the seconds that one item of it took.
+Trial = Callable[[], float]
+TEN_HOURS_OF_FRAMES = 3_600_000
 
 
 @dataclass
@@ -24,7 +30,6 @@ class Bench:
     audio: CutSet
     folder: Path
     scale: float = 1
-    charts: Path | None = None
 
     def scaled(self, count: int) -> int:
         return max(1, round(count * self.scale))
@@ -33,13 +38,35 @@ class Bench:
         extractor = Fbank(FbankConfig(num_filters=bins))
         return [extractor.extract(edit(cut.load_audio()), 16000) for cut in self.audio]
 
+    def conditions(self) -> Result:
+        """What every result records beside its figures."""
+        packages = ("lhotse-chunkstore", "lhotse", "lilcom", "numpy", "h5py", "torch")
+        return {
+            "date": datetime.date.today().isoformat(),
+            "scale": self.scale,
+            "processor": _processor(),
+            "cores": os.cpu_count(),
+            "system": f"{platform.system()} {platform.release().split('-')[0]}",
+            "kernel": kernels.in_use(),
+            "versions": {"Python": platform.python_version()} | {name: version(name) for name in packages},
+            "utterances": len(self.audio),
+            "mean_seconds": statistics.fmean(cut.duration for cut in self.audio),
+        }
 
-def describe_machine() -> str:
+
+def _processor() -> str:
+    """A virtual machine often hides the processor's full name, so this gives its family and model numbers too."""
     info = Path("/proc/cpuinfo")
-    models = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-    processor = f"{models[0].split(': ')[1]}, {len(models)} cores" if models else platform.machine()
-    packages = ", ".join(f"{name} {version(name)}" for name in ("lhotse", "lilcom", "numpy", "h5py", "torch"))
-    return f"{processor}; kernel {kernel_name()}; Python {platform.python_version()}, {packages}"
+    lines = [line.partition(":") for line in info.read_text().splitlines()] if info.exists() else []
+    fields = {name.strip(): value.strip() for name, _, value in lines}
+    if not fields.keys() >= {"model name", "cpu family", "model"}:
+        return platform.machine()
+    name = fields["model name"].replace("(R)", "").replace("(TM)", "")
+    return f"{name} (family {fields['cpu family']}, model {fields['model']})"
+
+
+def announce(step: str) -> None:
+    print(f"Measuring {step} ...", file=sys.stderr, flush=True)
 
 
 def as_cut(name: str, shape: Sequence[int], writer: Any, key: str) -> MonoCut:
@@ -64,13 +91,13 @@ def size_of(folder: Path) -> int:
 
 
 def windows(cuts: Iterable[MonoCut], seed: int = 0) -> list[MonoCut]:
-    """Two seconds of each cut, from a random place."""
+    """Two seconds of each cut, from a random offset."""
     rng = np.random.default_rng(seed)
     long = (cut for cut in cuts if cut.duration > 2)
     return [cut.truncate(offset=round(rng.uniform(0, cut.duration - 2.01), 2), duration=2) for cut in long]
 
 
-def reading(cuts: Sequence[Any]) -> Callable[[], float]:
+def reading(cuts: Sequence[Any]) -> Trial:
     """A trial that gives the seconds for one ``load_features()``."""
 
     def trial() -> float:
@@ -82,7 +109,7 @@ def reading(cuts: Sequence[Any]) -> Callable[[], float]:
     return trial
 
 
-def race(trials: Mapping[_Key, Callable[[], float]], rounds: int) -> dict[_Key, float]:
+def race(trials: Mapping[_Key, Trial], rounds: int) -> dict[_Key, float]:
     """Each trial's median, in microseconds. They take turns, so a slow spell of the machine hits all alike.
 
     Each turn is run twice and the second is counted, so no trial starts with another's processor caches.
@@ -93,22 +120,3 @@ def race(trials: Mapping[_Key, Callable[[], float]], rounds: int) -> dict[_Key, 
             trial()
             times[name].append(trial())
     return {name: statistics.median(each) * 1e6 for name, each in times.items()}
-
-
-def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [
-        list(header),
-        *([f"{each:,.0f}" if isinstance(each, float) else str(each) for each in row] for row in rows),
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    print(f"\n{title}\n")
-    for row in cells:
-        print(
-            "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |",
-            flush=True,
-        )
-
-
-def times(ratio: float) -> str:
-    return f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x"

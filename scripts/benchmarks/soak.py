@@ -1,9 +1,11 @@
 """Persistent DataLoader workers read 1,000 feature files, epoch after epoch, from a lazy manifest."""
 
+import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -12,27 +14,21 @@ from lhotse.dataset import SimpleCutSampler
 from lhotse.workarounds import Hdf5MemoryIssueFix
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from . import charts
 from .corpus import many_files
-from .harness import Bench, table
+from .harness import Bench, announce
+from .results import Result
 
-WORKERS, EPOCHS = 2, 11
+WORKERS, EPOCHS, FILES, BATCH_SIZE = 2, 11, 1000, 500
+#: A worker's curve is saved as this many stretches or so, which keeps the result small.
+_STRETCHES = 50
 
-_THREADS = """
-import json, resource, sys, threading, psutil
-from lhotse_chunkstore import Archive
-resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-features = [json.loads(line)["features"] for line in open(sys.argv[1])]
-places = [(each["storage_path"], each["storage_key"]) for each in features]
-expected, right = Archive(places[0][0]).read(places[0][1]), []
-def read(turn):
-    order = places[turn * 250:] + places[:turn * 250]
-    right.append(all((Archive(path).read(key) == expected).all() for path, key in order))
-before = psutil.Process().memory_info().rss
-threads = [threading.Thread(target=read, args=[turn]) for turn in range(8)]
-[each.start() for each in threads], [each.join() for each in threads]
-print(sum(right) == 8, round((psutil.Process().memory_info().rss - before) / 1e6, 1), psutil.Process().num_fds())
-"""
+
+class Sample(NamedTuple):
+    """A worker's state after one batch."""
+
+    reads: int  # by all the workers, so far
+    megabytes: float
+    descriptors: int
 
 
 class Reads(Dataset[tuple[int, int, float, int]]):
@@ -50,47 +46,73 @@ class Reads(Dataset[tuple[int, int, float, int]]):
         return worker.id if worker else 0, len(cuts), process.memory_full_info().uss / 1e6, process.num_fds()
 
 
-def read_epochs(manifest: Path, reset_interval: int) -> list[list[tuple[float, float, float]]]:
-    sampler = SimpleCutSampler(load_manifest_lazy(manifest), max_cuts=500, shuffle=True)
+def read_epochs(manifest: Path, reset_interval: int) -> list[list[Sample]]:
+    sampler = SimpleCutSampler(load_manifest_lazy(manifest), max_cuts=BATCH_SIZE, shuffle=True)
     # Spawned, so that a worker's memory is its own from the start.
     options = {"num_workers": WORKERS, "persistent_workers": True, "multiprocessing_context": "spawn"}
     loader = DataLoader(Reads(reset_interval), sampler=sampler, batch_size=None, **options)  # type: ignore[arg-type]
-    samples: list[list[tuple[float, float, float]]] = [[] for _ in range(WORKERS)]
+    samples: list[list[Sample]] = [[] for _ in range(WORKERS)]
     reads = 0
     for epoch in range(EPOCHS):
         sampler.set_epoch(epoch)
         for worker, count, memory, descriptors in loader:
             reads += count
-            samples[worker].append((reads, memory, descriptors))
+            samples[worker].append(Sample(reads, memory, descriptors))
     return samples
 
 
-def run(bench: Bench) -> None:
-    speech, series, rows = np.concatenate(bench.fbank()), {}, []
-    manifest = many_files(bench.folder / "threads", "chunkstore", speech, 2000, 1, 300)
-    row = subprocess.check_output([sys.executable, "-c", _THREADS, str(manifest)], text=True).split()
-    table("2,000 archives, 8 threads, `ulimit -n 256`", ["values right", "RSS growth, MB", "descriptors"], [row])
+def summarise(samples: list[Sample], reads_per_epoch: int) -> Result:
+    later = [sample for sample in samples if sample.reads >= reads_per_epoch]
+    return {
+        "first_batch_mb": samples[0].megabytes,
+        "one_epoch_mb": later[0].megabytes,
+        "later_peak_mb": max(sample.megabytes for sample in later),
+        "peak_descriptors": max(sample.descriptors for sample in samples),
+        "curve": curve(samples),
+    }
 
+
+def curve(samples: list[Sample]) -> Result:
+    """Enough samples to draw: the two ends, and each stretch's extremes of memory and of descriptors."""
+    kept, length = {samples[0], samples[-1]}, max(1, len(samples) // _STRETCHES)
+    for start in range(0, len(samples), length):
+        stretch = samples[start : start + length]
+        for extreme in (min, max):
+            kept.add(extreme(stretch, key=lambda sample: sample.megabytes))
+            kept.add(extreme(stretch, key=lambda sample: sample.descriptors))
+    reads, megabytes, descriptors = zip(*sorted(kept), strict=True)
+    return {"reads": reads, "megabytes": [round(each, 1) for each in megabytes], "descriptors": descriptors}
+
+
+def many_threads(bench: Bench, speech: np.ndarray) -> Result:
+    announce("many threads on many archives")
+    manifest = many_files(bench.folder / "threads", "chunkstore", speech, bench.scaled(2000), arrays=1, frames=300)
+    program = Path(__file__).with_name("many_threads.py")
+    figures: Result = json.loads(subprocess.check_output([sys.executable, program, manifest]))
+    return figures
+
+
+def run(bench: Bench) -> Result:
+    speech, cuts_per_file = np.concatenate(bench.fbank()), bench.scaled(100)
+    threads, loaders = many_threads(bench, speech), {}
     # K2SpeechRecognitionDataset closes every HDF5 file after each 100 batches. Other datasets do not.
-    for backend, reset_interval in [("chunkstore", 0), ("lilcom_hdf5", 0), ("lilcom_hdf5", 100)]:
-        name = backend + (f", closed every {reset_interval} batches" if reset_interval else "")
-        manifest = many_files(bench.folder / backend, backend, speech, 1000, bench.scaled(100), 50)
-        series[name] = workers = read_epochs(manifest, reset_interval)
+    for backend, close_every in [("chunkstore", 0), ("lilcom_hdf5", 0), ("lilcom_hdf5", 100)]:
+        name = backend + (f", closed every {close_every} batches" if close_every else "")
+        announce(name)
+        manifest = many_files(bench.folder / backend, backend, speech, FILES, cuts_per_file, frames=50)
+        workers = read_epochs(manifest, close_every)
         shutil.rmtree(manifest.parent)
-        total = max(samples[-1][0] for samples in workers)
-        for number, samples in enumerate(workers):
-            warm = next(each for each in samples if each[0] >= total / EPOCHS)
-            growth = max(each[1] for each in samples if each[0] >= warm[0]) - warm[1]
-            peak_descriptors = max(each[2] for each in samples)
-            rows.append([name, number, samples[0][1], warm[1], f"{growth:.1f}", peak_descriptors])
-    header = [
-        "backend",
-        "worker",
-        "MB at the first batch",
-        "after one epoch",
-        "growth after that",
-        "descriptors",
-    ]
-    table(f"{total:,} reads in {EPOCHS} epochs: private memory", header, rows)
-    if bench.charts:
-        charts.soak(bench.charts / "soak.png", series)
+        reads = max(samples[-1].reads for samples in workers)
+        loaders[name] = {
+            "backend": backend,
+            "close_every": close_every,
+            "workers": [summarise(samples, reads // EPOCHS) for samples in workers],
+        }
+    return {
+        "files": FILES,
+        "epochs": EPOCHS,
+        "batch_size": BATCH_SIZE,
+        "reads": reads,
+        "loaders": loaders,
+        "many_threads": threads,
+    }

@@ -1,11 +1,17 @@
-"""Size, error and speed beside the other backends, through ``cut.load_features()``."""
+"""Size, error and speed beside the other backends, through ``cut.load_features()``.
+
+Each quantity is timed in one race, which holds every entrant that any table compares on it.
+"""
 
 import functools
 import multiprocessing
 import os
+import re
 import shutil
+import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,29 +22,54 @@ from lhotse.dataset import PrecomputedFeatures
 from lhotse.features.io import close_cached_file_handles, get_writer
 
 from lhotse_chunkstore import PrecomputedWithFallback, close_handles, migrate
-from lhotse_chunkstore.codec import engine
 
-from . import charts
-from .harness import BASELINE, Bench, race, reading, size_of, store, table, times, windows
+from . import kernels
+from .harness import TEN_HOURS_OF_FRAMES, Bench, Trial, announce, race, reading, size_of, store, windows
+from .results import Result
 
-LILCOM = [BASELINE, "lilcom_files", "lilcom_hdf5", "chunked_lilcom_hdf5"]
+LILCOM = ["lilcom_chunky", "lilcom_files", "lilcom_hdf5", "chunked_lilcom_hdf5"]
 BACKENDS = ["chunkstore", "chunkstore_lossless", *LILCOM, "numpy_files", "numpy_hdf5", "kaldiio"]
+MAIN_PEERS = ["lilcom_chunky", "numpy_files"]
+BATCH_SIZE = 14
+#: The rounds of a full run's races.
+ROUNDS = {"read": 21, "write": 11, "write and close": 5, "long array": 101}
+#: Each backend's cuts.
 Stored = dict[str, list[MonoCut]]
 
 
-def run(bench: Bench) -> None:
+def run(bench: Bench) -> Result:
+    rounds = {name: bench.scaled(count) for name, count in ROUNDS.items()}
     arrays = bench.fbank()
+    values = sum(array.size for array in arrays)
     stored = {name: store(bench.folder / name, name, arrays) for name in BACKENDS}
-    compare_backends(bench, arrays, stored)
-    batches(bench, stored)
-    other_features(bench)
-    ten_hours(bench, arrays, stored["chunkstore"])
-    migrated(bench, stored)
-    threads(bench, stored["chunkstore"])
-    kernels(bench, arrays, stored)
+    return {
+        "rounds": rounds,
+        "kernels": kernels.available(),
+        "batch_size": BATCH_SIZE,
+        "hook_microseconds": statistics.median(importing_the_hook() for _ in range(rounds["read"])),
+        "bits_per_value": {name: size_of(bench.folder / name) * 8 / values for name in stored},
+        "largest_error": {name: largest_error(cuts, arrays) for name, cuts in stored.items()},
+        "microseconds": writes(bench, arrays, rounds) | reads(bench, stored, rounds["read"]),
+        "batches": batches(stored, rounds["read"]),
+        "other_features": other_features(bench, rounds["read"]),
+        "long_array": long_array(bench, arrays, stored["chunkstore"], rounds["long array"]),
+        "two_cores": two_cores(stored["chunkstore"], rounds["read"]),
+    }
 
 
-def writing(folder: Path, backend: str, arrays: list[np.ndarray], with_close: bool = False) -> Callable[[], float]:
+def importing_the_hook() -> int:
+    """The microseconds that a new Python process spends importing the hook that registers the backends."""
+    command = [sys.executable, "-X", "importtime", "-c", "import _lhotse_chunkstore_hook"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    (cumulative,) = re.findall(r"(\d+) \| +_lhotse_chunkstore_hook$", log, re.MULTILINE)
+    return int(cumulative)
+
+
+def largest_error(cuts: list[MonoCut], arrays: list[np.ndarray]) -> float:
+    return max(float(np.abs(cut.load_features() - array).max()) for cut, array in zip(cuts, arrays, strict=True))
+
+
+def writing(folder: Path, backend: str, arrays: list[np.ndarray], with_close: bool = False) -> Trial:
     def trial() -> float:
         folder.mkdir()
         spent = 0.0
@@ -55,7 +86,7 @@ def writing(folder: Path, backend: str, arrays: list[np.ndarray], with_close: bo
     return trial
 
 
-def reading_cold(folder: Path, cuts: list[MonoCut]) -> Callable[[], float]:
+def reading_cold(folder: Path, cuts: list[MonoCut]) -> Trial:
     """In shuffled order, with the files closed and dropped from the page cache."""
 
     def trial() -> float:
@@ -67,12 +98,12 @@ def reading_cold(folder: Path, cuts: list[MonoCut]) -> Callable[[], float]:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return reading([cuts[i] for i in np.random.default_rng(0).permutation(len(cuts))])()
 
-    return trial if hasattr(os, "posix_fadvise") else lambda: float("nan")
+    return trial
 
 
-def batching(strategy: Any, cuts: list[Any]) -> Callable[[], float]:
+def batching(strategy: Any, cuts: list[Any]) -> Trial:
     ordered = sorted(cuts, key=lambda cut: cut.duration)
-    buckets = [CutSet.from_cuts(ordered[i : i + 14]) for i in range(0, len(ordered), 14)]
+    buckets = [CutSet.from_cuts(ordered[i : i + BATCH_SIZE]) for i in range(0, len(ordered), BATCH_SIZE)]
 
     def trial() -> float:
         started = time.perf_counter()
@@ -83,145 +114,108 @@ def batching(strategy: Any, cuts: list[Any]) -> Callable[[], float]:
     return trial
 
 
-def compare_backends(bench: Bench, arrays: list[np.ndarray], stored: Stored) -> None:
-    rounds, scratch = bench.scaled(21), bench.folder / "scratch"
-    bits = {name: size_of(bench.folder / name) * 8 / sum(each.size for each in arrays) for name in stored}
-    error = {
-        name: max(np.abs(cut.load_features() - array).max() for cut, array in zip(cuts, arrays, strict=True))
-        for name, cuts in stored.items()
-    }
-    columns = {
-        "write": race({name: writing(scratch, name, arrays) for name in stored}, bench.scaled(11)),
-        "with close": race({name: writing(scratch, name, arrays, True) for name in stored}, bench.scaled(5)),
-        "whole read": race({name: reading(cuts) for name, cuts in stored.items()}, rounds),
-        "2 s window": race({name: reading(windows(cuts)) for name, cuts in stored.items()}, rounds),
-        "batch": race({name: batching(PrecomputedFeatures(), cuts) for name, cuts in stored.items()}, rounds),
-        "cold read": race({name: reading_cold(bench.folder / name, cuts) for name, cuts in stored.items()}, rounds),
-    }
-    rows: list[list[object]] = [
-        [f"`{name}`", f"{bits[name]:.2f}", f"{error[name]:.3g}", *(each[name] for each in columns.values())]
-        for name in stored
-    ]
-    ratios = [times(each[BASELINE] / each["chunkstore"]) for each in columns.values()]
-    rows.append([f"`chunkstore` against `{BASELINE}`", f"{bits['chunkstore'] / bits[BASELINE]:.3f}x", "", *ratios])
-    table("Microseconds an utterance", ["backend", "bits a value", "largest error", *columns], rows)
-    if bench.charts:
-        charts.size_against_time(bench.charts / "size-against-time.png", bits, columns["whole read"])
+def with_other_kernels(trials: dict[str, Trial]) -> dict[str, Trial]:
+    """Enters the ``chunkstore`` trial again for each kernel but the one in use."""
+    others = [kernel for kernel in kernels.available() if kernel != kernels.in_use()]
+    return trials | {f"chunkstore, kernel {kernel}": kernels.using(kernel, trials["chunkstore"]) for kernel in others}
 
 
-def batches(bench: Bench, stored: Stored) -> None:
-    def half_mixed(cuts: list[MonoCut]) -> list[Any]:
-        longest = max(cuts, key=lambda cut: cut.duration)
-        return [
-            cut.mix(longest.truncate(duration=cut.duration), snr=15) if i % 2 else cut for i, cut in enumerate(cuts)
-        ]
+def migrated(bench: Bench, backend: str, cuts: list[MonoCut]) -> list[MonoCut]:
+    folder = bench.folder / f"from-{backend}"
+    folder.mkdir()
+    CutSet.from_cuts(cuts).to_file(folder / "in.jsonl")
+    migrate(folder / "in.jsonl", folder / "out.jsonl", folder / "new", progress=False)
+    return list(CutSet.from_file(folder / "out.jsonl"))
 
-    entrants = {
-        f"`PrecomputedFeatures` on `{BASELINE}`": (PrecomputedFeatures(), BASELINE),
-        "on `numpy_files`": (PrecomputedFeatures(), "numpy_files"),
-        "`PrecomputedWithFallback` on `chunkstore`": (PrecomputedWithFallback(), "chunkstore"),
-        "with 2 threads": (PrecomputedWithFallback(num_workers=2), "chunkstore"),
+
+def writes(bench: Bench, arrays: list[np.ndarray], rounds: dict[str, int]) -> Result:
+    announce("writes")
+    scratch = bench.folder / "scratch"
+    without_close = {name: writing(scratch, name, arrays) for name in BACKENDS}
+    with_close = {name: writing(scratch, name, arrays, with_close=True) for name in BACKENDS}
+    return {
+        "write": race(with_other_kernels(without_close), rounds["write"]),
+        "write and close": race(with_close, rounds["write and close"]),
     }
-    rows = []
-    for label, mixed in [("plain", False), ("half mixed with noise", True)]:
-        trials = {
-            name: batching(strategy, half_mixed(stored[backend]) if mixed else stored[backend])
-            for name, (strategy, backend) in entrants.items()
+
+
+def reads(bench: Bench, stored: Stored, rounds: int) -> Result:
+    announce("reads")
+    whole = {name: reading(cuts) for name, cuts in stored.items()}
+    whole |= {f"migrated from {name}": reading(migrated(bench, name, stored[name])) for name in LILCOM}
+    races = {
+        "whole read": with_other_kernels(whole),
+        "2 s window": with_other_kernels({name: reading(windows(cuts)) for name, cuts in stored.items()}),
+    }
+    if hasattr(os, "posix_fadvise"):
+        races["cold read"] = {name: reading_cold(bench.folder / name, cuts) for name, cuts in stored.items()}
+    return {quantity: race(trials, rounds) for quantity, trials in races.items()}
+
+
+def half_mixed(cuts: list[MonoCut]) -> list[Any]:
+    noise = max(cuts, key=lambda cut: cut.duration)
+    return [cut.mix(noise.truncate(duration=cut.duration), snr=15) if i % 2 else cut for i, cut in enumerate(cuts)]
+
+
+def batches(stored: Stored, rounds: int) -> Result:
+    """A backend's name stands for Lhotse's strategy on it. Our strategy reads ``chunkstore``."""
+
+    def trials(peers: Stored, ours: list[Any]) -> dict[str, Trial]:
+        return {name: batching(PrecomputedFeatures(), cuts) for name, cuts in peers.items()} | {
+            "PrecomputedWithFallback": batching(PrecomputedWithFallback(), ours),
+            "PrecomputedWithFallback, 2 threads": batching(PrecomputedWithFallback(num_workers=2), ours),
         }
-        spent = list(race(trials, bench.scaled(21)).values())
-        rows.append([label, *spent, times(spent[0] / spent[2])])
-    table("Batches: microseconds a cut", ["batch", *entrants, "one thread's gain"], rows)
+
+    announce("batches")
+    mixed_peers = {name: half_mixed(stored[name]) for name in MAIN_PEERS}
+    return {
+        "plain": race(trials(stored, stored["chunkstore"]), rounds),
+        "mixed": race(trials(mixed_peers, half_mixed(stored["chunkstore"])), rounds),
+    }
 
 
-def other_features(bench: Bench) -> None:
+def other_features(bench: Bench, rounds: int) -> Result:
     def with_silence(audio: np.ndarray) -> np.ndarray:
         return np.where(np.arange(audio.shape[1]) % 48000 < 16000, np.float32(0), audio)
 
+    announce("other features")
     cases = {f"{bins} bins": functools.partial(bench.fbank, bins) for bins in (23, 40, 128)}
     cases["3 s utterances"] = functools.partial(bench.fbank, edit=lambda audio: audio[:, :48000])
-    cases["1 s of digital silence in every 3"] = functools.partial(bench.fbank, edit=with_silence)
-    rows = []
+    cases["1 s of digital silence in every 3 s"] = functools.partial(bench.fbank, edit=with_silence)
+    figures = {}
     for label, extract in cases.items():
-        arrays, names = extract(), (BASELINE, "numpy_files", "chunkstore")
-        spent = race(
-            {name: reading(store(bench.folder / label / name, name, arrays)) for name in names},
-            bench.scaled(21),
-        )
-        rows.append([label, *spent.values(), times(spent[BASELINE] / spent["chunkstore"])])
-    table(
-        "Other features: microseconds a whole read",
-        ["features", *(f"`{name}`" for name in names), "gain"],
-        rows,
-    )
+        arrays = extract()
+        stored = {name: store(bench.folder / label / name, name, arrays) for name in (*MAIN_PEERS, "chunkstore")}
+        figures[label] = race({name: reading(cuts) for name, cuts in stored.items()}, rounds)
+    return figures
 
 
-def ten_hours(bench: Bench, arrays: list[np.ndarray], short: list[MonoCut]) -> None:
-    (long,) = store(
-        bench.folder / "long",
-        "chunkstore",
-        [np.resize(np.concatenate(arrays), (bench.scaled(3_600_000), 80))],
-    )
-    spent = race({"short": reading(windows(short)), "long": reading(windows([long] * len(short)))}, bench.scaled(101))
-    header = ["of an utterance", f"of {long.duration / 3600:.3g} hours", "ratio"]
-    table("A 2 s window: microseconds", header, [[*spent.values(), times(spent["long"] / spent["short"])]])
-
-
-def migrated(bench: Bench, stored: Stored) -> None:
-    rows = []
-    for name in LILCOM:
-        folder = bench.folder / f"from-{name}"
-        folder.mkdir()
-        CutSet.from_cuts(stored[name]).to_file(folder / "in.jsonl")
-        migrate(folder / "in.jsonl", folder / "out.jsonl", folder / "new", progress=False)
-        copies = list(CutSet.from_file(folder / "out.jsonl"))
-        spent = race({"source": reading(stored[name]), "copy": reading(copies)}, bench.scaled(21))
-        size = size_of(folder / "new") / size_of(bench.folder / name)
-        rows.append([f"`{name}`", *spent.values(), times(spent["source"] / spent["copy"]), f"{size:.3f}x"])
-    table(
-        "Chunks that migration copied: microseconds a whole read",
-        ["source", "before", "after", "gain", "size"],
-        rows,
-    )
+def long_array(bench: Bench, arrays: list[np.ndarray], short: list[MonoCut], rounds: int) -> Result:
+    """Only the ratio is kept, since ``reads`` gives the time of an utterance's window."""
+    announce("windows of a long array")
+    matrix = np.resize(np.concatenate(arrays), (bench.scaled(TEN_HOURS_OF_FRAMES), 80))
+    (long,) = store(bench.folder / "long", "chunkstore", [matrix])
+    spent = race({"short": reading(windows(short)), "long": reading(windows([long] * len(short)))}, rounds)
+    return {"hours": long.duration / 3600, "window_time_ratio": spent["long"] / spent["short"]}
 
 
 def _read_ten_times(cuts: list[MonoCut]) -> None:
     reading(cuts * 10)()
 
 
-def threads(bench: Bench, cuts: list[MonoCut]) -> None:
-    """Processes share no GIL, so they show what the machine's second core is worth."""
+def two_cores(cuts: list[MonoCut], rounds: int) -> Result:
+    """The throughput of two readers, against one. Processes share no GIL, so they show what a second core is worth."""
 
     def trial(pool: Executor, count: int) -> float:
         started = time.perf_counter()
         list(pool.map(_read_ten_times, [cuts] * count))
         return (time.perf_counter() - started) / (count * 10 * len(cuts))
 
+    announce("two cores")
     spawn = multiprocessing.get_context("spawn")
-    with ThreadPoolExecutor(2) as shared, ProcessPoolExecutor(2, spawn, spawn.Barrier(2).wait) as apart:
-        trial(apart, 2)  # both processes start, and import Lhotse
-        pools = {"threads": shared, "processes": apart}
+    with ThreadPoolExecutor(2) as threads, ProcessPoolExecutor(2, spawn, spawn.Barrier(2).wait) as processes:
+        trial(processes, 2)  # both processes start, and import Lhotse
+        pools = {"threads": threads, "processes": processes}
         trials = {(name, n): functools.partial(trial, pool, n) for name, pool in pools.items() for n in (1, 2)}
-        spent = race(trials, bench.scaled(21))
-    rows = [[name, spent[name, 1], spent[name, 2], times(spent[name, 1] / spent[name, 2])] for name in pools]
-    table("Two cores: microseconds a whole read", ["readers", "one", "two", "throughput"], rows)
-
-
-def kernels(bench: Bench, arrays: list[np.ndarray], stored: Stored) -> None:
-    def under(kernel: str, trial: Callable[[], float]) -> float:
-        engine.use_kernel(chosen if kernel in stored else kernel)
-        return trial()
-
-    chosen, columns = engine.kernel_name(), []
-    entrants = dict.fromkeys(engine.available_kernels(), "chunkstore") | {
-        name: name for name in (BASELINE, "numpy_files")
-    }
-    makers: list[Callable[[str], Callable[[], float]]] = [
-        lambda backend: writing(bench.folder / "scratch", backend, arrays),
-        lambda backend: reading(stored[backend]),
-        lambda backend: reading(windows(stored[backend])),
-    ]
-    for make in makers:
-        trials = {name: functools.partial(under, name, make(backend)) for name, backend in entrants.items()}
-        columns.append(race(trials, bench.scaled(11)))
-    rows = [[f"`{name}`", *(column[name] for column in columns)] for name in entrants]
-    table("Kernels, and two peers: microseconds", ["kernel", "write", "whole read", "2 s window"], rows)
+        spent = race(trials, rounds)
+    return {name: spent[name, 1] / spent[name, 2] for name in pools}
