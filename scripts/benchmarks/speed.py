@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -46,7 +45,7 @@ def run(bench: Bench) -> Result:
         "rounds": rounds,
         "kernels": kernels.available(),
         "batch_size": BATCH_SIZE,
-        "hook_microseconds": statistics.median(importing_the_hook() for _ in range(rounds["read"])),
+        "hook_microseconds": race({"hook": importing_the_hook(bench)}, rounds["read"])["hook"],
         "bits_per_value": {name: size_of(bench.folder / name) * 8 / values for name in stored},
         "largest_error": {name: largest_error(cuts, arrays) for name, cuts in stored.items()},
         "microseconds": writes(bench, arrays, rounds) | reads(bench, stored, rounds["read"]),
@@ -57,12 +56,18 @@ def run(bench: Bench) -> Result:
     }
 
 
-def importing_the_hook() -> int:
-    """The microseconds that a new Python process spends importing the hook that registers the backends."""
+def importing_the_hook(bench: Bench) -> Trial:
+    """What a new Python process spends importing the hook that registers the backends."""
     command = [sys.executable, "-X", "importtime", "-c", "import _lhotse_chunkstore_hook"]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    (cumulative,) = re.findall(r"(\d+) \| +_lhotse_chunkstore_hook$", log, re.MULTILINE)
-    return int(cumulative)
+    # An installed module has cached bytecode, so this one gets it too, whatever the environment says.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bench.folder / "bytecode")}
+
+    def trial() -> float:
+        log = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
+        (microseconds,) = re.findall(r"(\d+) \| +_lhotse_chunkstore_hook$", log, re.MULTILINE)
+        return int(microseconds) / 1e6
+
+    return trial
 
 
 def largest_error(cuts: list[MonoCut], arrays: list[np.ndarray]) -> float:
