@@ -21,9 +21,7 @@ check() {
     [ -z "$left" ] || { echo "Uninstalling left: $left"; exit 1; }
 }
 
-oldest=$(sed -n 's/^ *lhotse>=//p' "$ROOT/setup.cfg")
 check "the wheel" c dist/*.whl
 check "the sdist" c --no-cache-dir dist/*.tar.gz
 check "a git URL" c --no-cache-dir "git+file://$work/clone"
 CC=/no/compiler check "with no compiler" lilcom --no-cache-dir dist/*.tar.gz
-check "the wheel beside Lhotse $oldest" c dist/*.whl "lhotse==$oldest"

@@ -14,3 +14,13 @@ set_up() {
         echo "$state" >"$stamp"
     fi
 }
+
+# `create_conda_environment FOLDER PACKAGES...` installs from conda-forge what pip cannot.
+create_conda_environment() {
+    if ! command -v micromamba >/dev/null; then
+        echo "$(basename "$0") needs micromamba on the PATH, to install: ${*:2}. See CONTRIBUTING.md." >&2
+        exit 1
+    fi
+    echo "Installing ${*:2} ..." >&2
+    micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@" >&2
+}
