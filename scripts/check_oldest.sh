@@ -4,15 +4,17 @@
 source "$(dirname "$0")/environment.sh"
 cd "$ROOT"
 environment=$ROOT/build/oldest
+oldest_python=$(sed -n 's/^python_requires = >=//p' setup.cfg)
+# A torch of the oldest Lhotse's time: its samplers fail with 2.10. conda-forge's CPU build is a small download.
+torch=2.7.1
 state=$(cat setup.* ./*.pth scripts/*oldest* lhotse_chunkstore/codec/csrc/* | cksum)
 export PATH="$environment/bin:$PATH"
 
 if [ "$(cat "$environment/installed" 2>/dev/null)" != "$state" ]; then
     rm -rf "$environment"
-    # conda-forge's torch for the CPU is a small download. This is its last release for Python 3.10.
-    oldest_python=$(sed -n 's/^python_requires = >=//p' setup.cfg)
-    create_conda_environment "$environment" "python=$oldest_python" "pytorch=2.10.0=cpu_generic*" uv
+    create_conda_environment "$environment" "python=$oldest_python" "pytorch=$torch=cpu_generic*" uv
     python scripts/oldest_versions.py >"$environment/constraints.txt"
+    echo "torch==$torch" >>"$environment/constraints.txt"
     # Wheels only: a minimum that a user would have to compile is not one that we can promise.
     LHOTSE_CHUNKSTORE_REQUIRE_C=1 uv pip install --quiet --python "$environment/bin/python" \
         --only-binary :all: --no-binary lhotse-chunkstore \
