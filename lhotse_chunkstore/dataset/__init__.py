@@ -1,1 +1,10 @@
-"""The input strategy for recipes: fast batches, with a fallback to the audio."""
+"""The input strategy for recipes: fast batches, with a fallback to the audio.
+
+``precomputed`` takes a batch through ``planning``, ``filling`` and ``proving``, and reports to ``monitor``. To fill a
+cut's slot, ``filling`` calls on ``reading``, ``recomputing`` and ``mixing``. The words used here:
+
+- A *slot* is the part of a batch that holds one cut: frames by bins, with its padding.
+- A *track* is a cut with features or audio of its own: a plain cut, or one inside a mix. Tracks are what is counted.
+- The *fallback* computes a track's features from its audio.
+- A *kind* of features is their type, width, frame shift and sampling rate. A *group* is one kind in one backend.
+"""

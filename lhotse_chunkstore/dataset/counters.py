@@ -4,14 +4,17 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd, ForkingPickler
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from ..codec.layout import Array
 
+#: A loader's workers start together and get nearby pids, so with this many rows two of them seldom share one.
 _ROWS = 256
+_COUNT_TYPE = np.dtype(np.int64)
 
 
 class SharedCounters:
@@ -21,17 +24,18 @@ class SharedCounters:
     """
 
     def __init__(self, width: int, descriptor: int | None = None) -> None:
-        size = _ROWS * width * 8
+        """Makes ``width`` new counters, or takes over the ``descriptor`` of existing ones."""
+        size = _ROWS * width * _COUNT_TYPE.itemsize
         if descriptor is None:
             descriptor = _unnamed_file()
             os.pwrite(descriptor, bytes(size), 0)
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
-        self._table = np.frombuffer(mmap.mmap(descriptor, size), np.int64).reshape(_ROWS, width)
+        self._table = np.frombuffer(mmap.mmap(descriptor, size), _COUNT_TYPE).reshape(_ROWS, width)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[list[int]], "SharedCounters"], tuple[list[int]]]:
         """A plain copy starts from the same counts, and counts for itself."""
-        return _copy, (self.totals(),)
+        return _starting_from, (self.totals(),)
 
     def own_row(self) -> Array:
         return np.asarray(self._table[os.getpid() % _ROWS])
@@ -47,14 +51,29 @@ def _unnamed_file() -> int:
         return os.dup(file.fileno())
 
 
-def _copy(totals: list[int]) -> SharedCounters:
+def _starting_from(totals: list[int]) -> SharedCounters:
     counters = SharedCounters(len(totals))
     counters.own_row()[:] = totals
     return counters
 
 
-def _attach(width: int, shared: Any) -> SharedCounters:
-    return SharedCounters(width, shared.detach())
+class _SentDescriptor(Protocol):
+    """What ``DupFd`` returns."""
+
+    def detach(self) -> int: ...
 
 
-ForkingPickler.register(SharedCounters, lambda each: (_attach, (each._table.shape[1], DupFd(each._descriptor))))
+_Attach = Callable[[int, _SentDescriptor], SharedCounters]
+
+
+def _reduce_for_worker(counters: SharedCounters) -> tuple[_Attach, tuple[int, _SentDescriptor]]:
+    """A copy that ``multiprocessing`` sends to another process adds to the same table."""
+    width = counters._table.shape[1]
+    return _attach, (width, DupFd(counters._descriptor))
+
+
+def _attach(width: int, descriptor: _SentDescriptor) -> SharedCounters:
+    return SharedCounters(width, descriptor.detach())
+
+
+ForkingPickler.register(SharedCounters, _reduce_for_worker)

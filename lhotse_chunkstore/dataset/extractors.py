@@ -1,16 +1,21 @@
 """Chooses the extractor for a kind of features: the user's, or one built from the manifest."""
 
 import functools
-from typing import Any
 
 import lhotse
 import numpy as np
 from lhotse.utils import is_module_available
 
+from ..backend.lhotse_internals import feature_dim_may_be_wrong, frame_shift_setting
 from ..errors import FeaturesUnavailableError
-from .kinds import Kind
+from .kinds import FeatureKind
+from .lhotse_types import Extractor
 
-PASS_IT = "Pass the extractor that made the stored features to PrecomputedWithFallback."
+PASS_THE_EXTRACTOR = "Pass the extractor that made the stored features to PrecomputedWithFallback."
+#: The default of ``MfccConfig``. It is raised where there are more coefficients than that.
+_MFCC_FILTERS = 23
+#: Extractors are kept because each track that falls back asks for one. A corpus has few kinds of features.
+_EXTRACTORS_KEPT = 16
 
 
 class WrongExtractor(Exception):
@@ -18,61 +23,79 @@ class WrongExtractor(Exception):
 
 
 class Extractors:
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Extractor | None) -> None:
         self.given = given
-        self._widths: dict[int, int] = {}
+        self._measured_widths: dict[int, int] = {}  # by sampling rate
 
-    def own_kind(self, rate: int) -> Kind:
+    def own_kind(self, rate: int) -> FeatureKind:
         """What is computed from audio at this rate when there are no stored features to follow."""
         extractor = self.given or default_extractor(rate)
-        rate = getattr(getattr(extractor, "config", None), "sampling_rate", None) or rate
-        return Kind(extractor.name, self._width(extractor, rate), extractor.frame_shift, rate).at_rate(rate)
+        config = getattr(extractor, "config", None)
+        rate = getattr(config, "sampling_rate", None) or rate
+        kind = FeatureKind(extractor.name, self._width(extractor, rate), extractor.frame_shift, rate)
+        return kind.at_rate(rate)
 
-    def check_sizes(self, kind: Kind, cut_id: str) -> None:
+    def check_sizes(self, kind: FeatureKind, cut_id: str) -> None:
         """Raises if the user's extractor could never stand in for such features."""
         if self.given is None:
             return
         own = self.own_kind(kind.sampling_rate)
-        if (own.num_features, own.hop, own.sampling_rate) != (kind.num_features, kind.hop, kind.sampling_rate):
-            raise FeaturesUnavailableError(f"Cut {cut_id!r} needs {kind}, but the extractor gives {own}. {PASS_IT}")
+        same_timing = own.shift_in_samples == kind.shift_in_samples and own.sampling_rate == kind.sampling_rate
+        if not same_timing or own.num_features != kind.num_features:
+            raise FeaturesUnavailableError(
+                f"Cut {cut_id!r} needs {kind}, but the extractor gives {own}. {PASS_THE_EXTRACTOR}"
+            )
 
-    def for_kind(self, kind: Kind) -> Any:
+    def for_kind(self, kind: FeatureKind) -> Extractor:
+        """Raises ``WrongExtractor`` if the user's is of another family, or if none can be built."""
         if self.given is None:
-            return _extractor_like(kind)
+            return _build_extractor(kind)
         if self.own_kind(kind.sampling_rate).family != kind.family:
             raise WrongExtractor(f"the extractor's type is {self.given.name!r}, and theirs is {kind.type!r}")
         return self.given
 
-    def _width(self, extractor: Any, rate: int) -> int:
-        """``feature_dim`` leaves out the column that ``use_energy`` adds for some extractors, so that is measured."""
-        if not getattr(getattr(extractor, "config", None), "use_energy", False):
+    def _width(self, extractor: Extractor, rate: int) -> int:
+        if not feature_dim_may_be_wrong(extractor):
             return int(extractor.feature_dim(rate))
-        if rate not in self._widths:
-            self._widths[rate] = extractor.extract(np.zeros((1, rate // 4), np.float32), rate).shape[-1]
-        return self._widths[rate]
+        if rate not in self._measured_widths:
+            silence = np.zeros((1, rate // 4), np.float32)  # a quarter of a second, which holds any usual window
+            self._measured_widths[rate] = extractor.extract(silence, rate).shape[-1]
+        return self._measured_widths[rate]
 
 
-@functools.lru_cache(16)
-def default_extractor(sampling_rate: int) -> Any:
-    return lhotse.Fbank(lhotse.FbankConfig(sampling_rate=sampling_rate))
+@functools.lru_cache(_EXTRACTORS_KEPT)
+def default_extractor(sampling_rate: int) -> Extractor:
+    """80-bin ``Fbank``, as icefall computes on the fly."""
+    extractor: Extractor = lhotse.Fbank(lhotse.FbankConfig(sampling_rate=sampling_rate))
+    return extractor
 
 
-@functools.lru_cache(16)
-def _extractor_like(kind: Kind) -> Any:
+@functools.lru_cache(_EXTRACTORS_KEPT)
+def _build_extractor(kind: FeatureKind) -> Extractor:
     """Settings that a manifest does not record keep their defaults."""
-    # Extractors round the shift down to samples, so it must not be a hair under a whole number of them.
-    bins, shift = kind.num_features, kind.hop / kind.sampling_rate + 1e-12
+    bins = kind.num_features
+    shift = frame_shift_setting(kind.shift_in_samples, kind.sampling_rate)
     timing = {"frame_shift": shift, "sampling_rate": kind.sampling_rate}
+    extractor: Extractor
     if kind.type == "fbank" and is_module_available("torchaudio"):
-        return lhotse.TorchaudioFbank(lhotse.TorchaudioFbankConfig(num_mel_bins=bins, frame_shift=shift))
-    if kind.family == "kaldi-fbank":
-        return lhotse.Fbank(lhotse.FbankConfig(num_filters=bins, **timing))
-    if kind.family == "kaldi-mfcc":
-        return lhotse.Mfcc(lhotse.MfccConfig(num_ceps=bins, num_filters=max(bins, 23), **timing))
-    if kind.type == "kaldi-spectrogram":
-        return lhotse.Spectrogram(lhotse.SpectrogramConfig(**timing))
-    if kind.type == "kaldi-log-spectrogram":
-        return lhotse.LogSpectrogram(lhotse.LogSpectrogramConfig(**timing))
-    if kind.type == "whisper-fbank":
-        return lhotse.WhisperFbank(lhotse.WhisperFbankConfig(num_filters=bins))
-    raise WrongExtractor(f"no extractor can be built for the type {kind.type!r}")
+        extractor = lhotse.TorchaudioFbank(lhotse.TorchaudioFbankConfig(num_mel_bins=bins, frame_shift=shift))
+    elif kind.family == "kaldi-fbank":
+        extractor = lhotse.Fbank(lhotse.FbankConfig(num_filters=bins, **timing))
+    elif kind.family == "kaldi-mfcc":
+        extractor = lhotse.Mfcc(lhotse.MfccConfig(num_ceps=bins, num_filters=max(bins, _MFCC_FILTERS), **timing))
+    elif kind.type == "kaldi-spectrogram":
+        extractor = lhotse.Spectrogram(lhotse.SpectrogramConfig(**timing))
+    elif kind.type == "kaldi-log-spectrogram":
+        extractor = lhotse.LogSpectrogram(lhotse.LogSpectrogramConfig(**timing))
+    elif kind.type == "whisper-fbank":
+        extractor = lhotse.WhisperFbank(lhotse.WhisperFbankConfig(num_filters=bins))
+    else:
+        raise WrongExtractor(f"no extractor can be built for the type {kind.type!r}")
+    return extractor
+
+
+def fallback_refused(cut_id: str, kind: FeatureKind, reason: str) -> FeaturesUnavailableError:
+    """The error for a cut that needs the fallback when the extractor is known to be wrong."""
+    return FeaturesUnavailableError(
+        f"Cut {cut_id!r} needs the fallback, which cannot reproduce the stored {kind}: {reason}. {PASS_THE_EXTRACTOR}"
+    )

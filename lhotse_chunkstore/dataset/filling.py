@@ -1,35 +1,37 @@
-"""Fills one cut's row of a batch, track by track, from storage or from the audio."""
+"""Fills one cut's slot in a batch, track by track, from storage or from the audio."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from lhotse.audio.utils import AudioLoadingError, DurationMismatchError
-from lhotse.cut import MixedCut, PaddingCut
 from lhotse.features.io import MemoryRawWriter
-from lhotse.utils import LOG_EPSILON, fastcopy
+from lhotse.utils import LOG_EPSILON
 
+from ..backend.lhotse_internals import audible_tracks, copy_frames, trailing_padding_value
 from ..codec.layout import Array
 from ..errors import ChunkStoreError, FeaturesUnavailableError
 from ..storage.patience import Patience
-from .extractors import Extractors, WrongExtractor
-from .kinds import Origin
-from .mixing import audible_tracks, can_mix, mix_log_mel
-from .monitor import Event
-from .planning import NoSource, sounding_leaves
-from .proof import refusal
-from .recomputing import compute, load_audio
-from .stored import FailedRead, place, read_stored, why_unusable
+from .extractors import Extractors, WrongExtractor, fallback_refused
+from .kinds import FeatureGroup
+from .lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, fastcopy
+from .mixing import log_mel_reference, mix_log_mel
+from .outcomes import Cause, FallbackReason, NoFeaturesOrAudio, Outcome
+from .planning import tracks_of
+from .reading import FailedRead, read_stored, reason_not_to_read
+from .recomputing import compute_features, load_audio
+
+_MIX_IS_TRANSFORMED = FallbackReason(Cause.STALE, "a transform applies to its whole mix")
 
 
-class Filled(NamedTuple):
+class SlotResult(NamedTuple):
     #: Where each track came from.
-    events: list[Event]
-    #: Why the row could not be filled, if a track has neither features nor audio.
-    lacking: NoSource | None = None
+    outcomes: list[Outcome]
+    #: Why the slot could not be filled. None if it was.
+    failure: NoFeaturesOrAudio | None = None
 
 
-class RowFiller(NamedTuple):
+class SlotFiller(NamedTuple):
     """Serves one batch, on any thread or process."""
 
     extractors: Extractors
@@ -38,113 +40,127 @@ class RowFiller(NamedTuple):
     pad_direction: str
     patience: Patience
 
-    def fill(self, cut: Any, row: Array) -> Filled:
-        tracks = _TrackFiller(cut.id, self.extractors, self.strict, self.recompute_stale)
+    def fill(self, cut: Cut, slot: Array) -> SlotResult:
+        filler = _CutFiller(cut.id, self.extractors, self.strict, self.recompute_stale)
         try:
-            tracks.fill_row(cut, row, self.pad_direction)
-        except NoSource as error:
-            return Filled(tracks.events, error)
-        return Filled(tracks.events)
+            filler.fill_padded(cut, slot, self.pad_direction)
+        except NoFeaturesOrAudio as error:
+            return SlotResult(filler.outcomes, error)
+        return SlotResult(filler.outcomes)
 
-    def fill_on_worker(self, cut: Any, row: Array) -> Filled:
-        """Another thread or process has yet to join the batch's group of reads."""
+    def fill_on_worker(self, cut: Cut, slot: Array) -> SlotResult:
+        """For another thread or process, whose reads do not yet share the batch's patience with a store."""
         with self.patience.shared():
-            return self.fill(cut, row)
+            return self.fill(cut, slot)
 
 
 @dataclass
-class _TrackFiller:
-    """Serves one cut on one thread."""
+class _CutFiller:
+    """Serves one cut on one thread. Each ``out`` has as many frames as the cut or track that goes in it."""
 
     cut_id: str
     extractors: Extractors
     strict: bool
     recompute_stale: bool
-    events: list[Event] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
 
-    def fill_row(self, cut: Any, row: Array, pad_direction: str) -> None:
+    def fill_padded(self, cut: Cut, slot: Array, pad_direction: str) -> None:
         if isinstance(cut, (MixedCut, PaddingCut)) or pad_direction != "right":
             # Padding joins the mix, so Lhotse has to lay it out for the values to be Lhotse's.
-            self._fill(cut.pad(num_frames=len(row), direction=pad_direction), row)
+            self._fill(cut.pad(num_frames=len(slot), direction=pad_direction), slot)
         else:
             frames = cut.num_frames
-            self._fill_track(cut, row[:frames])
-            row[frames:] = LOG_EPSILON
+            self._fill_track(cut, slot[:frames])
+            slot[frames:] = LOG_EPSILON
 
-    def _fill(self, cut: Any, out: Array) -> None:
+    def _fill(self, cut: Cut, out: Array) -> None:
         if isinstance(cut, PaddingCut):
             out[:] = cut.feat_value
         elif not isinstance(cut, MixedCut):
             self._fill_track(cut, out)
         elif cut.transforms and cut.has_recording:
-            self._compute(cut, sounding_leaves(cut)[0].features, out, "stale", "a transform applies to its whole mix")
+            self._recompute(cut, tracks_of(cut)[0].features, out, _MIX_IS_TRANSFORMED)
         else:
             self._fill_mix(cut, out)
 
-    def _fill_mix(self, cut: Any, out: Array) -> None:
-        first, *others = audible_tracks(cut)
-        if first.snr is None and others and all(isinstance(track.cut, PaddingCut) for track in others):
-            frames = first.cut.num_frames
-            self._fill(first.cut, out[:frames])
-            out[frames:] = others[0].cut.feat_value
-        elif can_mix(cut):
-            mix_log_mel(cut, out, self._fill, self.cut_id)
+    def _fill_mix(self, cut: MixedCut, out: Array) -> None:
+        audible = audible_tracks(cut.tracks)
+        padding_value = trailing_padding_value(audible)
+        if padding_value is not None:
+            padded = audible[0].cut
+            frames = padded.num_frames
+            self._fill(padded, out[:frames])
+            out[frames:] = padding_value
+        elif (reference := log_mel_reference(cut)) is not None:
+            mix_log_mel(cut, reference, out, self._fill, self.cut_id)
         else:
-            tracks = [fastcopy(track, cut=self._in_memory(track.cut)) for track in cut.tracks]
+            tracks = [fastcopy(track, cut=self._with_features_in_memory(track.cut)) for track in cut.tracks]
             out[:] = fastcopy(cut, tracks=tracks).load_features()
 
-    def _in_memory(self, cut: Any) -> Any:
+    def _with_features_in_memory(self, cut: Cut) -> Cut:
         """A cut of the same length that holds its features, for Lhotse to mix."""
         if isinstance(cut, PaddingCut):
             return cut
         values = np.empty((cut.num_frames, cut.num_features), np.float32)
         self._fill(cut, values)
-        part = next(iter(sounding_leaves(cut)), None)
-        if part is None:
+        tracks = tracks_of(cut)
+        if not tracks:
             return cut
-        writer, span = MemoryRawWriter(), {"start": 0, "duration": cut.duration}
-        features = fastcopy(part.features, storage_type=writer.name, storage_key=writer.write("", values), **span)
-        return fastcopy(part, features=features, **span)
+        template = tracks[0]
+        writer = MemoryRawWriter()
+        key = writer.write("", values)
+        features = fastcopy(
+            template.features, storage_type=writer.name, storage_key=key, start=0, duration=cut.duration
+        )
+        return fastcopy(template, features=features, start=0, duration=cut.duration)
 
-    def _fill_track(self, cut: Any, out: Array) -> None:
-        cause = why_unusable(cut, self.recompute_stale)
-        if cause is None:
+    def _fill_track(self, track: DataCut, out: Array) -> None:
+        reason = reason_not_to_read(track, self.recompute_stale)
+        if reason is None:
             try:
-                read_stored(cut, out)
-                self.events.append(Event("stored", self.cut_id, ""))
-                return
+                read_stored(track, out)
             except FailedRead as failure:
                 if self.strict:
-                    error = failure.__cause__
-                    kind = type(error) if isinstance(error, ChunkStoreError) else FeaturesUnavailableError
-                    raise kind(f"{self._naming(cut)} has {failure.cause} features: {failure.detail}") from error
-                cause = failure.cause, failure.detail
-        self._compute(cut, cut.features, out, *cause)
+                    raise self._strict_error(track, failure) from failure.__cause__
+                reason = failure.reason
+            else:
+                self.outcomes.append(Outcome(Cause.STORED, self.cut_id))
+                return
+        self._recompute(track, track.features, out, reason)
 
-    def _compute(self, cut: Any, features: Any, out: Array, cause: str, detail: str) -> None:
-        track = "" if cut.id == self.cut_id else f"track {cut.id!r}: "
-        origin = Origin.of(features)
-        self.events.append(Event(cause, self.cut_id, track + detail, origin))
+    def _strict_error(self, track: DataCut, failure: FailedRead) -> ChunkStoreError:
+        """One of our own errors keeps its class."""
+        original = failure.__cause__
+        error_class = type(original) if isinstance(original, ChunkStoreError) else FeaturesUnavailableError
+        cause, detail = failure.reason
+        return error_class(f"{self._name_in_message(track)} has {cause.value} features: {detail}")
+
+    def _recompute(self, cut: DataCut | MixedCut, features: Features, out: Array, reason: FallbackReason) -> None:
+        """Fills ``out`` from the audio, with features of the kind that ``features`` describes."""
+        group = FeatureGroup.of(features)
+        which_track = "" if cut.id == self.cut_id else f"track {cut.id!r}: "
+        self.outcomes.append(Outcome(reason.cause, self.cut_id, which_track + reason.detail, group))
         try:
-            if not cut.has_recording:
-                raise AudioLoadingError("it has no recording")
             audio = load_audio(cut)
         except (AudioLoadingError, DurationMismatchError, OSError) as error:
-            raise NoSource(
-                f"{self._naming(cut)} has no usable features ({cause}: {detail}) and no usable audio "
-                f"({str(error).partition(chr(10))[0]}). Restore either, or pass fault_tolerant=True to drop such cuts."
+            first_line = str(error).partition("\n")[0]
+            raise NoFeaturesOrAudio(
+                f"{self._name_in_message(cut)} has no usable features ({reason.cause.value}: {reason.detail}) "
+                f"and no usable audio ({first_line}). Restore either, or pass fault_tolerant=True to drop such cuts."
             ) from error
         try:
-            extractor = self.extractors.for_kind(origin.kind)
+            extractor = self.extractors.for_kind(group.kind)
         except WrongExtractor as wrong:
-            raise refusal(self.cut_id, origin.kind, str(wrong)) from None
-        values = compute(extractor, audio, len(out))
-        if not place(values, out):
+            raise fallback_refused(self.cut_id, group.kind, str(wrong)) from None
+        values = compute_features(extractor, audio, len(out))
+        if not copy_frames(values, out):
             raise FeaturesUnavailableError(
-                f"{self._naming(cut)} needs features of shape {out.shape}, and the {extractor.name} extractor gave "
-                f"{values.shape}. Pass the extractor that made the stored features, and one that keeps "
+                f"{self._name_in_message(cut)} needs features of shape {out.shape}, and the {extractor.name} extractor "
+                f"gave {values.shape}. Pass the extractor that made the stored features, and one that keeps "
                 "Lhotse's frame count (snip_edges=False)."
             )
 
-    def _naming(self, track: Any) -> str:
-        return f"Cut {self.cut_id!r}" + ("" if track.id == self.cut_id else f" (track {track.id!r})")
+    def _name_in_message(self, track: Cut) -> str:
+        if track.id == self.cut_id:
+            return f"Cut {self.cut_id!r}"
+        return f"Cut {self.cut_id!r} (track {track.id!r})"

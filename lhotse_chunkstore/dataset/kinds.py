@@ -2,17 +2,24 @@
 
 import functools
 import math
-import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-#: Lhotse's own, torchaudio's, kaldifeat's, and Kaldi's as Lhotse once imported it.
-KALDI_FBANK = ("kaldi-fbank", "fbank", "kaldifeat-fbank", "kaldi_native_io")
-KALDI_MFCC = ("kaldi-mfcc", "mfcc", "kaldifeat-mfcc")
-_USUAL_NAMES = {name: names[0] for names in (KALDI_FBANK, KALDI_MFCC) for name in names}
-_KIND_FIELDS = operator.attrgetter("type", "num_features", "frame_shift", "sampling_rate")
+from ..backend import lhotse_internals
+from .lhotse_types import Features
+
+#: The type that Lhotse once gave to features imported from Kaldi.
+_IMPORTED_FBANK = "kaldi_native_io"
+#: Names for the same features: Lhotse's own, torchaudio's and kaldifeat's. The first names the family.
+_KALDI_FBANK = ("kaldi-fbank", "fbank", "kaldifeat-fbank", _IMPORTED_FBANK)
+_KALDI_MFCC = ("kaldi-mfcc", "mfcc", "kaldifeat-mfcc")
+_FAMILY_OF_TYPE = {name: names[0] for names in (_KALDI_FBANK, _KALDI_MFCC) for name in names}
+#: The types whose values are logarithms of mel energies.
+LOG_MEL_TYPES = (*lhotse_internals.LOG_MEL_TYPES, _IMPORTED_FBANK)
+#: Covers the rounding of a frame shift to whole samples, which moves 10 ms at 22,050 Hz by 0.2%.
+_SHIFT_TOLERANCE = 0.01
 
 
-class Kind(NamedTuple):
+class FeatureKind(NamedTuple):
     """What a features manifest says of how it was made."""
 
     type: str
@@ -25,40 +32,44 @@ class Kind(NamedTuple):
         return f"{self.type} features at {self.sampling_rate} Hz, of {sizes}"
 
     @classmethod
-    def of(cls, features: Any) -> "Kind":
-        return cls(*_KIND_FIELDS(features))
+    def of(cls, features: Features) -> "FeatureKind":
+        return cls(features.type, features.num_features, features.frame_shift, features.sampling_rate)
 
     @property
     def family(self) -> str:
         """The type, with one name for all implementations of the same features."""
-        return _USUAL_NAMES.get(self.type, self.type)
+        return _FAMILY_OF_TYPE.get(self.type, self.type)
 
     @property
-    def hop(self) -> int:
-        """The frame shift in samples, as Lhotse counts frames."""
+    def shift_in_samples(self) -> int:
+        """Rounded as Lhotse rounds it to count frames."""
         return round(self.frame_shift * self.sampling_rate)
 
-    def at_rate(self, rate: int) -> "Kind":
+    def at_rate(self, rate: int) -> "FeatureKind":
         """The shift becomes a whole number of samples, which 10 ms at 22,050 Hz is not."""
         return self._replace(frame_shift=round(self.frame_shift * rate) / rate, sampling_rate=rate)
 
-    def goes_with(self, other: "Kind") -> bool:
-        """Whether the two can share a batch. Shifts that differ only by their rounding to samples are the same."""
-        same_shift = math.isclose(self.frame_shift, other.frame_shift, rel_tol=0.01)
-        return same_shift and (self.family, self.num_features) == (other.family, other.num_features)
+    def can_share_batch_with(self, other: "FeatureKind") -> bool:
+        same_shift = math.isclose(self.frame_shift, other.frame_shift, rel_tol=_SHIFT_TOLERANCE)
+        return same_shift and self.family == other.family and self.num_features == other.num_features
 
 
-class Origin(NamedTuple):
-    """Features of one kind in two backends can have two makers, as when some were imported from Kaldi."""
+class FeatureGroup(NamedTuple):
+    """The features of one kind in one backend. The extractor is proven for each group by itself.
 
-    kind: Kind
+    Features of one kind in two backends can have two makers, as when some were imported from Kaldi.
+    """
+
+    kind: FeatureKind
     storage_type: str
 
     @classmethod
-    def of(cls, features: Any) -> "Origin":
-        return _origin(features.storage_type, *_KIND_FIELDS(features))
+    def of(cls, features: Features) -> "FeatureGroup":
+        return _cached_group(
+            features.storage_type, features.type, features.num_features, features.frame_shift, features.sampling_rate
+        )
 
 
-@functools.lru_cache(64)  # asked for each track of each batch
-def _origin(storage_type: str, *kind: Any) -> Origin:
-    return Origin(Kind(*kind), storage_type)
+@functools.lru_cache(64)  # asked for each track of each batch, and a corpus has few groups
+def _cached_group(storage_type: str, feature_type: str, width: int, frame_shift: float, rate: int) -> FeatureGroup:
+    return FeatureGroup(FeatureKind(feature_type, width, frame_shift, rate), storage_type)

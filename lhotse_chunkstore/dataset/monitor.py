@@ -6,17 +6,18 @@ import os
 import threading
 import time
 from collections import deque
-from typing import Any, NamedTuple
 
 from ..errors import FeaturesUnavailableError
 from .counters import SharedCounters
-from .kinds import Origin
+from .outcomes import FAILED_READS, Cause, Outcome
 
-FAILURES = ("missing", "damaged", "overwritten", "mismatched", "unreadable")
-CAUSES = ("stored", "absent", "perturbed", "stale", *FAILURES, "dropped")
+#: Seconds between a process's warnings for one cause. The warning itself says "a minute".
 WARNING_INTERVAL = 60
+#: ``max_failure_rate`` also applies to this many of a process's latest reads.
 RECENT_READS = 1000
-_UNPROVEN = (
+#: The cause that each of the shared counters counts.
+_CAUSES = tuple(Cause)
+_UNPROVEN_NOTE = (
     " The extractor is unproven: no cut with both sound features and audio has been there to try it on, so check "
     "that it is the one for these cuts."
 )
@@ -24,71 +25,72 @@ _UNPROVEN = (
 _log = logging.getLogger("lhotse_chunkstore")
 
 
-class Event(NamedTuple):
-    cause: str
-    cut_id: str
-    detail: str
-    #: What the track's features were computed as, if they were.
-    computed: Origin | None = None
-    unproven: bool = False
-
-
 class Monitor:
+    """The counts are shared by all processes. The times of warnings and the recent reads are each process's own."""
+
     def __init__(self, max_failure_rate: float | None, min_reads: int) -> None:
-        self._limit, self._min_reads = max_failure_rate, min_reads
-        self._counters = SharedCounters(len(CAUSES))
-        self._start()
+        self._max_failure_rate = max_failure_rate
+        self._min_reads = min_reads
+        self._counters = SharedCounters(len(_CAUSES))
+        self._start_in_this_process()
 
-    def _start(self) -> None:
-        self._pid, self._lock = os.getpid(), threading.Lock()
-        self._warned: dict[tuple[str, bool], float] = {}
-        self._recent: deque[bool] = deque(maxlen=max(RECENT_READS, self._min_reads))
+    def _start_in_this_process(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._last_warned: dict[tuple[Cause, bool], float] = {}
+        self._recent_reads_failed: deque[bool] = deque(maxlen=max(RECENT_READS, self._min_reads))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_limit", "_min_reads", "_counters")}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: vars(self)[name] for name in ("_max_failure_rate", "_min_reads", "_counters")}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self._start()
+        self._start_in_this_process()
 
-    def counts(self) -> dict[str, int]:
-        return dict(zip(CAUSES, self._counters.totals(), strict=True))
+    def counts(self) -> dict[Cause, int]:
+        return dict(zip(_CAUSES, self._counters.totals(), strict=True))
 
-    def record(self, events: list[Event]) -> None:
+    def record(self, outcomes: list[Outcome]) -> None:
+        """Counts a batch's outcomes. Raises if a failed read among them is one too many."""
         if self._pid != os.getpid():
-            self._start()
-        failure = None
+            self._start_in_this_process()
+        latest_failure = None
         with self._lock:
-            row = self._counters.own_row()
-            for event in events:
-                row[CAUSES.index(event.cause)] += 1
-                if event.cause != "stored":
-                    self._warn(event)
-                if event.cause in FAILURES:
-                    failure = event
-                if event.cause in FAILURES or event.cause == "stored":
-                    self._recent.append(event.cause != "stored")
-            if failure and self._limit is not None:
-                self._enforce(self._limit, failure)
+            own_counts = self._counters.own_row()
+            for outcome in outcomes:
+                own_counts[_CAUSES.index(outcome.cause)] += 1
+                if outcome.cause is Cause.STORED:
+                    self._recent_reads_failed.append(False)
+                    continue
+                self._warn(outcome)
+                if outcome.cause in FAILED_READS:
+                    self._recent_reads_failed.append(True)
+                    latest_failure = outcome
+            if latest_failure is not None and self._max_failure_rate is not None:
+                self._check_failure_rate(self._max_failure_rate, latest_failure)
 
-    def _warn(self, event: Event) -> None:
-        topic = event.cause, event.unproven
-        if time.monotonic() - self._warned.get(topic, -math.inf) >= WARNING_INTERVAL:
-            self._warned[topic] = time.monotonic()
-            _log.warning(
-                "Cut %r %s [%s, %d so far; at most one such warning a minute]: %s",
-                event.cut_id,
-                "is left out of its batch" if event.cause == "dropped" else "falls back to its audio",
-                event.cause,
-                self.counts()[event.cause],
-                event.detail.rstrip(".") + "." + _UNPROVEN * event.unproven,
-            )
+    def _warn(self, outcome: Outcome) -> None:
+        topic = outcome.cause, outcome.unproven
+        now = time.monotonic()
+        if now - self._last_warned.get(topic, -math.inf) < WARNING_INTERVAL:
+            return
+        self._last_warned[topic] = now
+        _log.warning(
+            "Cut %r %s [%s, %d so far; at most one such warning a minute]: %s",
+            outcome.cut_id,
+            "is left out of its batch" if outcome.cause is Cause.DROPPED else "falls back to its audio",
+            outcome.cause.value,
+            self.counts()[outcome.cause],
+            outcome.detail.rstrip(".") + "." + (_UNPROVEN_NOTE if outcome.unproven else ""),
+        )
 
-    def _enforce(self, limit: float, latest: Event) -> None:
+    def _check_failure_rate(self, limit: float, latest: Outcome) -> None:
         """The recent reads count too, since a week of good ones would hide a mount lost just now."""
         counts = self.counts()
-        failed = sum(counts[cause] for cause in FAILURES)
-        for failures, reads in [(sum(self._recent), len(self._recent)), (failed, failed + counts["stored"])]:
+        all_failures = sum(counts[cause] for cause in FAILED_READS)
+        overall = all_failures, all_failures + counts[Cause.STORED]
+        recent = sum(self._recent_reads_failed), len(self._recent_reads_failed)
+        for failures, reads in (recent, overall):
             if failures > limit * max(reads, self._min_reads):
                 raise FeaturesUnavailableError(
                     f"{failures} of the last {reads} reads of stored features failed, which is over "

@@ -1,36 +1,29 @@
 """Gives every track of a cut a features manifest, so that Lhotse's own frame arithmetic applies. No I/O."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from lhotse import Features
-from lhotse.cut import MixedCut, PaddingCut
-from lhotse.utils import compute_num_frames, fastcopy
-
-from ..errors import FeaturesUnavailableError
 from .extractors import Extractors
-from .kinds import Kind
+from .kinds import FeatureKind
+from .lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, compute_num_frames, fastcopy
+from .outcomes import NoFeaturesOrAudio
 
 #: The storage type of features that exist only as a plan.
 NOT_STORED = "not-stored"
 
 
-class NoSource(FeaturesUnavailableError):
-    """The cut has neither usable features nor usable audio."""
+def tracks_of(cut: Cut) -> list[DataCut]:
+    """The cut itself, or the cuts that it mixes at any depth. Padding is left out."""
+    if isinstance(cut, MixedCut):
+        return [inner for track in cut.tracks for inner in tracks_of(track.cut)]
+    return [] if isinstance(cut, PaddingCut) else [cut]
 
 
-def leaves(cut: Any) -> Iterator[Any]:
+def tracks_and_padding_of(cut: Cut) -> Iterator[DataCut | PaddingCut]:
     if isinstance(cut, MixedCut):
         for track in cut.tracks:
-            yield from leaves(track.cut)
+            yield from tracks_and_padding_of(track.cut)
     else:
         yield cut
-
-
-def sounding_leaves(cut: Any) -> list[Any]:
-    if isinstance(cut, MixedCut):
-        return [part for track in cut.tracks for part in sounding_leaves(track.cut)]
-    return [] if isinstance(cut, PaddingCut) else [cut]
 
 
 class Planner:
@@ -38,41 +31,64 @@ class Planner:
 
     def __init__(self, extractors: Extractors) -> None:
         self._extractors = extractors
-        self._latest: Kind | None = None
+        self._latest_kind: FeatureKind | None = None
 
-    def batch_kind(self, cuts: Iterable[Any]) -> Kind | None:
+    def batch_kind(self, cuts: Iterable[Cut]) -> FeatureKind | None:
         """The kind that a cut with no features follows: that of these cuts, or else the latest."""
-        parts = (part for cut in cuts for part in sounding_leaves(cut))
-        self._latest = next((Kind.of(part.features) for part in parts if part.has_features), self._latest)
-        return self._latest
+        tracks = (track for cut in cuts for track in tracks_of(cut))
+        self._latest_kind = _first_stored_kind(tracks) or self._latest_kind
+        return self._latest_kind
 
-    def with_features(self, cut: Any, kind: Kind | None) -> Any:
-        """Returns the cut itself when every track has features."""
-        if all(part.has_features for part in leaves(cut)) if isinstance(cut, MixedCut) else cut.has_features:
+    def with_features(self, cut: Cut, batch_kind: FeatureKind | None) -> Cut:
+        """Returns a copy in which every track has a features manifest, or the cut itself if each already has."""
+        if isinstance(cut, MixedCut):  # its own has_features looks at one track only
+            complete = all(part.has_features for part in tracks_and_padding_of(cut))
+        else:
+            complete = cut.has_features
+        if complete:
             return cut
-        sounding = sounding_leaves(cut)
-        for part in sounding:
-            if not part.has_features and not part.has_recording:
-                track = "" if part is cut else f" in its track {part.id!r}"
-                raise NoSource(
-                    f"Cut {cut.id!r} has neither features nor audio{track}. Attach a recording, or filter it out."
+        tracks = tracks_of(cut)
+        for track in tracks:
+            if not track.has_features and not track.has_recording:
+                where = "" if track is cut else f" in its track {track.id!r}"
+                raise NoFeaturesOrAudio(
+                    f"Cut {cut.id!r} has neither features nor audio{where}. Attach a recording, or filter it out."
                 )
-        kind = next((Kind.of(part.features) for part in sounding if part.has_features), kind)
-        return _planned(cut, kind or self._extractors.own_kind(next(leaves(cut)).sampling_rate))
+        kind = _first_stored_kind(tracks) or batch_kind
+        if kind is None:
+            kind = self._extractors.own_kind(next(tracks_and_padding_of(cut)).sampling_rate)
+        return _with_planned_features(cut, kind)
 
 
-def _planned(cut: Any, kind: Kind) -> Any:
+def _first_stored_kind(tracks: Iterable[DataCut]) -> FeatureKind | None:
+    for track in tracks:
+        if track.has_features:
+            return FeatureKind.of(track.features)
+    return None
+
+
+def _with_planned_features(cut: Cut, kind: FeatureKind) -> Cut:
     if isinstance(cut, MixedCut):
-        return fastcopy(cut, tracks=[fastcopy(track, cut=_planned(track.cut, kind)) for track in cut.tracks])
+        tracks = [fastcopy(track, cut=_with_planned_features(track.cut, kind)) for track in cut.tracks]
+        return fastcopy(cut, tracks=tracks)
     if cut.has_features:
         return cut
     rate = cut.sampling_rate
     if rate != kind.sampling_rate:
         kind = kind.at_rate(rate)
     frames = compute_num_frames(cut.duration, kind.frame_shift, rate)
-    sizes = {"num_frames": frames, "num_features": kind.num_features, "frame_shift": kind.frame_shift}
     if isinstance(cut, PaddingCut):
-        return fastcopy(cut, **sizes)
-    storage = {"storage_type": NOT_STORED, "storage_path": "", "storage_key": ""}
-    features = Features(type=kind.type, sampling_rate=rate, start=cut.start, duration=cut.duration, **sizes, **storage)
+        return fastcopy(cut, num_frames=frames, num_features=kind.num_features, frame_shift=kind.frame_shift)
+    features = Features(
+        type=kind.type,
+        num_frames=frames,
+        num_features=kind.num_features,
+        frame_shift=kind.frame_shift,
+        sampling_rate=rate,
+        start=cut.start,
+        duration=cut.duration,
+        storage_type=NOT_STORED,
+        storage_path="",
+        storage_key="",
+    )
     return fastcopy(cut, features=features)

@@ -1,28 +1,38 @@
-"""``PrecomputedWithFallback``."""
+"""``PrecomputedWithFallback``: takes a batch through planning, filling, proving and counting."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
+import lhotse.cut
 import torch
-from lhotse import CutSet
+from lhotse import CutSet, FeatureExtractor
 from lhotse.dataset import PrecomputedFeatures
 
 from ..errors import FeaturesUnavailableError
 from ..storage.patience import Patience
 from .extractors import Extractors, default_extractor
-from .filling import Filled, RowFiller
-from .kinds import Origin
-from .monitor import Event, Monitor
-from .planning import NoSource, Planner, sounding_leaves
-from .pools import fill_rows
-from .proof import Prover
+from .filling import SlotFiller, SlotResult
+from .kinds import FeatureGroup
+from .lhotse_types import Cut
+from .monitor import Monitor
+from .outcomes import Cause, NoFeaturesOrAudio, Outcome
+from .parallel import ExecutorType, fill_slots
+from .planning import Planner, tracks_of
+from .proving import Prover, TracksByGroup
+
+#: The sampling rate of Lhotse's ``FbankConfig()``.
+_DEFAULT_RATE = 16000
 
 
-class _Row(NamedTuple):
-    cut: Any
-    planned: Any
-    frames: int
+class _BatchCut(NamedTuple):
+    #: The cut as the caller gave it, which is how it is returned.
+    given: Cut
+    #: The same, with a features manifest for every track.
+    planned: Cut
+    #: Kept, since Lhotse works it out again each time it is asked.
+    num_frames: int
 
 
 class PrecomputedWithFallback(PrecomputedFeatures):
@@ -30,6 +40,8 @@ class PrecomputedWithFallback(PrecomputedFeatures):
 
     :param extractor: computes what is missing. By default it is built from the stored features'
         manifest, or is an 80-bin ``Fbank``. Either way it is tried on a stored cut first.
+        A number here is ``num_workers``, and the next argument is then ``executor_type``, as in
+        ``PrecomputedFeatures``.
     :param num_workers: threads that fill a batch.
     :param executor_type: what those workers are, as in ``PrecomputedFeatures``.
     :param fault_tolerant: drop a cut that has neither features nor audio, and return the cuts that
@@ -43,9 +55,9 @@ class PrecomputedWithFallback(PrecomputedFeatures):
 
     def __init__(
         self,
-        extractor: Any = None,
-        num_workers: Any = 0,
-        executor_type: Any = ThreadPoolExecutor,
+        extractor: FeatureExtractor | int | None = None,
+        num_workers: int | ExecutorType = 0,
+        executor_type: ExecutorType = ThreadPoolExecutor,
         *,
         fault_tolerant: bool = False,
         strict: bool = False,
@@ -54,7 +66,9 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         recompute_stale: bool = True,
     ) -> None:
         if isinstance(extractor, int):  # PrecomputedFeatures(num_workers, executor_type), with the class renamed
-            extractor, num_workers, executor_type = None, extractor, num_workers or executor_type
+            executor_type = cast(ExecutorType, num_workers or executor_type)  # checked below
+            num_workers = extractor
+            extractor = None
         if extractor is not None and not hasattr(extractor, "extract"):
             raise TypeError(f"extractor must be a Lhotse FeatureExtractor, such as Fbank(), not {extractor!r}.")
         if not callable(executor_type):
@@ -62,110 +76,147 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         if max_failure_rate is not None and not 0 <= max_failure_rate <= 1:
             raise ValueError(f"max_failure_rate is a share from 0 to 1, not {max_failure_rate}.")
         super().__init__(num_workers=num_workers)
-        self.fault_tolerant, self.strict, self.recompute_stale = fault_tolerant, strict, recompute_stale
+        self.fault_tolerant = fault_tolerant
+        self.strict = strict
+        self.recompute_stale = recompute_stale
         self._pool_type = executor_type
         self._extractors = Extractors(extractor)
-        self._planner, self._prover = Planner(self._extractors), Prover(self._extractors, recompute_stale)
+        self._planner = Planner(self._extractors)
+        self._prover = Prover(self._extractors, recompute_stale)
         self._monitor = Monitor(max_failure_rate, min_reads)
 
     @property
-    def extractor(self) -> Any:
+    def extractor(self) -> FeatureExtractor:
         """The extractor that was given, or else the default at 16 kHz. Lhotse reads its frame shift."""
-        return self._extractors.given or default_extractor(16000)
+        return self._extractors.given or default_extractor(_DEFAULT_RATE)
 
     def counts(self) -> dict[str, int]:
         """Tracks served so far by cause, over this process and its DataLoader workers."""
-        return self._monitor.counts()
+        return {cause.value: count for cause, count in self._monitor.counts().items()}
 
-    def num_frames(self, cut: Any) -> int:
+    def num_frames(self, cut: lhotse.cut.Cut) -> int:
         """The length that the cut has in a batch, with or without stored features. It reads no file."""
-        return int(self._planned([cut])[0].num_frames)
+        (planned,) = self._with_features([cut])
+        return int(planned.num_frames)
 
-    def __call__(self, cuts: CutSet, pad_direction: str = "right") -> tuple[Any, ...]:
+    def __call__(
+        self, cuts: CutSet, pad_direction: str = "right"
+    ) -> tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, CutSet]:
         """Returns ``(features, lengths)``, or with ``fault_tolerant`` ``(features, lengths, cuts)``."""
         if pad_direction not in ("left", "right", "both"):
             raise ValueError(f"pad_direction must be 'left', 'right' or 'both', not {pad_direction!r}.")
-        rows, events = self._plan(list(cuts))
-        tracks = self._tracks_by_origin(rows)
+        outcomes: list[Outcome] = []
+        batch_cuts = self._plan(list(cuts), outcomes)
+        tracks = _tracks_by_group(batch_cuts)
+        self._check_kinds(tracks)
         patience = Patience()
-        filler = RowFiller(self._extractors, self.strict, self.recompute_stale, pad_direction, patience)
+        filler = SlotFiller(self._extractors, self.strict, self.recompute_stale, pad_direction, patience)
         with patience.shared():
-            self._prover.look_in_passing(tracks)
-            while rows:
-                batch, outcomes = self._fill(rows, filler)
-                if not any(each.lacking for each in outcomes):
-                    events += self._vouched([event for each in outcomes for event in each.events], tracks)
-                    self._monitor.record(events)
-                    result = batch, torch.tensor([row.frames for row in rows], dtype=torch.int)
-                    return (*result, CutSet.from_cuts(row.cut for row in rows)) if self.fault_tolerant else result
-                # The batch's length may have changed, so the others are filled again.
-                for row, each in zip(rows, outcomes, strict=True):
-                    if each.lacking:
-                        events += [*each.events, self._drop(row.cut, each.lacking)]
-                rows = [row for row, each in zip(rows, outcomes, strict=True) if not each.lacking]
-        self._monitor.record(events)
-        raise FeaturesUnavailableError(
-            f"No cut is left in the batch. {events[-1].detail if events else 'It was empty.'}"
-        )
+            self._prover.try_in_advance(tracks)
+            while batch_cuts:
+                features, results = self._fill(batch_cuts, filler)
+                if not any(result.failure for result in results):
+                    outcomes += self._check_computed(results, tracks)
+                    break
+                # Without the failed cuts the batch may be shorter, so the others are filled again.
+                batch_cuts = self._drop_failed(batch_cuts, results, outcomes)
+        self._monitor.record(outcomes)
+        if not batch_cuts:
+            why = outcomes[-1].detail if outcomes else "It was empty."
+            raise FeaturesUnavailableError(f"No cut is left in the batch. {why}")
+        lengths = torch.tensor([cut.num_frames for cut in batch_cuts], dtype=torch.int)
+        if self.fault_tolerant:
+            return features, lengths, CutSet.from_cuts(cut.given for cut in batch_cuts)
+        return features, lengths
 
-    def supervision_intervals(self, cuts: CutSet, *args: Any, **kwargs: Any) -> Any:
-        return super().supervision_intervals(self._planned(list(cuts)), *args, **kwargs)
+    def supervision_intervals(self, cuts: CutSet, *args: object, **kwargs: object) -> dict[str, torch.Tensor]:
+        """Lhotse's own, with its arguments. It also serves cuts that have no stored features."""
+        intervals: dict[str, torch.Tensor] = super().supervision_intervals(self._with_features(cuts), *args, **kwargs)
+        return intervals
 
-    def supervision_masks(self, cuts: CutSet, *args: Any, **kwargs: Any) -> Any:
-        return super().supervision_masks(self._planned(list(cuts)), *args, **kwargs)
+    def supervision_masks(self, cuts: CutSet, *args: object, **kwargs: object) -> torch.Tensor:
+        """Lhotse's own, with its arguments. It also serves cuts that have no stored features."""
+        masks: torch.Tensor = super().supervision_masks(self._with_features(cuts), *args, **kwargs)
+        return masks
 
-    def _planned(self, cuts: list[Any]) -> list[Any]:
+    def _with_features(self, cuts: Iterable[Cut]) -> list[Cut]:
+        cuts = list(cuts)
         kind = self._planner.batch_kind(cuts)
         return [self._planner.with_features(cut, kind) for cut in cuts]
 
-    def _plan(self, cuts: list[Any]) -> tuple[list[_Row], list[Event]]:
-        rows, dropped, kind = [], [], self._planner.batch_kind(cuts)
+    def _plan(self, cuts: list[Cut], outcomes: list[Outcome]) -> list[_BatchCut]:
+        """Returns the cuts that can be planned, and adds to ``outcomes`` for each that is dropped."""
+        kind = self._planner.batch_kind(cuts)
+        batch_cuts = []
         for cut in cuts:
             try:
                 planned = self._planner.with_features(cut, kind)
-                rows.append(_Row(cut, planned, planned.num_frames))
-            except NoSource as error:
-                dropped.append(self._drop(cut, error))
-        return rows, dropped
+                batch_cuts.append(_BatchCut(cut, planned, planned.num_frames))
+            except NoFeaturesOrAudio as error:
+                outcomes.append(self._drop_or_raise(cut, error))
+        return batch_cuts
 
-    def _tracks_by_origin(self, rows: list[_Row]) -> dict[Origin, list[Any]]:
+    def _check_kinds(self, tracks: TracksByGroup) -> None:
         """Raises if the kinds do not suit each other or the extractor: on the first batch, not a week later."""
-        tracks: defaultdict[Origin, list[Any]] = defaultdict(list)
-        for row in rows:
-            for part in sounding_leaves(row.planned):
-                tracks[Origin.of(part.features)].append(part)
-        kinds = [(origin.kind, parts[0].id) for origin, parts in tracks.items()]
-        for kind, cut_id in kinds:
-            self._extractors.check_sizes(kind, cut_id)
-            if not kind.goes_with(kinds[0][0]):
+        examples = [(group.kind, members[0].id) for group, members in tracks.items()]
+        for kind, track_id in examples:
+            self._extractors.check_sizes(kind, track_id)
+            first_kind, first_id = examples[0]
+            if not kind.can_share_batch_with(first_kind):
                 raise FeaturesUnavailableError(
-                    f"Cut {kinds[0][1]!r} has {kinds[0][0]}, and cut {cut_id!r} has {kind}. A batch holds one kind: "
+                    f"Cut {first_id!r} has {first_kind}, and cut {track_id!r} has {kind}. A batch holds one kind: "
                     "extract both alike, or batch them apart."
                 )
-        return tracks
 
-    def _vouched(self, events: list[Event], tracks: dict[Origin, list[Any]]) -> list[Event]:
-        """Raises if something was computed by an extractor that is wrong, and marks what an unproven one computed."""
-        computed = {event.computed: event.cut_id for event in reversed(events) if event.computed}
-        if not computed:
-            return events
-        unproven = [each for each, cut_id in computed.items() if not self._prover.vouch_for(each, tracks, cut_id)]
-        return [event._replace(unproven=True) if event.computed in unproven else event for event in events]
+    def _fill(self, batch_cuts: list[_BatchCut], filler: SlotFiller) -> tuple[torch.Tensor, list[SlotResult]]:
+        first = batch_cuts[0].planned
+        width = first.num_features
+        for cut in batch_cuts:  # _check_kinds misses a padding cut, which has a width and no kind
+            if cut.planned.num_features != width:
+                raise FeaturesUnavailableError(
+                    f"Cut {first.id!r} has features of width {width}, and cut {cut.given.id!r} of width "
+                    f"{cut.planned.num_features}. Batch them apart."
+                )
+        longest = max(cut.num_frames for cut in batch_cuts)
+        features = torch.empty((len(batch_cuts), longest, width), dtype=torch.float32, device="cpu")
+        planned = [cut.planned for cut in batch_cuts]
+        return features, fill_slots(filler, planned, features.numpy(), self.num_workers, self._pool_type)
 
-    def _drop(self, cut: Any, error: NoSource) -> Event:
+    def _check_computed(self, results: list[SlotResult], tracks: TracksByGroup) -> list[Outcome]:
+        """Returns the outcomes, marking what an unproven extractor computed. Raises if a wrong one computed any."""
+        outcomes = [outcome for result in results for outcome in result.outcomes]
+        # In reverse, so that each group keeps its first cut, for an error to name.
+        cut_ids = {each.computed_for: each.cut_id for each in reversed(outcomes) if each.computed_for is not None}
+        unproven = set()
+        for group, cut_id in cut_ids.items():
+            if not self._prover.check_computed(group, tracks, cut_id):
+                unproven.add(group)
+        if not unproven:
+            return outcomes
+        return [each._replace(unproven=True) if each.computed_for in unproven else each for each in outcomes]
+
+    def _drop_failed(
+        self, batch_cuts: list[_BatchCut], results: list[SlotResult], outcomes: list[Outcome]
+    ) -> list[_BatchCut]:
+        """Returns the cuts that were filled, and adds to ``outcomes`` for the others."""
+        kept = []
+        for cut, result in zip(batch_cuts, results, strict=True):
+            if result.failure is None:
+                kept.append(cut)
+            else:
+                outcomes.extend(result.outcomes)
+                outcomes.append(self._drop_or_raise(cut.given, result.failure))
+        return kept
+
+    def _drop_or_raise(self, cut: Cut, error: NoFeaturesOrAudio) -> Outcome:
         if not self.fault_tolerant:
             raise FeaturesUnavailableError(str(error)) from error.__cause__
-        return Event("dropped", cut.id, str(error))
+        return Outcome(Cause.DROPPED, cut.id, str(error))
 
-    def _fill(self, rows: list[_Row], filler: RowFiller) -> tuple[torch.Tensor, list[Filled]]:
-        first = rows[0].planned
-        for row in rows:  # a padding cut has a width and no kind
-            if row.planned.num_features != first.num_features:
-                raise FeaturesUnavailableError(
-                    f"Cut {first.id!r} has features of width {first.num_features}, and cut {row.cut.id!r} of width "
-                    f"{row.planned.num_features}. Batch them apart."
-                )
-        shape = len(rows), max(row.frames for row in rows), first.num_features
-        batch = torch.empty(shape, dtype=torch.float32, device="cpu")
-        cuts = [row.planned for row in rows]
-        return batch, fill_rows(filler, cuts, batch.numpy(), self.num_workers, self._pool_type)
+
+def _tracks_by_group(batch_cuts: list[_BatchCut]) -> TracksByGroup:
+    tracks: TracksByGroup = defaultdict(list)
+    for cut in batch_cuts:
+        for track in tracks_of(cut.planned):
+            tracks[FeatureGroup.of(track.features)].append(track)
+    return tracks

@@ -12,7 +12,7 @@ from lhotse.features.io import get_writer
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import PrecomputedWithFallback
-from lhotse_chunkstore.dataset.planning import leaves
+from lhotse_chunkstore.dataset.planning import tracks_and_padding_of
 
 from ..support.cuts import feature_cut
 from ..support.data import logmel
@@ -83,7 +83,9 @@ def assert_agrees(cuts, tolerance, strategy, **options):
     except TypeError as error:
         # Truncating a mix down to a gap leaves padding with no frames, which Lhotse can load only as a first track.
         bare_padding = any(
-            isinstance(part, PaddingCut) and not part.has_features for cut in cuts for part in leaves(cut)
+            isinstance(part, PaddingCut) and not part.has_features
+            for cut in cuts
+            for part in tracks_and_padding_of(cut)
         )
         assume(not (bare_padding and "'NoneType' has no len()" in str(error)))
         raise

@@ -1,0 +1,164 @@
+"""What the package relies on in Lhotse that Lhotse does not document.
+
+Each name here has a test against the installed Lhotse, in ``tests/backend/test_lhotse_internals.py``. When one of
+them fails on a new release of Lhotse, this is the module to change.
+"""
+
+import inspect
+import math
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
+
+from lhotse.cut import PaddingCut
+from lhotse.utils import compute_num_frames
+
+from ..codec.layout import Array
+from .reader import first_row
+
+# Writing
+
+
+def called_by_copy_feats() -> bool:
+    """Whether one of Lhotse's ``copy_feats`` functions is on this thread's stack.
+
+    Nothing in a writer's arguments tells a copy from a new extraction. Nor is it enough to look at the array being
+    copied: ``lhotse copy-feats`` numbers its outputs afresh, so one process's output can be another's source.
+    """
+    caller = inspect.currentframe()
+    while caller is not None:
+        if caller.f_code.co_name == "copy_feats" and caller.f_globals.get("__name__", "").startswith("lhotse."):
+            return True
+        caller = caller.f_back
+    return False
+
+
+# Loading stored features
+
+#: The storage type of features in a Shar manifest that have not been filled in from their shard.
+SHAR_PLACEHOLDER = "shar"
+#: ``Features.load`` accepts a start that is this many seconds before the features' own.
+_START_TOLERANCE = 1e-3
+#: A cut mends a difference of this many frames between what it loads and what its duration calls for.
+MOST_FRAMES_MENDED = 1
+
+
+class _FeaturesTiming(Protocol):
+    start: float
+    frame_shift: float
+    sampling_rate: int
+
+
+def starts_too_early(features: _FeaturesTiming, start: float) -> bool:
+    """Whether ``Features.load`` refuses to load from ``start``, which is in seconds into the recording."""
+    return start < features.start - _START_TOLERANCE
+
+
+def first_frame(features: _FeaturesTiming, start: float) -> int:
+    """The stored frame at which ``Features.load`` begins, when asked to load from ``start``."""
+    if math.isclose(start, features.start):
+        return 0
+    return first_row(compute_num_frames(start - features.start, features.frame_shift, features.sampling_rate))
+
+
+def copy_frames(values: Array, out: Array) -> bool:
+    """Copies ``values`` to ``out`` if they fit, and says whether they did.
+
+    As in a cut's ``load_features``, one frame too many is dropped, and one too few is made up by repeating the last.
+    """
+    if values.shape[1:] != out.shape[1:] or abs(len(values) - len(out)) > MOST_FRAMES_MENDED:
+        return False
+    frames = min(len(values), len(out))
+    if frames == 0:
+        return len(out) == 0  # there is no last frame to repeat
+    out[:frames] = values[:frames]
+    out[frames:] = values[frames - 1]
+    return True
+
+
+def may_be_off_the_frame_grid(storage_type: str) -> bool:
+    """In moving a trimmed cut to memory or to Shar, Lhotse forgets where between two frames it started."""
+    return storage_type.startswith(("memory", "shar"))
+
+
+# Transforms of the audio
+
+#: ``clip_amplitude`` and ``compress`` add these to the recording, and keep the features of the audio as it was.
+#: The other transforms of a cut drop its features.
+_TRANSFORMS_THAT_KEEP_FEATURES = ("Clipping", "Compress")
+
+
+def leaves_features_stale(transforms: Iterable[object]) -> bool:
+    """Whether a recording has a transform that Lhotse adds without dropping the cut's features."""
+    for transform in transforms:
+        name = transform["name"] if isinstance(transform, dict) else type(transform).__name__  # Lhotse uses both forms
+        if name in _TRANSFORMS_THAT_KEEP_FEATURES:
+            return True
+    return False
+
+
+# Mixing
+
+#: The feature types that Lhotse mixes as ``log(max(EPSILON, exp(a) + gain * exp(b)))``, with ``sum(exp(a))`` as energy.
+LOG_MEL_TYPES = ("kaldi-fbank", "fbank", "kaldifeat-fbank", "librosa-fbank", "whisper-fbank")
+
+
+class _MixTrack(Protocol):
+    @property
+    def cut(self) -> object: ...
+    @property
+    def snr(self) -> float | None: ...
+
+
+_Track = TypeVar("_Track", bound=_MixTrack)
+
+
+def audible_tracks(tracks: Sequence[_Track]) -> Sequence[_Track]:
+    """The tracks that Lhotse mixes: those not muted, or all of them if all are. Older releases cannot mute."""
+    return [track for track in tracks if not getattr(track, "mute", False)] or tracks
+
+
+def trailing_padding_value(audible: Sequence[_MixTrack]) -> float | None:
+    """The value to write after the first track, if the others only pad it. None for a real mix.
+
+    Lhotse mixes nothing then: it copies the first track, and takes the value of the first padding for the rest.
+    """
+    first, *others = audible
+    paddings = [track.cut for track in others if isinstance(track.cut, PaddingCut)]
+    if first.snr is not None or not others or len(paddings) < len(others):
+        return None
+    value: float = paddings[0].feat_value
+    return value
+
+
+def snr_reference_track(tracks: Sequence[_Track]) -> _Track | None:
+    """The track whose energy the others' SNRs refer to: the marked one, or else the first with sound and no SNR.
+
+    None if there is none, or if this Lhotse would not scale every other track to it. Before Lhotse marked the track,
+    it ignored the SNR of a first track that was not the reference.
+    """
+    for track in tracks:
+        if getattr(track, "is_snr_reference", False):
+            return track
+    for track in tracks:
+        if track.snr is None and not isinstance(track.cut, PaddingCut):
+            return track if track is tracks[0] or hasattr(track, "is_snr_reference") else None
+    return None
+
+
+# Extractors
+
+#: Far less than one sample in seconds, and far more than the rounding error of a frame shift.
+_SHIFT_MARGIN = 1e-12
+
+
+def frame_shift_setting(shift_in_samples: int, sampling_rate: int) -> float:
+    """The ``frame_shift`` that makes an extractor step by this many samples.
+
+    Extractors round the shift down to samples, so it must not be a hair under a whole number of them.
+    """
+    return shift_in_samples / sampling_rate + _SHIFT_MARGIN
+
+
+def feature_dim_may_be_wrong(extractor: object) -> bool:
+    """For some extractors, ``feature_dim`` leaves out the column that the setting ``use_energy`` adds."""
+    return bool(getattr(getattr(extractor, "config", None), "use_energy", False))
