@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from lhotse_chunkstore import handle_scope
-from lhotse_chunkstore.codec import engine
+from lhotse_chunkstore.codec.engine import ENGINE, available_kernels
 
 # Tests fork, and run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -21,9 +21,9 @@ def fresh_handles():
         yield
 
 
-@pytest.fixture(params=engine.available_kernels())
+@pytest.fixture(params=available_kernels())
 def kernel(request):
-    before = engine.kernel_name()
-    engine.use_kernel(request.param)
+    before = ENGINE.kernel_name
+    ENGINE.use_kernel(request.param)
     yield request.param
-    engine.use_kernel(before)
+    ENGINE.use_kernel(before)

@@ -48,8 +48,12 @@ def has_file_header(source: Source) -> bool:
 
 
 def is_unstarted(source: Source, size: int) -> bool:
-    """Whether the file, at this size, is empty or ends within its header. A writer may be adding to it now."""
-    return size < FILE_HEADER_SIZE and format.pack_file_header().startswith(source.read(0, size))
+    """Whether the file, at this size, holds no more than part of a header. A writer may be adding to it now."""
+    if size > FILE_HEADER_SIZE:
+        return False
+    start = source.read(0, size)
+    lost_in_a_power_cut = not any(start)
+    return lost_in_a_power_cut or (size < FILE_HEADER_SIZE and format.pack_file_header().startswith(start))
 
 
 def ends_cleanly(source: Source, size: int) -> bool:

@@ -79,6 +79,7 @@ class ArchiveWriter:
                 self._repeat_at = format.FILE_HEADER_SIZE if end and expect_repeat else 0
             if not self._sound_end:
                 self._write([format.pack_file_header()])
+                sink.sync()  # or a power cut could keep records without it, and the file would not pass for ours
             self.begun = True
 
     def append(self, name: str, layout: Layout, slabs: Iterable[Slab]) -> str:

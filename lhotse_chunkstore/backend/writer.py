@@ -1,7 +1,6 @@
 """Lhotse's writers."""
 
 import contextlib
-import inspect
 import os
 import sys
 import threading
@@ -21,6 +20,7 @@ from ..codec.table import LILCOM, LOSSLESS, plan
 from ..errors import MissingArchiveError, UnsupportedArrayError
 from ..storage.locations import PathSource, StrPath, locate
 from .array_checks import ArrayChecks, checks_for_copies
+from .lhotse_internals import called_by_copy_feats
 
 
 class ChunkStoreWriter(FeaturesWriter):
@@ -162,7 +162,7 @@ class ChunkStoreWriter(FeaturesWriter):
             # `lhotse feat extract -j 2` pickles its writer for every recording, and never closes the copies.
             return PROCESS_ARCHIVES.borrow(self._original_path)
         if not self._archive.begun:
-            copying = _called_by_copy_feats()
+            copying = called_by_copy_feats()
             if copying:
                 self._refuse_to_replace_an_object()
             self._archive.begin(keep=copying, expect_repeat=copying)
@@ -199,17 +199,3 @@ def _holds(archive: ArchiveWriter, name: str, array: Array) -> bool:
     if stored is None:
         return False
     return stored.dtype == array.dtype and stored.shape == array.shape and stored.tobytes() == array.tobytes()
-
-
-def _called_by_copy_feats() -> bool:
-    """Nothing in the arguments tells a copy from a new extraction.
-
-    Nor is it enough to look at the array being copied: `lhotse copy-feats` numbers its outputs
-    afresh, so one process's output can be another's source.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "copy_feats" and frame.f_globals.get("__name__", "").startswith("lhotse."):
-            return True
-        frame = frame.f_back
-    return False

@@ -13,7 +13,7 @@ CHECKSUM_SIZE = 4
 CHUNK_OVERHEAD = 1 + CHECKSUM_SIZE
 #: Bytes in an index entry: the fewest that hold any offset in a record of 64 GiB.
 INDEX_ENTRY = 5
-#: The vector decoder loads 8 bytes at a time, so it needs that many after a run's last chunk. Without them it is slower.
+#: The vector decoder loads 8 bytes at a time, so it is slower without that many after a run's last chunk.
 SLACK = 8
 #: A chunk decodes to at most this many times its size, so a small file cannot ask for much memory.
 MAX_EXPANSION = 1 << 16

@@ -74,7 +74,7 @@ class Engine:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Kernel:
-            """Runs only until ``kernel`` is set. Before Python 3.12, cached_property has a lock that a fork can catch."""
+            """Runs until ``kernel`` is set. Before Python 3.12, cached_property has a lock that a fork can catch."""
             if name != "kernel":
                 raise AttributeError(name)
             self._choose()

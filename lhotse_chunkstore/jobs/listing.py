@@ -113,7 +113,7 @@ class _Lister:
                 self.plan.source_bytes += source.size
 
     def _follow_links(self, source: FileState, entry: JournalEntry) -> tuple[FileState, bool]:
-        """For a source whose own file is as it was: its state with the files behind it, and whether all are unchanged."""
+        """For a source whose own file is unchanged: its state with the files behind it, and whether they are too."""
         changed = [
             state for path, stamp in (entry.links or {}).items() if (state := self._look_at(path)).stamp != stamp
         ]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from ..errors import ManifestError
-from ..storage.local_sink import sync_folder
+from ..storage.local_sink import make_folders_for, sync_folder
 from .formats import checked_format
 from .reading import Item
 
@@ -60,7 +60,7 @@ def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
             stream.write(data)
 
     with _restated(path):
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        make_folders_for(target)
         file = open(partial, "xb")  # noqa: SIM115
     stream: IO[bytes] | gzip.GzipFile = file
     try:

@@ -79,7 +79,8 @@ class _LargestArrays:
     def __init__(self, scratch: sqlite3.Connection) -> None:
         self._db = scratch
         self._db.execute(
-            "CREATE TABLE largest (type TEXT, path TEXT, key TEXT, size INTEGER, PRIMARY KEY (type, path)) WITHOUT ROWID"
+            "CREATE TABLE largest (type TEXT, path TEXT, key TEXT, size INTEGER, PRIMARY KEY (type, path)) "
+            "WITHOUT ROWID"
         )
 
     def offer(self, source: Address, values: int) -> None:

@@ -52,6 +52,16 @@ def sync_folder(path: str) -> None:
             raise
 
 
+def make_folders_for(path: str) -> None:
+    """Makes the missing folders above a file, durably: a synced file is still lost if its folder's name is."""
+    folder = os.path.dirname(os.path.abspath(path))
+    if not os.path.lexists(folder):  # if it is there and is not a folder, opening the file says so
+        make_folders_for(folder)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
+        sync_folder(folder)
+
+
 class LocalSink(LocalFile):
     """Opens or creates the file and locks it, without changing what it holds."""
 
@@ -63,8 +73,7 @@ class LocalSink(LocalFile):
         self.scratch_folder: str | None = os.path.dirname(self._absolute)
         self._sync_failure: OSError | None = None
         try:
-            with contextlib.suppress(FileExistsError):  # if that is not a folder, open says so
-                os.makedirs(os.path.dirname(self._absolute))
+            make_folders_for(path)
             with _NO_FORK:
                 self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
                 _OPEN.add(self)

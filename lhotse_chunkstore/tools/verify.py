@@ -28,7 +28,7 @@ class VerifyReport(NamedTuple):
 
 
 class Verification:
-    """Making one checks the arguments and reads no array. ``sound`` and ``bad`` are manifests to split the cuts into."""
+    """Making one checks the arguments and reads no array. ``sound`` and ``bad`` are manifests to sort cuts into."""
 
     def __init__(self, paths: Sequence[str], sound: str | None, bad: str | None, overwrite: bool) -> None:
         self._paths = paths

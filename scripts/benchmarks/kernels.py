@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from lhotse_chunkstore.codec import engine
+from lhotse_chunkstore.codec.engine import ENGINE, available_kernels
 
 
 def in_use() -> str:
-    return engine.kernel_name()
+    return ENGINE.kernel_name
 
 
 def available() -> list[str]:
-    return engine.available_kernels()
+    return available_kernels()
 
 
 def using(kernel: str, trial: Callable[[], float]) -> Callable[[], float]:
@@ -18,10 +18,10 @@ def using(kernel: str, trial: Callable[[], float]) -> Callable[[], float]:
 
     def switched() -> float:
         before = in_use()
-        engine.use_kernel(kernel)
+        ENGINE.use_kernel(kernel)
         try:
             return trial()
         finally:
-            engine.use_kernel(before)
+            ENGINE.use_kernel(before)
 
     return switched

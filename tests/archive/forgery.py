@@ -16,11 +16,11 @@ def descriptor(shape, chunk_rows, dtype=b"<f4", codec=1):
     return struct.pack(f"<4sBbBI{len(shape)}Q", dtype, codec, -5, len(shape), chunk_rows, *shape)
 
 
-def forge(path, descriptor, frames, rows, kind=1, flags=0):
-    """``frames`` end with four bytes for their checksums. Returns the key."""
-    frames = [checked(frame[:-4], struct.pack("<QQ", TAG, number)) for number, frame in enumerate(frames)]
-    index = b"".join(end.to_bytes(5, "little") for end in itertools.accumulate(map(len, frames), initial=0))
-    body = descriptor + index + b"".join(frames)
+def forge(path, descriptor, chunks, rows, kind=1, flags=0):
+    """``chunks`` end with four bytes for their checksums. Returns the key."""
+    chunks = [checked(chunk[:-4], struct.pack("<QQ", TAG, number)) for number, chunk in enumerate(chunks)]
+    index = b"".join(end.to_bytes(5, "little") for end in itertools.accumulate(map(len, chunks), initial=0))
+    body = descriptor + index + b"".join(chunks)
     size = 40 + len(body) + 8
     fields = b"\xf5REC", kind, flags, len(descriptor), 16, size, TAG, google_crc32c.value(descriptor)
     with open(path, "wb") as file:

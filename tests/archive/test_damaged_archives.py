@@ -20,7 +20,8 @@ from lhotse_chunkstore import (
 from lhotse_chunkstore.archive import format
 from lhotse_chunkstore.archive.keys import parse_key
 from lhotse_chunkstore.archive.reading import read_array
-from lhotse_chunkstore.codec import frames, lossless
+from lhotse_chunkstore.codec import lossless
+from lhotse_chunkstore.codec.chunks import index_entry, make_chunk
 
 from ..support.archives import flip, store
 from ..support.data import ROUNDS, assert_same_bits, assert_within_half_tick, logmel
@@ -179,8 +180,8 @@ def test_whole_chunks_of_equal_size_swapped(tmp_path, kernel):
     rows = np.repeat(np.float32([4, 5]), 12)
     stored = Stored(tmp_path / "a.lcs", [np.tile(rows[:, None], (1, 80))])
     index_at = 16 + 40 + 11 + 16 + len("array-0")
-    size = frames.index_entry(stored.bytes[index_at:], 1)
-    assert frames.index_entry(stored.bytes[index_at:], 2) == 2 * size
+    size = index_entry(stored.bytes[index_at:], 1)
+    assert index_entry(stored.bytes[index_at:], 2) == 2 * size
     head, first, second = (stored.bytes[:-8][part] for part in np.s_[: -2 * size, -2 * size : -size, -size:])
     stored.rewrite(head + second + first + stored.bytes[-8:])
     assert stored.failures() == {0: CorruptArchiveError}
@@ -235,7 +236,7 @@ def test_a_key_with_any_character_changed(small):
 )
 def test_a_forged_size_is_refused_without_a_large_allocation(tmp_path, kernel, shape, chunk_rows, codec):
     path = str(tmp_path / "a.lcs")
-    key = forge(path, descriptor(shape, chunk_rows, codec=codec), [frames.frame(2, b"L\0junk")], shape[0])
+    key = forge(path, descriptor(shape, chunk_rows, codec=codec), [make_chunk(2, b"L\0junk")], shape[0])
     for window in [(None, None), (0, 1)]:
         with allocating_little(), pytest.raises(CorruptArchiveError):
             read_array(path, key, *window)
@@ -250,7 +251,7 @@ def test_a_key_with_a_huge_size_allocates_little(small):
 @pytest.mark.parametrize("method", [0, 1, 2])
 def test_valid_checksums_over_bad_content(tmp_path, kernel, method):
     path = str(tmp_path / "a.lcs")
-    key = forge(path, descriptor((3, 2), 3), [frames.frame(method, b"pco!\x03nonsense")], 3)
+    key = forge(path, descriptor((3, 2), 3), [make_chunk(method, b"pco!\x03nonsense")], 3)
     with pytest.raises(CorruptArchiveError, match="chunk 0 does not decode"):
         read_array(path, key)
 
@@ -259,7 +260,7 @@ def test_valid_checksums_over_bad_content(tmp_path, kernel, method):
 def test_what_a_later_release_may_write_asks_for_an_upgrade(tmp_path, kernel, new):
     path = str(tmp_path / "a.lcs")
     packed = descriptor((1,), 1, new.get("dtype", b"<f4"), new.get("codec", 1))
-    chunks = [frames.frame(new.get("method", 0), struct.pack("<f", 1))]
+    chunks = [make_chunk(new.get("method", 0), struct.pack("<f", 1))]
     key = forge(path, packed, chunks, 1, new.get("kind", 1), new.get("flags", 0))
     with pytest.raises(UnsupportedFormatError, match="a.lcs: .*Upgrade lhotse-chunkstore"):
         read_array(path, key)

@@ -15,7 +15,7 @@ from lhotse_chunkstore import (
     set_max_open_files,
 )
 from lhotse_chunkstore.archive.reading import read_array
-from lhotse_chunkstore.storage.handles import open_source
+from lhotse_chunkstore.storage.locations import open_source
 
 from ..support.archives import store
 from ..support.processes import python

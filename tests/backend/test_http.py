@@ -20,7 +20,7 @@ from lhotse_chunkstore import (
     TruncatedArchiveError,
 )
 from lhotse_chunkstore.archive.paths import archive_path, sibling_path
-from lhotse_chunkstore.storage import patience, remote
+from lhotse_chunkstore.storage import patience, remote_source
 
 from ..support.archives import store
 from ..support.cuts import audio_cuts
@@ -55,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(remote_source, "RETRY_DELAYS", (0, 0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.requests, server.failures, server.ending = tmp_path, [], [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -92,7 +92,7 @@ def test_a_range_after_the_end_is_a_cut_short_archive(tmp_path, server):
 
 
 def test_a_batch_stops_waiting_for_a_server_that_does_not_answer(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(remote, "REQUEST_SECONDS", 0.3)
+    monkeypatch.setattr(remote_source, "REQUEST_SECONDS", 0.3)
     monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.6)
     cuts = audio_cuts(tmp_path, 9).compute_and_store_features(Fbank(), tmp_path / "b", storage_type=ChunkStoreWriter)
     cuts = [fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{server.url}/{cut.id}.lcs")) for cut in cuts]

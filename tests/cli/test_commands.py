@@ -8,7 +8,7 @@ import pytest
 from lhotse import CutSet
 
 from lhotse_chunkstore.archive.keys import parse_key
-from lhotse_chunkstore.codec import engine
+from lhotse_chunkstore.codec.engine import ENGINE
 
 from ..support.archives import damage, flip, open_writer, put, store
 from ..support.cuts import feature_cuts
@@ -89,7 +89,7 @@ def test_info_and_ls(cuts):
         5,
         500,
         size,
-        engine.kernel_name(),
+        ENGINE.kernel_name,
     )
     assert info["bits_per_value"] == size * 8 / (460 * 80 + 40)
     assert info["codecs"][0] == {

@@ -12,7 +12,7 @@ from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import Archive, ChunkStoreWriter, UnsupportedFormatError
 from lhotse_chunkstore.archive import reading
-from lhotse_chunkstore.codec import frames
+from lhotse_chunkstore.codec.chunks import make_chunk
 
 from ..archive.forgery import descriptor, forge
 from ..support.archives import damage, store
@@ -129,7 +129,7 @@ def test_each_array_is_decoded_once_in_any_order(tmp_path, monkeypatch, paths):
         random.Random(0).shuffle(references)
         Path(f"data/{name}.jsonl").write_text("".join(json.dumps({"id": "x", "y": each}) + "\n" for each in references))
     decoded, decode = [], reading.decode_rows
-    monkeypatch.setattr(reading, "decode_rows", lambda *given: decoded.append(given[3]) or decode(*given))
+    monkeypatch.setattr(reading, "decode_rows", lambda *given: decoded.append(given[1].tag) or decode(*given))
     report = findings(*paths, status=0)
     assert len(decoded) == len(set(decoded)) == report["arrays"] == 4500 and report["cuts"] == 18_000
 
@@ -148,9 +148,7 @@ def test_info_and_ls_give_what_a_manifest_refers_to(tmp_path, cuts):
 
 @pytest.mark.parametrize("new", [{"kind": 2}, {"method": 77}])
 def test_a_record_from_a_later_release_is_reported_and_passed_over(tmp_path, cuts, new):
-    key = forge(
-        "later.lcs", descriptor((1, 1), 1), [frames.frame(new.get("method", 0), bytes(4))], 1, new.get("kind", 1)
-    )
+    key = forge("later.lcs", descriptor((1, 1), 1), [make_chunk(new.get("method", 0), bytes(4))], 1, new.get("kind", 1))
     store("later.lcs", [logmel(9)], keep=True)
     report = findings("later.lcs")
     assert [(each["kind"], each["too_new"]) for each in report["findings"]] == [("unsupported", True)]

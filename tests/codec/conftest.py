@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from lhotse_chunkstore.codec import engine
+from lhotse_chunkstore.codec.engine import ENGINE, available_kernels
 
 from . import emulated
 
@@ -17,16 +17,16 @@ def arm_driver(tmp_path_factory):
     return emulated.build(tmp_path_factory.mktemp("arm"))
 
 
-@pytest.fixture(params=[*engine.available_kernels(), "qemu-neon", "qemu-portable"])
+@pytest.fixture(params=[*available_kernels(), "qemu-neon", "qemu-portable"])
 def kernel(request):
     """Every kernel of this machine, and the aarch64 ones under emulation."""
-    before = engine.kernel_name()
+    before = ENGINE.kernel_name
     if request.param.startswith("qemu-"):
         codec = emulated.EmulatedCodec(request.getfixturevalue("arm_driver"), request.param[5:])
         with codec.process:
-            vars(engine).update({name: getattr(codec, name) for name in engine._FUNCTIONS})
+            ENGINE.kernel = codec
             yield request.param
     else:
-        engine.use_kernel(request.param)
+        ENGINE.use_kernel(request.param)
         yield request.param
-    engine.use_kernel(before)
+    ENGINE.use_kernel(before)

@@ -5,7 +5,8 @@ import subprocess
 
 import numpy as np
 
-from lhotse_chunkstore.codec import frames
+from lhotse_chunkstore.codec import lilcom_stream
+from lhotse_chunkstore.codec.chunks import Run
 
 from ..support.data import ROOT
 from ..support.processes import run
@@ -56,7 +57,8 @@ class EmulatedCodec:
     def decode(self, data, index, tag, first, rows, cols, chunk_rows, start, stop, out):
         values = self._ask(3, data, index, tag, first, (rows, cols, chunk_rows), (start, stop))[1]
         out[...] = np.frombuffer(values, np.float32).reshape(out.shape)
-        return [i for i in range(-(-rows // chunk_rows)) if frames.frame_at(data, index, i)[0] not in range(2, 6)]
+        run = Run(data, index, tag, first)
+        return [position for position in range(run.length) if run.chunk(position)[0] not in lilcom_stream.METHODS]
 
     def encode(self, values, itemsize, rows, cols, chunk_rows, tick_power):
         out = self._ask(4, values.tobytes(), shape=(rows, cols, chunk_rows), tick_power=tick_power)[1]

@@ -5,8 +5,9 @@ import lilcom_extension
 import numpy as np
 import pytest
 
-from lhotse_chunkstore.codec import engine, lilcom_stream
+from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.codec.decoding import BadChunk
+from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
 
 from ..support.data import ROUNDS, assert_same_bits, assert_within_half_tick, logmel
 from ..support.lilcom_files import SAMPLES, lilcom_files
@@ -69,7 +70,7 @@ def test_long_chunks_with_restart_tables_sound_or_not(kernel):
         coefficients = [[0, 0], [120, 130], [251, 191]][round % 3]
         chunks = [lilcom_extension.compress_float(part, [-5, *coefficients]) for part in split(array, rows)]
         expected, tables = oracle(chunks), restart_tables(chunks)
-        assert len(tables[0]) == (0 if kernel == engine.FALLBACK else (min(rows, shape[0]) * shape[1] - 1) // 512 * 4)
+        assert len(tables[0]) == (0 if kernel == FALLBACK else (min(rows, shape[0]) * shape[1] - 1) // 512 * 4)
         if round % 2 and tables[0]:
             tables[0] = bytearray(tables[0])
             tables[0][rng.integers(len(tables[0]))] ^= 1 << int(rng.integers(8))
@@ -79,14 +80,14 @@ def test_long_chunks_with_restart_tables_sound_or_not(kernel):
 
 
 def test_a_restart_table_gives_the_bits_of_each_segment(kernel):
-    if kernel == engine.FALLBACK:
+    if kernel == FALLBACK:
         pytest.skip("the lilcom package has no use for restart tables")
     array = logmel(200)
     array[50:80] = 0
     chunk = lilcom_extension.compress_float(array, [-5, 0, 256])
     stream = lilcom_stream._Numbers(chunk)
     positions = [stream.bit for _ in itertools.islice(stream, 6 + array.size)][5:-1:512]
-    bits, states = np.frombuffer(engine.restart_table(chunk, 200, 80), "<u2").reshape(-1, 2).T
+    bits, states = np.frombuffer(ENGINE.kernel.restart_table(chunk, 200, 80), "<u2").reshape(-1, 2).T
     assert bits.tolist() == np.diff(positions).tolist()
     assert states[8:11].tolist() == [states[8], states[8] - 512, states[8] - 1024] and states[10] > 0x8000
 
@@ -146,6 +147,6 @@ def test_a_chunk_of_another_shape_is_refused(kernel):
 
 
 def test_crc32c_is_the_standard_one(kernel):
-    assert engine.crc32c(b"123456789") == 0xE3069283
-    assert engine.crc32c(bytes(range(32))) == 0x46DD794E
-    assert engine.crc32c(b"") == 0
+    assert ENGINE.kernel.crc32c(b"123456789") == 0xE3069283
+    assert ENGINE.kernel.crc32c(bytes(range(32))) == 0x46DD794E
+    assert ENGINE.kernel.crc32c(b"") == 0

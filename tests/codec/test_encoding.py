@@ -2,11 +2,13 @@ import lilcom
 import numpy as np
 import pytest
 
-from lhotse_chunkstore.codec import engine, frames, lilcom_stream
+from lhotse_chunkstore.codec import lilcom_stream
+from lhotse_chunkstore.codec.chunks import Method
 from lhotse_chunkstore.codec.decoding import decode_slab
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
-from lhotse_chunkstore.codec.layout import plan
+from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
 
+from ..support.archives import layout_for
 from ..support.data import ROUNDS, assert_same_bits, assert_within_half_tick, logmel, shared
 from .streams import decode, encode, oracle
 
@@ -28,7 +30,7 @@ def awkward_arrays(count):
 
 
 def round_trip(array, tick_power):
-    layout = plan(array.dtype, array.shape, tick_power)
+    layout = layout_for(array, tick_power)
     (slab,) = encode_array(layout, rows_of(array))
     return decode_slab(layout, slab, 0)
 
@@ -44,7 +46,7 @@ def test_lilcom_reads_every_chunk_and_the_coefficients_are_stable(kernel):
     seen = 0
     for array, tick_power in awkward_arrays(60):
         for method, chunk in zip(*encode(array, tick_power)[1:], strict=True):
-            if method >= frames.LILCOM_PLAIN:
+            if method >= Method.LILCOM_PLAIN:
                 header, seen = lilcom_stream.read_header(chunk), seen + 1
                 assert sum(map(abs, header.coefficients)) <= 256
                 assert_same_bits(decode([chunk], header.shape, header.shape[0]), lilcom.decompress(chunk))
@@ -52,11 +54,11 @@ def test_lilcom_reads_every_chunk_and_the_coefficients_are_stable(kernel):
 
 
 def test_c_kernels_and_architectures_write_the_same_bytes(kernel):
-    if kernel == engine.FALLBACK:
+    if kernel == FALLBACK:
         pytest.skip("the lilcom package fits its coefficients in float64")
     written = [encode(*case) for case in awkward_arrays(60 * ROUNDS)]
     decoded = [round_trip(*case) for case in awkward_arrays(60)]
-    engine.use_kernel("portable")
+    ENGINE.use_kernel("portable")
     assert [encode(*case) for case in awkward_arrays(60 * ROUNDS)] == written
     for case, values in zip(awkward_arrays(60), decoded, strict=True):
         assert_same_bits(round_trip(*case), values)
@@ -74,7 +76,7 @@ def test_only_the_chunk_that_lilcom_cannot_hold_is_exact(kernel, dtype, value):
     array = logmel(320).astype(dtype)
     array[100, 7] = value
     layout, methods, _ = encode(array)
-    assert [i for i, method in enumerate(methods) if method < frames.LILCOM_PLAIN] == [100 // layout.chunk_rows]
+    assert [i for i, method in enumerate(methods) if method < Method.LILCOM_PLAIN] == [100 // layout.chunk_rows]
     result = round_trip(array, -5)
     assert_same_bits(result[100], array[100])
     assert_within_half_tick(result, array)

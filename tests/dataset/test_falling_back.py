@@ -18,7 +18,7 @@ from lhotse_chunkstore import (
     PrecomputedWithFallback,
     UnsupportedFormatError,
 )
-from lhotse_chunkstore.codec import frames
+from lhotse_chunkstore.codec.chunks import make_chunk
 from lhotse_chunkstore.dataset import monitor
 from lhotse_chunkstore.storage.pool import POOL
 
@@ -205,7 +205,7 @@ def test_an_old_manifests_shift_that_is_not_whole_samples(tmp_path):
 def test_a_record_from_a_later_release_is_not_taken_for_damage(extract, new):
     (cut,) = extract(count=1)
     packed = descriptor((cut.num_frames, 80), cut.num_frames, codec=new.get("codec", 0))
-    chunk = frames.frame(new.get("method", 0), b"pco!\x63" + bytes(99))
+    chunk = make_chunk(new.get("method", 0), b"pco!\x63" + bytes(99))
     cut.features.storage_key = forge(cut.features.storage_path, packed, [chunk], cut.num_frames, new.get("kind", 1))
     strategy = PrecomputedWithFallback(fault_tolerant=True)
     with pytest.raises(UnsupportedFormatError, match="Upgrade lhotse-chunkstore"):
@@ -233,7 +233,7 @@ def test_a_rate_at_which_10_ms_is_not_whole_samples(tmp_path):
 
 def test_a_wrong_setting_is_not_taken_for_damage(extract, monkeypatch):
     cuts = extract()
-    monkeypatch.setattr(POOL, "wanted_limit", None)
+    monkeypatch.setattr(POOL, "requested_limit", None)
     monkeypatch.setenv("LHOTSE_CHUNKSTORE_MAX_OPEN_FILES", "1k")
     with pytest.raises(Exception, match="MAX_OPEN_FILES is '1k'"):
         batch(PrecomputedWithFallback(), *cuts)

@@ -8,7 +8,7 @@ import pytest
 from lhotse import CutSet, Fbank, LilcomHdf5Writer
 
 from lhotse_chunkstore import Archive
-from lhotse_chunkstore.codec import engine
+from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
 
 from ..support.archives import open_writer, put
 from ..support.cuts import audio_cuts
@@ -47,7 +47,7 @@ def test_the_hex_example_is_what_the_writer_writes(tmp_path):
     (tmp_path / "example.lcs").write_bytes(example)
     (record,) = Archive(tmp_path / "example.lcs")
     assert np.array_equal(record.read(), array) and f"`{record.key}`" in page.read_text()
-    if engine.kernel_name() != engine.FALLBACK:
+    if ENGINE.kernel_name != FALLBACK:
         with open_writer(tmp_path / "a.lcs") as writer:
             put(writer, array, "utt")
         assert (tmp_path / "a.lcs").read_bytes() == example

@@ -14,7 +14,9 @@ import atheris
 with atheris.instrument_imports(include=["lhotse_chunkstore"]):
     from lhotse_chunkstore import Archive, ChunkStoreError
     from lhotse_chunkstore.archive.reading import read_array
-    from lhotse_chunkstore.codec import _native, engine, frames
+    from lhotse_chunkstore.codec import _native, lilcom_stream
+    from lhotse_chunkstore.codec.chunks import make_chunk
+    from lhotse_chunkstore.codec.engine import ENGINE
 
 import numpy as np
 
@@ -25,14 +27,14 @@ from tests.support.data import logmel
 
 def sound_parts(array, tick_power):
     layout, methods, payloads = encode(array, tick_power)
-    packed = descriptor(layout.shape, layout.chunk_rows, layout.dtype.str.encode(), layout.codec)
-    return [packed + b"name", *map(frames.frame, methods, payloads)]
+    packed = descriptor(layout.shape, layout.chunk_rows, layout.dtype.str.encode(), layout.codec.id)
+    return [packed + b"name", *map(make_chunk, methods, payloads)]
 
 
 def with_restarts(array):
     (stream,) = encode(array)[2]
-    table = engine.restart_table(stream, *array.shape)
-    return [descriptor(array.shape, len(array)), frames.lilcom_frame(stream, False, table)]
+    table = ENGINE.kernel.restart_table(stream, *array.shape)
+    return [descriptor(array.shape, len(array)), lilcom_stream.to_chunk(stream, False, table)]
 
 
 RECORDS = [
@@ -64,7 +66,7 @@ def check(data):
     results = []
     window = number(0, 70), number(0, 70)
     for kernel in _native.kernels():
-        engine.use_kernel(kernel)
+        ENGINE.use_kernel(kernel)
         try:
             whole = read_array(PATH, key)
         except ChunkStoreError as error:

@@ -7,7 +7,7 @@ from multiprocessing import get_context
 import pytest
 
 from lhotse_chunkstore import Archive
-from lhotse_chunkstore.migrate import planning, worker
+from lhotse_chunkstore.jobs import archives, making
 
 from ..support.cuts import feature_cuts
 from ..support.manifests import assert_migrated, cli, save
@@ -15,7 +15,7 @@ from ..support.manifests import assert_migrated, cli, save
 
 @pytest.fixture
 def cuts(tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "TASK_ARRAYS", 4)
+    monkeypatch.setattr(making, "TASK_ARRAYS", 4)
     kinds = ["lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_files"]
     parts = [feature_cuts(tmp_path / f"old-{i}", kind, [120] * 10, seed=10 * i) for i, kind in enumerate(kinds)]
     cuts = [cut for trio in zip(*parts, strict=True) for cut in trio]
@@ -44,7 +44,7 @@ def test_any_executor(tmp_path, run, cuts, make):
 
 
 def test_a_full_archive_is_followed_by_another(tmp_path, run, cuts, monkeypatch):
-    monkeypatch.setattr(worker, "ARCHIVE_SIZE", 100_000)
+    monkeypatch.setattr(archives, "ARCHIVE_SIZE", 100_000)
     run()
     assert len(list((tmp_path / "new").glob("*.lcs"))) > 2
     assert_migrated(cuts, tmp_path / "out.jsonl")
@@ -95,5 +95,5 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
     assert (tmp_path / "died").exists()
     assert_migrated(cuts, tmp_path / "out.jsonl")
     # The dead worker's whole records stay, and its one task ran again.
-    assert 30 <= sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs")) < 30 + planning.TASK_ARRAYS
+    assert 30 <= sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs")) < 30 + making.TASK_ARRAYS
     cli("verify", tmp_path / "new")

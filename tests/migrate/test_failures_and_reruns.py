@@ -8,9 +8,9 @@ import pytest
 from lhotse import CutSet
 from lhotse.features.io import close_cached_file_handles
 from lhotse.utils import fastcopy
-from lhotse_chunkstore.migration.locking import lock_folder
 
 from lhotse_chunkstore import ManifestError, MigrationError, migrate
+from lhotse_chunkstore.jobs.locking import lock_folder
 
 from ..support.archives import damage
 from ..support.cuts import feature_cuts
@@ -30,10 +30,11 @@ def cuts(tmp_path):
 SLOW = """
 import multiprocessing, time
 from lhotse_chunkstore.cli import main
-from lhotse_chunkstore.migrate import copier, planning
+from lhotse_chunkstore.jobs import making
+from lhotse_chunkstore.migrate import copier
 multiprocessing.set_start_method("fork")
-planning.TASK_ARRAYS, copy = 3, copier.Copier.copy
-copier.Copier.copy = lambda *given: time.sleep(0.1) or copy(*given)
+making.TASK_ARRAYS, copy = 3, copier._OpenCopier.copy
+copier._OpenCopier.copy = lambda *given: time.sleep(0.1) or copy(*given)
 main()
 """
 
@@ -245,5 +246,5 @@ def test_an_output_that_would_overwrite_an_input_is_refused(tmp_path, cuts):
 
 
 def test_two_migrations_cannot_share_a_folder_at_once(tmp_path, run, cuts):
-    with lock_folder(str(tmp_path / "new")), pytest.raises(MigrationError, match="another migration"):
+    with lock_folder(str(tmp_path / "new"), "migration"), pytest.raises(MigrationError, match="another migration"):
         run()

@@ -20,8 +20,8 @@ from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import MigrationError, migrate
 from lhotse_chunkstore.archive.keys import parse_key
-from lhotse_chunkstore.codec import frames
-from lhotse_chunkstore.migrate import locking, planning
+from lhotse_chunkstore.codec.chunks import make_chunk
+from lhotse_chunkstore.jobs import locking, making
 
 from ..archive.forgery import descriptor, forge
 from ..support.archives import damage, flip
@@ -52,7 +52,7 @@ class Interrupting(ThreadPoolExecutor):
 @pytest.fixture
 def parts(tmp_path, monkeypatch):
     """Two manifests whose sources have the same keys."""
-    monkeypatch.setattr(planning, "TASK_ARRAYS", 4)
+    monkeypatch.setattr(making, "TASK_ARRAYS", 4)
     monkeypatch.setattr(locking, "_HANDOVER_SECONDS", 0)
     train, dev = (
         feature_cuts(tmp_path / name / "f", "numpy_files", [30] * 20, seed=len(name) * 50) for name in ("train", "dev")
@@ -240,7 +240,7 @@ def test_a_change_behind_an_hdf5_link_is_a_change(tmp_path, run, kind):
 
 def test_a_source_from_a_later_release_is_not_skipped_as_damage(tmp_path, run, parts):
     (later,) = feature_cuts(tmp_path / "later", "chunkstore", [1])
-    later.features.storage_key = forge(later.features.storage_path, descriptor((1, 80), 1), [frames.frame(77, b"")], 1)
+    later.features.storage_key = forge(later.features.storage_path, descriptor((1, 80), 1), [make_chunk(77, b"")], 1)
     with pytest.raises(MigrationError, match="later.lcs.*Upgrade lhotse-chunkstore"):
         run([*parts[0], later], skip_errors=True)
 

@@ -6,7 +6,7 @@ import os
 from lhotse_chunkstore.archive.keys import parse_key
 from lhotse_chunkstore.archive.writing import ArchiveWriter
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
-from lhotse_chunkstore.codec.layout import plan
+from lhotse_chunkstore.codec.table import LILCOM, LOSSLESS, plan
 
 
 @contextlib.contextmanager
@@ -16,8 +16,13 @@ def open_writer(path, keep=False):
         yield writer
 
 
+def layout_for(array, tick_power=-5):
+    """A ``tick_power`` of None stands for lossless."""
+    return plan(array.dtype, array.shape, LOSSLESS if tick_power is None else LILCOM, tick_power or 0)
+
+
 def put(writer, array, name="", tick_power=-5):
-    layout = plan(array.dtype, array.shape, tick_power)
+    layout = layout_for(array, tick_power)
     return writer.append(name, layout, encode_array(layout, rows_of(array)))
 
 

@@ -10,8 +10,11 @@ import lilcom
 import numpy as np
 
 from lhotse_chunkstore import Archive
-from lhotse_chunkstore.codec import engine, frames
-from lhotse_chunkstore.codec.layout import DTYPES, LILCOM, Layout
+from lhotse_chunkstore.codec import lilcom_stream
+from lhotse_chunkstore.codec.chunks import join_chunks
+from lhotse_chunkstore.codec.engine import ENGINE
+from lhotse_chunkstore.codec.layout import DTYPES, Layout
+from lhotse_chunkstore.codec.table import LILCOM, LILCOM_FUSED
 from tests.support.archives import open_writer, put
 from tests.support.data import logmel
 
@@ -34,8 +37,9 @@ with open_writer(path) as writer:
     for fused, name in enumerate(["copied plain", "copied fused"]):
         long, short = (lilcom.compress(logmel(rows, 20), -5) for rows in (90, 7))
         chunks = [
-            frames.lilcom_frame(long, fused, engine.restart_table(long, 90, 20)),
-            frames.lilcom_frame(short, fused),
+            lilcom_stream.to_chunk(long, fused, ENGINE.kernel.restart_table(long, 90, 20)),
+            lilcom_stream.to_chunk(short, fused),
         ]
-        writer.append(name, Layout(np.dtype("f4"), (97, 20), LILCOM + fused, -5, 90), [frames.join_frames(chunks)])
+        layout = Layout(np.dtype("f4"), (97, 20), LILCOM_FUSED if fused else LILCOM, -5, 90)
+        writer.append(name, layout, [join_chunks(chunks)])
 np.savez_compressed(path.with_suffix(".npz"), **{f"{r.key} {r.name}": r.read() for r in Archive(path)})
