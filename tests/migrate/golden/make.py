@@ -1,4 +1,4 @@
-"""Makes a golden storage folder with the installed release: ``python make.py journal-N``.
+"""Makes a golden storage folder with the installed release: ``python -m tests.migrate.golden.make journal-N``.
 
 It holds a journal and the archive that it describes. The sources were at /golden/old, and are made again by
 ``make_sources``.
