@@ -53,7 +53,7 @@ def _lines(summary: Summary, with_cuts: bool) -> Iterator[tuple[str, str]]:
     yield "arrays", f"{summary.arrays:,}"
     yield "frames", f"{summary.frames:,}"
     yield "size", size_text(summary.bytes)
-    yield "bits a value", f"{summary.bits_per_value:.2f}" if summary.values else "-"
+    yield "bits per value", f"{summary.bits_per_value:.2f}" if summary.values else "-"
     for (codec, tick, dtype), count in summary.codecs.most_common():
         precision = "exact" if tick is None else f"tick_power {tick}, within {_largest_error(tick)}"
         yield "codec", f"{codec}, {dtype}, {precision}: {count:,} arrays"

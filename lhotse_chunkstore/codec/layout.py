@@ -21,7 +21,7 @@ MAX_ROWS = (1 << 36) - 1
 MAX_ROW_VALUES = (1 << 28) - 1
 #: Enough for ten hours of 80-bin features in one chunk, as a copy from ``lilcom_files`` has, three times over.
 MAX_CHUNK_VALUES = 1 << 30
-#: At 16 bytes a value, an array's size in bytes still fits in 64 bits.
+#: At 16 bytes per value, an array's size in bytes still fits in 64 bits.
 _MAX_VALUES = (1 << 56) - 1
 #: Lilcom's own range.
 TICK_POWERS = range(-20, 21)

@@ -15,7 +15,7 @@ from ..support.cuts import audio_cuts
 from ..support.data import ROOT, shared
 from ..support.processes import run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, *languages):

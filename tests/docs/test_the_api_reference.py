@@ -1,0 +1,50 @@
+import dataclasses
+import inspect
+import re
+import sys
+
+import pytest
+
+import lhotse_chunkstore
+
+from ..support.data import ROOT
+from ..support.processes import run
+
+PAGE = (ROOT / "docs/api.md").read_text()
+SIGNATURES = re.findall(r"^```text\n(\w+)(\(.*?\))\n```", PAGE, re.DOTALL | re.MULTILINE)
+
+
+def section(name):
+    return re.search(rf"^### `{name}`\n(.*?)^#", PAGE, re.DOTALL | re.MULTILINE)[1]
+
+
+@pytest.mark.parametrize("name", lhotse_chunkstore.__all__)
+def test_a_public_name_is_documented(name):
+    assert getattr(lhotse_chunkstore, name).__doc__
+    assert re.search(rf"`{name}[`(]", PAGE)
+
+
+@pytest.mark.parametrize("name", ["Archive", "ChunkStoreReader", "ChunkStoreWriter", "PrecomputedWithFallback", "migrate"])
+def test_a_signature_is_the_real_one(name):
+    def spelt(parameter):
+        if parameter.default is parameter.empty:
+            return parameter.name
+        default = getattr(parameter.default, "__name__", repr(parameter.default).replace("'", '"'))
+        return f"{parameter.name}={default}"
+
+    parameters = inspect.signature(getattr(lhotse_chunkstore, name)).parameters.values()
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    assert re.findall(r"\w[^\s,)]*", dict(SIGNATURES)[name]) == [spelt(each) for each in named]
+
+
+@pytest.mark.parametrize("name", ["HandleStats", "MigrationReport", "Record"])
+def test_every_field_of_a_returned_type_is_described(name):
+    kind = getattr(lhotse_chunkstore, name)
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else kind._fields
+    assert [field for field in fields if f"`{field}`" not in section(name)] == []
+
+
+@pytest.mark.parametrize("first", ["lhotse_chunkstore.cli.migrate", "lhotse_chunkstore.migrate.report"])
+def test_migrate_is_the_function_and_not_its_subpackage(first):
+    code = f"import {first}; from lhotse_chunkstore import migrate; print(type(migrate).__name__)"
+    assert run(sys.executable, "-c", code).stdout == "function\n"

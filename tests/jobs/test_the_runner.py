@@ -1,0 +1,124 @@
+"""What the runner offers to any job. The tests of migration cover kills, full disks and clusters."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from lhotse_chunkstore import ManifestError
+from lhotse_chunkstore.jobs.job import JobError, ManifestPair
+from lhotse_chunkstore.jobs.run import Options
+from lhotse_chunkstore.jobs.runner import run_job
+
+from ..support.data import assert_same_bits, logmel
+from .toy_job import Scaling, load_result
+
+
+class Corpus:
+    """Two sources of 100 rows, named a and b."""
+
+    def __init__(self, root, to_files):
+        self.root = root
+        self.folder = root / "store"
+        self._to_files = to_files
+        for seed, source in enumerate("ab"):
+            np.save(root / f"{source}.npy", logmel(100, 8, seed))
+
+    def manifest(self, name, *spans):
+        """Each span is a source's name, a start and a stop."""
+        cuts = [
+            {"id": f"{name}-{i}", "type": "MonoCut", "source": str(self.root / f"{source}.npy"), "rows": rows}
+            for i, (source, *rows) in enumerate(spans)
+        ]
+        (self.root / f"{name}.jsonl").write_text("".join(json.dumps(cut) + "\n" for cut in cuts))
+        return ManifestPair(str(self.root / f"{name}.jsonl"), str(self.root / f"{name}-scaled.jsonl"))
+
+    def scale(self, *manifests, gain=2, **options):
+        """Runs the job, and checks every cut that it wrote."""
+        job = Scaling(self.folder, gain, self._to_files)
+        totals = run_job(job, manifests, str(self.folder), Options(progress=False, **options))
+        cuts = [cut for each in manifests for cut in outputs(each)]
+        assert len(cuts) == totals.cuts - totals.skipped
+        for cut in cuts:
+            assert_same_bits(load_result(cut), np.load(cut["source"])[slice(*cut["rows"])] * gain)
+        return totals
+
+
+def outputs(manifests):
+    with open(manifests.output) as file:
+        return [json.loads(line) for line in file]
+
+
+@pytest.fixture(params=["archives", "files"])
+def corpus(request, tmp_path):
+    return Corpus(tmp_path, to_files=request.param == "files")
+
+
+def test_an_array_that_several_manifests_need_is_made_once(corpus):
+    train = corpus.manifest("train", ("a", 0, 50), ("b", 0, 50))
+    everything = corpus.manifest("all", ("b", 0, 50), ("a", 0, 50), ("a", 50, 100))
+    totals = corpus.scale(train, everything)
+    assert (totals.cuts, totals.arrays, totals.made) == (5, 3, 3)
+    assert outputs(train)[0]["result"] == outputs(everything)[1]["result"]
+
+    again = corpus.scale(train, everything)  # only the journal knows that the outputs are this job's
+    assert (again.made, again.reused) == (0, 3)
+
+
+def test_a_stored_span_serves_the_spans_inside_it(corpus):
+    corpus.scale(corpus.manifest("first", ("a", 10, 60), ("a", 15, 40)))
+    later = corpus.manifest("later", ("a", 20, 30), ("a", 10, 60), ("a", 9, 30), ("a", 30, 61), ("b", 20, 30))
+    totals = corpus.scale(later)
+    assert (totals.made, totals.reused) == (3, 2)
+    assert [cut["result"]["first_row"] for cut in outputs(later)] == [15, 10, 9, 30, 20]
+
+
+def test_arrays_are_shared_only_between_equal_settings(corpus):
+    manifests = corpus.manifest("cuts", ("a", 0, 50), ("b", 0, 50))
+    made = [corpus.scale(manifests, gain=gain, overwrite=True).made for gain in (2, 3, 2, 3)]
+    assert made == [2, 2, 0, 0]
+
+
+def test_a_changed_source_is_made_again(corpus):
+    manifests = corpus.manifest("cuts", ("a", 0, 50), ("b", 0, 50))
+    corpus.scale(manifests)
+    np.save(corpus.root / "a.npy", logmel(90, 8, seed=7))
+    totals = corpus.scale(manifests)
+    assert (totals.made, totals.reused) == (1, 1)
+
+
+def test_a_lost_result_is_made_again(corpus):
+    manifests = corpus.manifest("cuts", ("a", 0, 50))
+    corpus.scale(manifests)
+    os.remove(outputs(manifests)[0]["result"]["path"])
+    assert corpus.scale(manifests).made == 1
+
+
+def test_a_bad_source_is_named_with_its_own_manifest(corpus):
+    good = corpus.manifest("good", ("a", 0, 50))
+    mixed = corpus.manifest("mixed", ("a", 0, 50), ("b", 0, 50))
+    (corpus.root / "b.npy").write_text("not an array")
+    with pytest.raises(JobError, match=r"mixed\.jsonl.*mixed-1.*b\.npy"):
+        corpus.scale(good, mixed)
+    assert not os.path.exists(good.output) and not os.path.exists(mixed.output)
+
+    totals = corpus.scale(good, mixed, skip_errors=True)
+    assert (totals.failed, totals.skipped, totals.skipped_lists) == (1, 1, [mixed.output + ".skipped.txt"])
+
+
+def test_one_manifests_output_cannot_be_anothers_input(corpus):
+    first = corpus.manifest("first", ("a", 0, 50))
+    second = corpus.manifest("second", ("b", 0, 50))
+    with pytest.raises(ManifestError, match=r"second\.jsonl"):
+        corpus.scale(ManifestPair(first.input, second.input), second, overwrite=True)
+    assert not corpus.folder.exists()
+
+
+@pytest.mark.parametrize("workers", ["threads", pytest.param("processes", marks=pytest.mark.slow)])
+def test_many_tasks_on_several_workers(corpus, workers):
+    spans = [("a", start, stop) for start in range(30) for stop in range(50, 70)]
+    with ThreadPoolExecutor(3) as executor:
+        options = {"executor": executor} if workers == "threads" else {"jobs": 2}
+        assert corpus.scale(corpus.manifest("cuts", *spans), **options).made == len(spans)
