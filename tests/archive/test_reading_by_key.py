@@ -147,7 +147,7 @@ print(Archive(sys.argv[1])[0].read().shape, {"lhotse", "torch"} & set(sys.module
 
 
 def test_reversed_reads_each_header_twice_and_passes_over_damage(tmp_path, monkeypatch):
-    monkeypatch.setattr(listing, "_REVERSED_RUN", 16)
+    monkeypatch.setattr(listing, "_REVERSED_GROUP", 16)
     keys = store(tmp_path / "a.lcs", [np.arange(i) for i in range(100)])
     flip(tmp_path / "a.lcs", parse_key(keys.pop(32)).offset)
     reads, pread = [], os.pread

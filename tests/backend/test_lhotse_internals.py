@@ -174,11 +174,11 @@ def test_which_transforms_keep_the_features_of_before(extracted, method):
 
 
 def test_lhotse_has_no_transform_that_is_not_tried_above():
-    """A transform is a method that both a recording and a cut have, and that adds to the recording's transforms."""
+    """A transform is a method of both recordings and cuts, which copies a recording with one more transform."""
     found = set()
     for name, method in inspect.getmembers(Recording, inspect.isfunction):
         names_used = set(inspect.unwrap(method).__code__.co_names)
-        if hasattr(MonoCut, name) and {"transforms", "append"} <= names_used:
+        if hasattr(MonoCut, name) and {"transforms", "append", "fastcopy"} <= names_used:
             found.add(name)
     assert "perturb_speed" in found and found <= set(TRANSFORMS)
 

@@ -86,7 +86,7 @@ def test_a_restart_table_gives_the_bits_of_each_segment(kernel):
     array[50:80] = 0
     chunk = lilcom_extension.compress_float(array, [-5, 0, 256])
     stream = lilcom_stream._Numbers(chunk)
-    positions = [stream.bit for _ in itertools.islice(stream, 6 + array.size)][5:-1:512]
+    positions = [stream.bits_read for _ in itertools.islice(stream, 6 + array.size)][5:-1:512]
     bits, states = np.frombuffer(ENGINE.kernel.restart_table(chunk, 200, 80), "<u2").reshape(-1, 2).T
     assert bits.tolist() == np.diff(positions).tolist()
     assert states[8:11].tolist() == [states[8], states[8] - 512, states[8] - 1024] and states[10] > 0x8000

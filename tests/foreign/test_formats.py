@@ -1,14 +1,17 @@
 """Each format can be read with no job around it. The tests of migration cover damaged and unusual files."""
 
+import contextlib
 import pickle
+import sqlite3
 
 import lilcom
 import numpy as np
 import pytest
 
 from lhotse_chunkstore.foreign.base import Values
-from lhotse_chunkstore.foreign.files import OpenFile, look_at
-from lhotse_chunkstore.foreign.formats import format_for
+from lhotse_chunkstore.foreign.files import OpenFile
+from lhotse_chunkstore.foreign.finder import Finder
+from lhotse_chunkstore.manifests.references import Address
 
 from ..support.cuts import feature_cuts
 from ..support.data import assert_same_bits
@@ -20,16 +23,16 @@ PLAIN = ["numpy_files", "numpy_hdf5", "kaldiio"]
 @pytest.mark.parametrize("storage_type", LILCOM + PLAIN)
 def test_a_format_gives_what_lhotse_loads(tmp_path, storage_type):
     cuts = feature_cuts(tmp_path / "feats", storage_type, [1, 30, 1200], bins=8)
-    reader = pickle.loads(pickle.dumps(format_for(storage_type)))
-    with OpenFile() as open_file:
+    with contextlib.closing(sqlite3.connect(":memory:")) as scratch, OpenFile() as open_file:
+        finder = Finder(scratch)
         for cut in cuts:
-            path, key = str(cut.features.storage_path), cut.features.storage_key
-            assert reader.state(path, key, look_at).stamp
-            opened = reader.open(path, key, open_file)
+            address = finder.canonical(Address(storage_type, str(cut.features.storage_path), cut.features.storage_key))
+            assert finder.state(address).stamp
+            source = pickle.loads(pickle.dumps(finder.source_array(address)))
+            opened = source.format.open(source.path, source.key, open_file)
             assert isinstance(opened, Values) == (storage_type in PLAIN)
             if storage_type in PLAIN:
                 array = opened.read_rows(0, opened.shape[0])
             else:
-                streams = opened.read(0, len(opened))
-                array = np.concatenate([lilcom.decompress(stream, dtype=np.float32) for stream in streams])
-            assert_same_bits(array, cut.load_features().astype(np.float32))
+                array = np.concatenate([lilcom.decompress(stream) for stream in opened.read(0, len(opened))])
+            assert_same_bits(array, cut.load_features())

@@ -68,9 +68,9 @@ class ArchiveMaker(NamedTuple):
     @contextlib.contextmanager
     def open(self):
         with self.archives.open() as archive:
-            yield functools.partial(self._make, archive)
+            yield functools.partial(self.make, archive)
 
-    def _make(self, archive, order):
+    def make(self, archive, order):
         array = scaled(order.array, self.gain)
         layout = layout_for(array, tick_power=None)
         stored, written = archive.store(order, record_name(order.array), layout, encode_array(layout, rows_of(array)))
@@ -90,9 +90,9 @@ class FileMaker(NamedTuple):
         return True
 
     def open(self):
-        return contextlib.nullcontext(self._make)
+        return contextlib.nullcontext(self.make)
 
-    def _make(self, order):
+    def make(self, order):
         array = scaled(order.array, self.gain)
         file = f"{self.run_prefix}{secrets.token_hex(8)}.npy"
         np.save(os.path.join(self.folder, file), array)

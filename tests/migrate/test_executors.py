@@ -31,16 +31,23 @@ class Twice(ThreadPoolExecutor):
         return super().submit(*call)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [lambda: ThreadPoolExecutor(3), lambda: ProcessPoolExecutor(2, get_context("spawn")), lambda: Twice(4)],
-)
+@pytest.mark.parametrize("make", [lambda: ThreadPoolExecutor(3), lambda: ProcessPoolExecutor(2, get_context("spawn"))])
 def test_any_executor(tmp_path, run, cuts, make):
     with make() as executor:
         assert run(executor=executor).copied == 30
     assert_migrated(cuts, tmp_path / "out.jsonl")
     assert len(list((tmp_path / "new").glob("*.lcs"))) <= 4
     cli("verify", tmp_path / "new")
+
+
+def test_a_task_that_runs_twice_in_one_process_stores_its_arrays_once(tmp_path, run, cuts):
+    with Twice(4) as executor:
+        report = run(executor=executor)
+    assert report.copied + report.reused == 30  # an array that the other attempt stored first counts as reused
+    assert_migrated(cuts, tmp_path / "out.jsonl")
+    cli("verify", tmp_path / "new")
+    (archive,) = (tmp_path / "new").glob("*.lcs")
+    assert len(Archive(archive)) == 30
 
 
 def test_a_full_archive_is_followed_by_another(tmp_path, run, cuts, monkeypatch):
