@@ -98,4 +98,4 @@ class StoreAgainstDict(RuleBasedStateMachine):
         assert {(path, record.key) for path in paths for record in Archive(path)} == set(self.live)
 
 
-TestStoreAgainstDict = StoreAgainstDict.TestCase
+TestStoreAgainstDict = pytest.mark.slow(StoreAgainstDict.TestCase)

@@ -29,6 +29,7 @@ with open_writer(sys.argv[1], keep=True) as writer:
 """
 
 
+@pytest.mark.slow
 def test_every_returned_key_survives_kill_9_and_the_next_append(tmp_path):
     path, rng, keys = str(tmp_path / "a.lcs"), np.random.default_rng(0), {}
     for round in range(6 * min(ROUNDS, 10)):
@@ -80,6 +81,7 @@ def test_append_refuses_another_kind_of_file(tmp_path):
     assert (tmp_path / "a.lcs").read_text() == "notes"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [False, True])
 def test_a_second_writer_is_refused_and_changes_nothing(tmp_path, keep):
     path = tmp_path / "a.lcs"

@@ -106,6 +106,7 @@ def test_the_small_archive_holds_what_the_other_tests_need(small):
     assert [len(reads_for(small.path, small.keys[2], window)) for window in thirds(small.values[2])] == [1, 2, 2]
 
 
+@pytest.mark.slow
 def test_every_single_bit_flip(small):
     for offset in range(len(small.bytes)):
         owner = small.owner(offset)
@@ -115,6 +116,7 @@ def test_every_single_bit_flip(small):
             flip(small.path, offset, bit)
 
 
+@pytest.mark.slow
 def test_every_truncation(small):
     ends = [key.offset + key.size for key in map(parse_key, small.keys)]
     for size in reversed(range(len(small.bytes))):
@@ -136,6 +138,7 @@ LONG_WINDOWS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @LONG_WINDOWS
 def test_every_bit_flip_in_the_later_reads_of_a_window(long, window, read_count):
     reads = reads_for(long.path, long.keys[0], window)
@@ -164,6 +167,7 @@ def test_every_truncation_in_the_later_reads_of_a_window(long, window, read_coun
             read_array(long.path, long.keys[0], *window)
 
 
+@pytest.mark.slow
 def test_zeroed_and_swapped_blocks(tmp_path, kernel):
     stored = Stored(tmp_path / "a.lcs", [logmel(200, seed=i) for i in range(4)])
     rng = np.random.default_rng(0)

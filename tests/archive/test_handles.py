@@ -132,6 +132,7 @@ print(sum(right), handle_stats().limit, psutil.Process().num_fds() < 80)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "darwin", reason="forking a threaded process is unsafe on macOS")
 def test_2000_archives_from_8_threads_and_forks_under_a_low_ulimit(tmp_path):
     assert python(MANY_ARCHIVES, tmp_path).stdout == "18 64 True\n"

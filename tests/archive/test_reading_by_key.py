@@ -25,6 +25,7 @@ from ..support.processes import python
 BOUNDS = st.none() | st.integers(-40, 40)
 
 
+@pytest.mark.slow
 @given(
     array=hnp.arrays(st.sampled_from(list(DTYPES.values())), hnp.array_shapes(min_dims=0, max_dims=4, min_side=0)),
     tick_power=st.sampled_from([None, -5, -12]),
@@ -58,6 +59,7 @@ def test_windows_across_chunks(tmp_path, kernel, tick_power, shape):
         assert_same_bits(read_array(path, key, start, stop), whole[start:stop])
 
 
+@pytest.mark.slow
 def test_how_much_a_read_reads(tmp_path, monkeypatch):
     path, long = str(tmp_path / "a.lcs"), np.tile(logmel(1000), (150, 1))
     short_key, long_key = store(path, [logmel(1300), long])

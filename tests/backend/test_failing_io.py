@@ -114,6 +114,7 @@ def test_the_nth_call_of_a_reader_fails(tmp_path, monkeypatch, kind, window):
     assert nth >= 4
 
 
+@pytest.mark.slow
 def test_a_real_limit_on_file_size(tmp_path):
     code = """
 import resource, sys

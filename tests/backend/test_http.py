@@ -91,6 +91,7 @@ def test_a_range_after_the_end_is_a_cut_short_archive(tmp_path, server):
         ChunkStoreReader(f"{server.url}/a.lcs").read(server.key)
 
 
+@pytest.mark.slow
 def test_a_batch_stops_waiting_for_a_server_that_does_not_answer(tmp_path, server, monkeypatch):
     monkeypatch.setattr(remote_source, "REQUEST_SECONDS", 0.3)
     monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.6)
@@ -127,5 +128,6 @@ print(os.wait()[1])
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_wait_for_its_parents_event_loop(server):
     assert python(FORKING, f"{server.url}/a.lcs").stdout == "0\n"

@@ -22,6 +22,7 @@ def assert_features_match_audio(cuts, tolerance=1 / 64):
         assert np.abs(cut.load_features() - cut.compute_features(extractor)).max() <= tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_real_speech_through_a_dataloader(tmp_path, context):
     cuts = CutSet.from_cuts(Recording.from_file(path).to_cut() for path in sorted(shared("speech").glob("*.flac")))
@@ -38,6 +39,7 @@ def test_real_speech_through_a_dataloader(tmp_path, context):
     assert seen == 42
 
 
+@pytest.mark.slow
 def test_extraction_with_jobs_and_the_environment_variable(tmp_path, monkeypatch):
     monkeypatch.setenv("LHOTSE_FEATURES_STORAGE_BACKEND", "chunkstore")
     cuts = audio_cuts(tmp_path, 4).compute_and_store_features(Fbank(), tmp_path / "feats", num_jobs=2)
@@ -49,6 +51,7 @@ def test_extraction_with_jobs_and_the_environment_variable(tmp_path, monkeypatch
         assert_within_half_tick(new.load_features(), old.load_features())
 
 
+@pytest.mark.slow
 def test_feat_extract_with_two_jobs(tmp_path):
     audio = RecordingSet.from_recordings(recordings(tmp_path, 12))
     audio.to_file(tmp_path / "recordings.jsonl")
@@ -73,6 +76,7 @@ CutSet.from_file("audio.jsonl").compute_and_store_features_batch(
 """
 
 
+@pytest.mark.slow
 def test_a_killed_batch_extraction_resumes_with_every_cut_right(tmp_path, monkeypatch):
     audio_cuts(tmp_path, 40).to_file(tmp_path / "audio.jsonl")
     manifest = tmp_path / "cuts.jsonl"
@@ -97,6 +101,7 @@ def copy_feats(source, target, folder):
     return {cut.id: cut.load_features() for cut in CutSet.from_file(target)}
 
 
+@pytest.mark.slow
 def test_copy_feats_stores_a_shared_recording_once(tmp_path):
     windows = feature_cuts(tmp_path / "old", "lilcom_hdf5", [4000]).cut_into_windows(1.0).to_eager()
     windows.to_file(tmp_path / "in.jsonl")
@@ -106,6 +111,7 @@ def test_copy_feats_stores_a_shared_recording_once(tmp_path):
         assert_within_half_tick(copied[cut.id], cut.load_features())
 
 
+@pytest.mark.slow
 def test_copy_feats_into_the_folder_of_its_own_input_loses_nothing(tmp_path):
     # Sorted by path, the HDF5 file is copied to feats-0.lcs, and that archive to feats-1.lcs.
     parts = [("a", "lilcom_hdf5"), ("feats-0", "chunkstore"), ("feats-2", "chunkstore")]

@@ -31,6 +31,8 @@ from ..support.cuts import audio_cuts, feature_cut
 from ..support.data import assert_within_half_tick, logmel
 from ..support.manifests import cli
 
+pytestmark = pytest.mark.slow
+
 s3fs = pytest.importorskip("s3fs")
 moto = pytest.importorskip("moto.server")
 _BUCKETS = itertools.count()

@@ -8,6 +8,7 @@ REGISTERED = "from lhotse.features.io import get_reader; print(get_reader('chunk
 NO_HOOK = {"LHOTSE_CHUNKSTORE_NO_HOOK": "1"}
 
 
+@pytest.mark.slow
 def test_the_stock_command_lists_both_backends():
     assert {"chunkstore", "chunkstore_lossless"} <= set(run(program("lhotse"), "list-storage-backends").stdout.split())
 
@@ -22,6 +23,7 @@ def test_the_hook_imports_only_itself():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "expected"),
     [
@@ -35,6 +37,7 @@ def test_with_the_hook_off_only_an_explicit_import_registers(before, expected):
     assert python(f"{before}\n{REGISTERED}", env=NO_HOOK).stdout.strip() == expected
 
 
+@pytest.mark.slow
 def test_looking_for_lhotse_leaves_the_hook_armed_and_lhotse_its_own_loader():
     code = f"""
 import importlib.util
@@ -46,6 +49,7 @@ print(type(lhotse.__loader__).__name__, type(lhotse.__spec__.loader).__name__)
     assert python(code).stdout.split() == ["True", "SourceFileLoader", "SourceFileLoader"]
 
 
+@pytest.mark.slow
 def test_a_broken_install_does_not_break_lhotse():
     done = python(f"import sys; sys.modules['xxhash'] = None\n{REGISTERED}")
     assert done.stdout == "False\n" and "not registered with Lhotse" in done.stderr

@@ -28,6 +28,7 @@ def test_verify_goes_on_after_damage(cuts, jobs):
     assert found == [("corrupt", keys[0].offset, None), ("corrupt", keys[2].offset, "a-2")] and report["arrays"] == 3
 
 
+@pytest.mark.slow
 def test_verify_sees_a_flip_in_any_byte(tmp_path):
     store(tmp_path / "a.lcs", [logmel(2, 5), np.arange(3), np.zeros(0)])
     for offset in range(os.path.getsize(tmp_path / "a.lcs")):
@@ -117,6 +118,7 @@ def test_names_cannot_steer_the_terminal(tmp_path):
         assert r"é\x1b[2J\nfake\u202e\x9b" in result.stdout and result.stdout.replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 def test_show_saves_values_and_pictures(cuts):
     image = pytest.importorskip("matplotlib.image")
     for source, name in [
@@ -186,6 +188,7 @@ def test_a_mistake_gets_a_message_and_status_2(tmp_path, cuts, arguments, messag
     assert sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_commands_import_neither_torch_nor_lhotse(tmp_path, cuts):
     code = """
 import sys
@@ -198,6 +201,7 @@ print({"torch", "lhotse"} & set(sys.modules))
     assert python(code, cwd=tmp_path).stdout.endswith("set()\n")
 
 
+@pytest.mark.slow
 def test_the_installed_command_has_help_and_ends_quietly_in_a_pipe(tmp_path):
     assert "Exit status" in run(program("lhotse-chunkstore"), "--help").stdout
     store(tmp_path / "a.lcs", [np.array([i]) for i in range(3000)])

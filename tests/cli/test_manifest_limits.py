@@ -68,6 +68,7 @@ BOMBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BOMBS)
 def test_a_manifest_past_a_limit_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
@@ -78,6 +79,7 @@ def test_a_manifest_past_a_limit_is_refused(tmp_path, monkeypatch, name):
     assert not os.path.exists("out.jsonl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bad", [lambda: huge(b"", b"x", 1200), lambda: gzip.compress(b"[" * 5000)], ids=["long", "deep"]
 )
@@ -97,6 +99,7 @@ def test_nesting_up_to_the_limit_is_taken(tmp_path, name, output):
         cli("migrate", tmp_path / name, tmp_path / output, tmp_path / "store", status=status)
 
 
+@pytest.mark.slow
 def test_ten_hours_of_word_alignments_are_within_the_limits(tmp_path):
     item = {"id": "a", "alignment": {"word": [["word", i / 3, 0.25, None] for i in range(100_000)]}}
     for name in ("a.jsonl", "a.json", "a.yaml"):
@@ -110,6 +113,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(
     items=st.lists(st.dictionaries(st.text(), VALUES, max_size=3), max_size=4),
     block=st.integers(1, 40),
@@ -126,6 +130,7 @@ def test_a_json_list_is_the_same_wherever_its_blocks_end(tmp_path_factory, items
             list(read_manifest(str(path)))
 
 
+@pytest.mark.slow
 def test_yaml_merge_keys_and_a_widely_shared_anchor(tmp_path):
     text = "- &first {id: a, shared: &big [" + "1, " * 200 + "]}\n" + "- {<<: *first, id: b, again: *big}\n" * 2000
     (tmp_path / "a.yaml").write_text(text)

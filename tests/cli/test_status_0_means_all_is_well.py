@@ -120,6 +120,7 @@ def test_one_line_for_an_archive_with_a_count_and_a_few_cuts(tmp_path, cuts, nam
     assert line.endswith(f"{len(windows)} cuts affected: 'a-0-0', 'a-0-1', 'a-0-2', ....")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("paths", [["data"], ["data/a.jsonl", "data/b.jsonl"]])
 def test_each_array_is_decoded_once_in_any_order(tmp_path, monkeypatch, paths):
     monkeypatch.chdir(tmp_path)

@@ -7,6 +7,9 @@ from lhotse_chunkstore.codec.engine import ENGINE, available_kernels
 
 from . import emulated
 
+#: Slow, because the first such test waits for the cross compiler.
+EMULATED = [pytest.param(name, marks=pytest.mark.slow) for name in ("qemu-neon", "qemu-portable")]
+
 
 @pytest.fixture(scope="session")
 def arm_driver(tmp_path_factory):
@@ -17,7 +20,7 @@ def arm_driver(tmp_path_factory):
     return emulated.build(tmp_path_factory.mktemp("arm"))
 
 
-@pytest.fixture(params=[*available_kernels(), "qemu-neon", "qemu-portable"])
+@pytest.fixture(params=[*available_kernels(), *EMULATED])
 def kernel(request):
     """Every kernel of this machine, and the aarch64 ones under emulation."""
     before = ENGINE.kernel_name

@@ -25,6 +25,7 @@ def test_stock_chunks_of_any_width(kernel, bins, frames, chunk_rows):
     assert_same_bits(decode(chunks, (frames, bins), chunk_rows), oracle(chunks))
 
 
+@pytest.mark.slow
 def test_any_axes_coefficients_zero_runs_and_wide_codes(kernel):
     rng = np.random.default_rng(1)
     for _ in range(300 * ROUNDS):
@@ -58,6 +59,7 @@ def test_the_widest_codes(kernel, peak):
     assert_same_bits(decode(chunks, array.shape, 4), oracle(chunks))
 
 
+@pytest.mark.slow
 def test_long_chunks_with_restart_tables_sound_or_not(kernel):
     rng = np.random.default_rng(3)
     for round in range(60 * ROUNDS):

@@ -35,6 +35,7 @@ def round_trip(array, tick_power):
     return decode_slab(layout, slab, 0)
 
 
+@pytest.mark.slow
 def test_every_value_is_within_half_a_tick(kernel):
     for array, tick_power in awkward_arrays(100 * ROUNDS):
         before = array.copy()
@@ -42,6 +43,7 @@ def test_every_value_is_within_half_a_tick(kernel):
         assert_same_bits(array, before)
 
 
+@pytest.mark.slow
 def test_lilcom_reads_every_chunk_and_the_coefficients_are_stable(kernel):
     seen = 0
     for array, tick_power in awkward_arrays(60):
@@ -53,6 +55,7 @@ def test_lilcom_reads_every_chunk_and_the_coefficients_are_stable(kernel):
     assert seen > 200
 
 
+@pytest.mark.slow
 def test_c_kernels_and_architectures_write_the_same_bytes(kernel):
     if kernel == FALLBACK:
         pytest.skip("the lilcom package fits its coefficients in float64")
@@ -89,6 +92,7 @@ def test_real_speech_is_smaller_than_with_stock_coefficients(kernel):
     assert sum(len(chunk) + 10 for chunk in chunks) <= 0.83 * len(lilcom.compress(speech.copy(), -5))
 
 
+@pytest.mark.slow
 def test_a_huge_constant_row_stays_within_the_expansion_limit(kernel):
     array = np.zeros((1, 2_000_000), np.float32)
     assert_same_bits(round_trip(array, -5), array)

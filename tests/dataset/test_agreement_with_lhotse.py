@@ -108,6 +108,7 @@ def try_building(pool, recipes):
         assume(False)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:You are mixing cuts")
 @settings(max_examples=settings.default.max_examples * 6)
 @given(
@@ -128,6 +129,7 @@ UNMIXED = st.tuples(st.just("truncate"), SHARE, SHARE) | st.tuples(
 PADS_LEFT = "pad_direction" in PrecomputedFeatures.__call__.__code__.co_varnames
 
 
+@pytest.mark.slow
 @given(
     recipes=st.lists(st.tuples(st.integers(0, 5), st.lists(UNMIXED, max_size=2)), min_size=1, max_size=5),
     threads=st.sampled_from([0, 3]),

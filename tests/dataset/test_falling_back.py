@@ -340,6 +340,7 @@ print(strategy.counts()["stored"])
 """
 
 
+@pytest.mark.slow
 def test_counts_survive_a_change_of_torchs_sharing_strategy(tmp_path, extract):
     CutSet.from_cuts(extract()).to_file(tmp_path / "cuts.jsonl")
     assert python(SHARING, tmp_path / "cuts.jsonl").stdout.split()[-1] == str(3 * (1 + 2 + 3))
@@ -365,6 +366,7 @@ print(json.dumps(epochs))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_training_survives_a_damaged_and_a_deleted_archive(tmp_path, start_method):
     import json

@@ -10,6 +10,8 @@ from ..support.cuts import audio_cuts
 from ..support.data import ROOT
 from ..support.processes import run
 
+pytestmark = pytest.mark.slow
+
 ROUGH = "A rough run"
 
 

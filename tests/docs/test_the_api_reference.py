@@ -24,7 +24,9 @@ def test_a_public_name_is_documented(name):
     assert re.search(rf"`{name}[`(]", PAGE)
 
 
-@pytest.mark.parametrize("name", ["Archive", "ChunkStoreReader", "ChunkStoreWriter", "PrecomputedWithFallback", "migrate"])
+@pytest.mark.parametrize(
+    "name", ["Archive", "ChunkStoreReader", "ChunkStoreWriter", "PrecomputedWithFallback", "migrate"]
+)
 def test_a_signature_is_the_real_one(name):
     def spelt(parameter):
         if parameter.default is parameter.empty:
@@ -44,6 +46,7 @@ def test_every_field_of_a_returned_type_is_described(name):
     assert [field for field in fields if f"`{field}`" not in section(name)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["lhotse_chunkstore.cli.migrate", "lhotse_chunkstore.migrate.report"])
 def test_migrate_is_the_function_and_not_its_subpackage(first):
     code = f"import {first}; from lhotse_chunkstore import migrate; print(type(migrate).__name__)"

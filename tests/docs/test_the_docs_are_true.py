@@ -22,6 +22,7 @@ def blocks(page, *languages):
     return re.findall(rf"^```({'|'.join(languages)})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python", "sh")], ids=lambda page: page.name)
 def test_a_pages_code_runs_in_order(tmp_path, page):
     cuts = CutSet.from_cuts(cut.with_id(f"utterance-{i}") for i, cut in enumerate(audio_cuts(tmp_path / "audio", 3)))
@@ -63,10 +64,12 @@ def test_links_lead_somewhere(page):
             assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
+@pytest.mark.slow
 def test_the_demo():
     assert "30 of 30 migrated cuts load the same bits" in run(sys.executable, ROOT / "scripts/demo.py").stdout
 
 
+@pytest.mark.slow
 def test_the_demo_and_training_on_real_speech():
     speech = shared("speech")
     assert "42 of 42 migrated cuts load the same bits" in run(sys.executable, ROOT / "scripts/demo.py", speech).stdout

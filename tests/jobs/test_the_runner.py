@@ -116,7 +116,8 @@ def test_one_manifests_output_cannot_be_anothers_input(corpus):
     assert not corpus.folder.exists()
 
 
-@pytest.mark.parametrize("workers", ["threads", pytest.param("processes", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["threads", "processes"])
 def test_many_tasks_on_several_workers(corpus, workers):
     spans = [("a", start, stop) for start in range(30) for stop in range(50, 70)]
     with ThreadPoolExecutor(3) as executor:

@@ -36,6 +36,7 @@ def test_the_same_bits_whole_and_in_windows(tmp_path, run, backend):
     assert ["--recompress" in note for note in report.notes] == [True] * (backend == "kaldiio")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [*LILCOM, "numpy_hdf5", "numpy_files"])
 def test_the_folder_is_at_most_5_percent_larger_and_has_one_archive(tmp_path, run, backend):
     run(feature_cuts(tmp_path / "old/feats", backend, [1300] * 20))
@@ -43,6 +44,7 @@ def test_the_folder_is_at_most_5_percent_larger_and_has_one_archive(tmp_path, ru
     assert len(list((tmp_path / "new").glob("*.lcs"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_recompress(tmp_path, run, backend):
     cuts = feature_cuts(tmp_path / "old/feats", backend, [700, 14_000])
@@ -120,6 +122,7 @@ def test_manifests_in_old_spellings(tmp_path, monkeypatch, name):
             assert_same_bits(new.load(), old.load())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["lilcom_chunky", "chunked_lilcom_hdf5", "numpy_hdf5", "numpy_files", "chunkstore"])
 def test_a_long_matrix_is_streamed(tmp_path, run, backend):
     array = np.tile(logmel(1000), (250, 1))

@@ -31,6 +31,7 @@ class Twice(ThreadPoolExecutor):
         return super().submit(*call)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: ThreadPoolExecutor(3), lambda: ProcessPoolExecutor(2, get_context("spawn"))])
 def test_any_executor(tmp_path, run, cuts, make):
     with make() as executor:
@@ -75,6 +76,7 @@ def die_once_inside_a_write(marker):
     os.pwrite = pwrite
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", ["executor", "scheduler"])
 def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
     distributed = pytest.importorskip("distributed")

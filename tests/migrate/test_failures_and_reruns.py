@@ -39,6 +39,7 @@ main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("jobs", "victim", "how", "status"),
     [
@@ -69,6 +70,7 @@ def test_the_same_command_carries_on(tmp_path, run, cuts, jobs, victim, how, sta
     assert not list((tmp_path / "new").glob(".migration.work*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [1000, 30_000, 120_000])
 def test_a_full_disk(tmp_path, run, cuts, room):
     done = subprocess.run(
@@ -90,6 +92,7 @@ def test_a_full_disk(tmp_path, run, cuts, room):
     assert_migrated(cuts, tmp_path / "out.jsonl")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs posix_fadvise")
 @pytest.mark.parametrize("refused", [False, True])
 def test_early_write_back_is_only_a_hint(tmp_path, run, monkeypatch, refused):

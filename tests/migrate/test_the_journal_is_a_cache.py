@@ -85,6 +85,7 @@ def no_locks(request, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", flock)
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_folder_without_locks(tmp_path, run, parts, no_locks):
     with Interrupting(lambda: migrate_dev(tmp_path)) as executor:
         run(executor=executor)

@@ -76,6 +76,7 @@ def migrate_streams(tmp_path, run, streams):
     return report, {int(cut.id[:-4]): cut.features.load() for cut in CutSet.from_file(tmp_path / "out.jsonl")}
 
 
+@pytest.mark.slow
 @native
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_neither_damage_nor_short_arrays_mislead_about_sound_neighbours(tmp_path, run, sample):

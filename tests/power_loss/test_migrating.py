@@ -86,6 +86,7 @@ def test_an_output_is_whole_and_sound_and_survives_once_the_call_has_returned(di
             assert job.sound_cuts() in allowed, position
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("journal", ["up to date", "old", "missing"])
 def test_the_same_call_finishes(disk, job, journal):
     first_done, _ = migrate_twice(disk, job)

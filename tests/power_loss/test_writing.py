@@ -92,6 +92,7 @@ def assert_appending_resumes(path, cuts, expected, tmp_path):
     assert_verify_names(lost, save(tmp_path / "cuts.jsonl", cuts + added), tmp_path)
 
 
+@pytest.mark.slow
 @every_loss
 def test_appending_resumes_and_verify_names_the_lost_cuts(disk, root, tmp_path, loss):
     expected = features_of(write_cuts(tmp_path / "reference.lcs", "w", range(8)))
@@ -103,6 +104,7 @@ def test_appending_resumes_and_verify_names_the_lost_cuts(disk, root, tmp_path, 
         assert_appending_resumes(root / "a.lcs", cuts, expected, tmp_path)
 
 
+@pytest.mark.slow
 @every_loss
 def test_appending_resumes_in_an_archive_that_was_never_closed(disk, root, tmp_path, loss):
     expected = features_of(write_cuts(tmp_path / "reference.lcs", "w", range(8)))
@@ -112,6 +114,7 @@ def test_appending_resumes_in_an_archive_that_was_never_closed(disk, root, tmp_p
         assert_appending_resumes(root / "a.lcs", cuts, expected, tmp_path)
 
 
+@pytest.mark.slow
 @every_loss
 @pytest.mark.filterwarnings("ignore:The first cut drawn in batch")
 def test_a_batch_extraction_resumes_and_verify_names_the_lost_cuts(disk, root, tmp_path, loss):
