@@ -29,7 +29,7 @@ def command(paths: tuple[str, ...], as_json: bool, quiet: bool) -> None:
         click.echo(json.dumps(_as_json(summary), indent=2))
     else:
         for label, text in _lines(summary, with_cuts=bool(inputs.manifests)):
-            say(f"{label:<14}{text}")
+            say(f"{label:<15} {text}")
     if summary.damaged_bytes or not complete:
         raise SystemExit(ExitStatus.FOUND_PROBLEMS)
 

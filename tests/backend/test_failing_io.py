@@ -49,6 +49,7 @@ class Faults:
         return call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["once", "always", "full", "short"])
 @pytest.mark.parametrize("staged_on_disk", [False, True])
 def test_the_nth_call_of_a_resumed_writer_fails(tmp_path, monkeypatch, kind, staged_on_disk):

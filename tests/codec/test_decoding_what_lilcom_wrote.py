@@ -113,6 +113,7 @@ def test_lilcom_itself_reads_only_the_committed_file_of_its_own_arithmetic(machi
         assert np.abs(decoded).max() > 1e6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", SAMPLES)
 @pytest.mark.parametrize(("machine", "fused"), [("x86", False), ("arm", True)])
 @pytest.mark.parametrize("copies", [1, 3])

@@ -142,6 +142,7 @@ def test_without_mixing_it_is_exact(pool, recipes, threads, left):
     assert_agrees(try_building(pool, recipes), 0, PrecomputedWithFallback(num_workers=threads), **options)
 
 
+@pytest.mark.slow
 def test_padding_cuts_muted_tracks_and_one_frame_differences(pool):
     muted = pool[0].mix(pool[1], snr=3).mix(pool[2], snr=9)
     muted.tracks[0].mute = True

@@ -56,6 +56,7 @@ def store(audio, path, extractor, backend="chunkstore", **options):
         return [cut.compute_and_store_features(extractor, writer) for cut in audio]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "difference"),
     [
@@ -83,6 +84,7 @@ def test_a_wrong_setting_warns_at_once_and_raises_when_needed(tmp_path, audio, c
     assert counted(strategy) == {"stored": 6}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "options", "stored_dither", "given_dither"),
     [

@@ -196,6 +196,7 @@ def spoil_source(cut, how):
     return os.path.basename(file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "how"),
     [

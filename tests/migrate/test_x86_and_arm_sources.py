@@ -33,6 +33,7 @@ def frames_in(folder):
     return len(np.load(folder / "original.npy"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", SAMPLES)
 @pytest.mark.parametrize("recompress", [False, True])
 def test_files_from_x86_and_from_arm_in_one_source(tmp_path, run, kernel, sample, recompress):
