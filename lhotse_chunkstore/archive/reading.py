@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..codec.chunks import INDEX_ENTRY, SLACK, BadChunk, Bytes, ChunkFault, Run, Slab
+from ..codec.chunks import INDEX_ENTRY, SLACK, BadChunk, Bytes, ChunkFault, ChunkRun, Slab
 from ..codec.decoding import Allocator, decode_rows
 from ..codec.encoding import slab_chunks
 from ..codec.layout import Array, Layout
@@ -97,7 +97,7 @@ class StoredArray:
         expected = bytes(0 if self.layout.chunks else INDEX_ENTRY) + format.pack_footer(self.key.size)
         return self._bytes(self.key.size - len(expected), len(expected)) == expected
 
-    def _decoded_runs(self) -> Iterator[tuple[Run, Array]]:
+    def _decoded_runs(self) -> Iterator[tuple[ChunkRun, Array]]:
         layout = self.layout
         step = slab_chunks(layout)
         for first in range(0, layout.chunks, step):
@@ -106,7 +106,7 @@ class StoredArray:
             start, stop = first * layout.chunk_rows, min(end * layout.chunk_rows, layout.rows)
             yield run, self._decode(run, start, stop, np.empty)
 
-    def _run(self, first: int, end: int) -> Run:
+    def _run(self, first: int, end: int) -> ChunkRun:
         """Fetches chunks [first, end)."""
         offsets = self._bytes(self._index_at + first * INDEX_ENTRY, (end - first + 1) * INDEX_ENTRY)
         low = int.from_bytes(offsets[:INDEX_ENTRY], "little")
@@ -115,9 +115,9 @@ class StoredArray:
             raise diagnosis.bad_record(self._source.path, self.key.offset, BadChunk(first, ChunkFault.INDEX))
         # The footer is as long as the slack, so this stays inside the record.
         data = self._bytes(self._chunks_at + low, high - low + SLACK)
-        return tuple.__new__(Run, (data, offsets, self.key.tag, first))  # Run() is slower
+        return tuple.__new__(ChunkRun, (data, offsets, self.key.tag, first))  # ChunkRun() is slower
 
-    def _decode(self, run: Run, start: int, stop: int, allocate: Allocator) -> Array:
+    def _decode(self, run: ChunkRun, start: int, stop: int, allocate: Allocator) -> Array:
         try:
             return decode_rows(self.layout, run, start, stop, allocate)
         except BadChunk as problem:

@@ -70,7 +70,7 @@ class Slab(NamedTuple):
     sizes: list[int]
 
 
-class Run(NamedTuple):
+class ChunkRun(NamedTuple):
     """Consecutive chunks as they are stored. A chunk's *position* counts from the first of the run."""
 
     data: Bytes

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import lossless
-from .chunks import MAX_EXPANSION, SLACK, BadChunk, ChunkFault, Run, Slab, build_index
+from .chunks import MAX_EXPANSION, SLACK, BadChunk, ChunkFault, ChunkRun, Slab, build_index
 from .engine import ENGINE
 from .layout import Array, Layout, copy_overlap
 
@@ -14,7 +14,7 @@ from .layout import Array, Layout, copy_overlap
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 
-def decode_rows(layout: Layout, run: Run, start: int, stop: int, allocate: Allocator = np.empty) -> Array:
+def decode_rows(layout: Layout, run: ChunkRun, start: int, stop: int, allocate: Allocator = np.empty) -> Array:
     """Returns the array's rows [start, stop), which lie in ``run``. Raises BadChunk."""
     chunk_rows, cols, dtype = layout.chunk_rows, layout.cols, layout.dtype
     run_start = run.first * chunk_rows
@@ -43,7 +43,7 @@ def decode_slab(layout: Layout, slab: Slab, first: int, last_rows: int | None = 
     ``last_rows`` keeps only so many rows, for one chunk that is too large to hold.
     """
     data = slab.data + bytes(SLACK)
-    run = Run(data, build_index(slab.sizes), tag=0, first=first)
+    run = ChunkRun(data, build_index(slab.sizes), tag=0, first=first)
     ENGINE.kernel.seal(data, run.offsets, run.tag, first)
     start = first * layout.chunk_rows
     stop = min(start + run.length * layout.chunk_rows, layout.rows)

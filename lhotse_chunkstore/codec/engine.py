@@ -16,7 +16,7 @@ _VARIABLE = "LHOTSE_CHUNKSTORE_KERNEL"
 class Kernel(Protocol):
     """What ``_native`` and ``fallback`` both provide.
 
-    ``data``, ``offsets``, ``tag`` and ``first`` are the fields of a ``Run``. A bad chunk raises
+    ``data``, ``offsets``, ``tag`` and ``first`` are the fields of a ``ChunkRun``. A bad chunk raises
     ``ValueError(number, fault)``, where the fault is the value of a ``ChunkFault``.
     """
 

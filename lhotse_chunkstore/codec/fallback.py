@@ -10,7 +10,7 @@ import lilcom_extension
 import numpy as np
 
 from . import lilcom_stream
-from .chunks import CHECKSUM_SIZE, CHUNK_OVERHEAD, Bytes, ChunkFault, Run, index_entry, join_chunks
+from .chunks import CHECKSUM_SIZE, CHUNK_OVERHEAD, Bytes, ChunkFault, ChunkRun, index_entry, join_chunks
 from .layout import Array, copy_overlap
 
 #: Values stay under this many ticks, so that a code, which is the difference of two, is far inside 32 bits.
@@ -21,7 +21,7 @@ def crc32c(data: Bytes) -> int:
     return int(google_crc32c.value(bytes(data)))
 
 
-def _checksums(run: Run) -> Iterator[tuple[memoryview, bytes]]:
+def _checksums(run: ChunkRun) -> Iterator[tuple[memoryview, bytes]]:
     """Each chunk, with the checksum that it should end in."""
     origin = index_entry(run.offsets, 0)
     for position in range(run.length):
@@ -35,13 +35,13 @@ def _checksums(run: Run) -> Iterator[tuple[memoryview, bytes]]:
 
 
 def check(data: Bytes, offsets: Bytes, tag: int, first: int) -> None:
-    for number, (chunk, checksum) in enumerate(_checksums(Run(data, offsets, tag, first)), first):
+    for number, (chunk, checksum) in enumerate(_checksums(ChunkRun(data, offsets, tag, first)), first):
         if chunk[-CHECKSUM_SIZE:] != checksum:
             raise ValueError(number, ChunkFault.CHECKSUM.value)
 
 
 def seal(data: bytearray, offsets: Bytes, tag: int, first: int) -> None:
-    for chunk, checksum in _checksums(Run(data, offsets, tag, first)):
+    for chunk, checksum in _checksums(ChunkRun(data, offsets, tag, first)):
         chunk[-CHECKSUM_SIZE:] = checksum
 
 
@@ -57,7 +57,7 @@ def decode(
     stop: int,
     out: Array,
 ) -> list[int]:
-    run = Run(data, offsets, tag, first)
+    run = ChunkRun(data, offsets, tag, first)
     check(*run)
     others = []
     for position, chunk_start in enumerate(range(0, rows, chunk_rows)):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .chunks import Run, Slab
+from .chunks import ChunkRun, Slab
 
 Array = NDArray[Any]
 
@@ -57,7 +57,7 @@ class Codec:
     encode: Callable[["Layout", Array], Slab]
     #: ``decode(layout, run, rows, start, stop, out)`` checks a run of ``rows`` rows, and decodes its rows
     #: [start, stop) into ``out``. It returns the positions of the chunks that it left to the lossless decoder.
-    decode: Callable[["Layout", Run, int, int, int, Array], Iterable[int]]
+    decode: Callable[["Layout", ChunkRun, int, int, int, Array], Iterable[int]]
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .chunks import Run, Slab
+from .chunks import ChunkRun, Slab
 from .engine import ENGINE
 from .layout import Array, Layout, divide_up
 
@@ -36,7 +36,7 @@ def encode(layout: Layout, block: Array) -> Slab:
     return Slab(data, sizes)
 
 
-def decode(layout: Layout, run: Run, rows: int, start: int, stop: int, out: Array) -> list[int]:
+def decode(layout: Layout, run: ChunkRun, rows: int, start: int, stop: int, out: Array) -> list[int]:
     floats = out if layout.dtype == _FLOAT32 else np.zeros(out.shape, _FLOAT32)
     data, offsets, tag, first = run
     exact = ENGINE.kernel.decode(data, offsets, tag, first, rows, layout.cols, layout.chunk_rows, start, stop, floats)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .chunks import MAX_EXPANSION, BadChunk, ChunkFault, Method, Run, Slab, join_chunks, make_chunk, payload_of
+from .chunks import MAX_EXPANSION, BadChunk, ChunkFault, ChunkRun, Method, Slab, join_chunks, make_chunk, payload_of
 from .engine import ENGINE
 from .layout import Array, Layout
 
@@ -31,7 +31,7 @@ def encode(layout: Layout, block: Array) -> Slab:
     return join_chunks(encode_chunk(block[start : start + layout.chunk_rows]) for start in starts)
 
 
-def check_run(layout: Layout, run: Run, rows: int, start: int, stop: int, out: Array) -> range:
+def check_run(layout: Layout, run: ChunkRun, rows: int, start: int, stop: int, out: Array) -> range:
     """Leaves every chunk to ``decode_chunk``, which also serves the exact chunks of lossy arrays."""
     ENGINE.kernel.check(*run)
     return range(run.length)

@@ -130,9 +130,8 @@ class WorkList:
         return storage_type, path
 
     def _item(self, row: tuple[Any, ...]) -> WorkItem:
-        item_id, source, key, start, stop, stamp, values, *mention, step, lost_source, descriptions, problem, entry = (
-            row
-        )
+        item_id, source, key, start, stop, stamp, values, *rest = row
+        *mention, step, lost_source, descriptions, problem, entry = rest
         return WorkItem(
             array=ArrayId(Address(*self._source(source), key), span_from(start, stop)),
             stamp=stamp,

@@ -47,7 +47,7 @@ class _Note(Enum):
 
 
 @dataclass
-class Totals:
+class VerifyTotals:
     archives: int = 0
     manifests: int = 0
     cuts: int = 0
@@ -69,7 +69,7 @@ class Verifier:
     bar: ProgressBar
     on_finding: Callable[[Finding], None]
     on_cut: OnCut | None = None
-    totals: Totals = field(default_factory=Totals)
+    totals: VerifyTotals = field(default_factory=VerifyTotals)
     _notes: defaultdict[_Note, Tally] = field(default_factory=lambda: defaultdict(Tally))
 
     def verify(self, inputs: Inputs) -> None:

@@ -15,7 +15,7 @@ from .findings import Finding
 from .inputs import find_inputs, nothing_in
 from .ledger import Ledger
 from .scratch import scratch_database
-from .verifier import OnCut, Totals, Verifier
+from .verifier import OnCut, Verifier, VerifyTotals
 
 
 class NothingToSplit(Exception):
@@ -23,7 +23,7 @@ class NothingToSplit(Exception):
 
 
 class VerifyReport(NamedTuple):
-    totals: Totals
+    totals: VerifyTotals
     notes: list[str]
 
 
@@ -76,7 +76,7 @@ class Verification:
 
             yield on_cut if add_sound or add_bad else None
 
-    def _conclusions(self, totals: Totals) -> Iterator[str]:
+    def _conclusions(self, totals: VerifyTotals) -> Iterator[str]:
         not_sound = totals.bad_cuts + totals.too_new_cuts
         if self._sound and not_sound == totals.cuts:
             yield f"No cut is sound, so {self._sound} was not written. An earlier one is unchanged, and out of date."

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.codec.chunks import Run
+from lhotse_chunkstore.codec.chunks import ChunkRun
 
 from ..support.data import ROOT
 from ..support.processes import run
@@ -57,7 +57,7 @@ class EmulatedCodec:
     def decode(self, data, index, tag, first, rows, cols, chunk_rows, start, stop, out):
         values = self._ask(3, data, index, tag, first, (rows, cols, chunk_rows), (start, stop))[1]
         out[...] = np.frombuffer(values, np.float32).reshape(out.shape)
-        run = Run(data, index, tag, first)
+        run = ChunkRun(data, index, tag, first)
         return [position for position in range(run.length) if run.chunk(position)[0] not in lilcom_stream.METHODS]
 
     def encode(self, values, itemsize, rows, cols, chunk_rows, tick_power):

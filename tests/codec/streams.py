@@ -6,7 +6,7 @@ import lilcom
 import numpy as np
 
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.codec.chunks import Run, build_index, join_chunks
+from lhotse_chunkstore.codec.chunks import ChunkRun, build_index, join_chunks
 from lhotse_chunkstore.codec.decoding import decode_rows
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.codec.engine import ENGINE
@@ -25,7 +25,7 @@ def decode(chunks, shape, chunk_rows, window=None, fused=None, slack=8, tables=N
     index = build_index(sizes)
     ENGINE.kernel.seal(data, index, 5, 0)
     layout = Layout(np.dtype("f4"), shape, LILCOM, 0, chunk_rows)
-    return decode_rows(layout, Run(data + bytes(slack), index, 5, 0), *(window or (0, shape[0])))
+    return decode_rows(layout, ChunkRun(data + bytes(slack), index, 5, 0), *(window or (0, shape[0])))
 
 
 def restart_tables(chunks):
@@ -45,6 +45,6 @@ def encode(array, tick_power=-5):
     layout = layout_for(array, tick_power)
     chunks = []
     for data, sizes in encode_array(layout, rows_of(array)):
-        run = Run(data, build_index(sizes), 0, 0)
+        run = ChunkRun(data, build_index(sizes), 0, 0)
         chunks += [bytes(run.chunk(position)[:-4]) for position in range(run.length)]
     return layout, [chunk[0] for chunk in chunks], [chunk[1:] for chunk in chunks]
