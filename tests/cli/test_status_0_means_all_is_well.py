@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from lhotse import CutSet, Fbank
+from lhotse import CutSet, Fbank, MonoCut
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import Archive, ChunkStoreWriter, UnsupportedFormatError
@@ -188,6 +188,7 @@ def test_an_array_without_a_storage_type_is_not_overlooked(cuts, spelling):
         assert "line 1, cut 'a-0': its storage_type is" in cli(name, "cuts.jsonl", *rest, status=status).output
 
 
+@pytest.mark.skipif(not hasattr(MonoCut, "attach_image"), reason="this Lhotse cannot attach images")
 def test_an_image_is_not_an_array(tmp_path, cuts):
     image = pytest.importorskip("PIL.Image")
     image.new("RGB", (4, 3)).save("data/slide.png")
