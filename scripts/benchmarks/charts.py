@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 from PIL import Image
 
@@ -61,7 +62,8 @@ def _size_against_time(result: Result) -> Figure:
 
 
 def _soak(result: Result) -> Figure:
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    above_the_legend = ConstrainedLayoutEngine(rect=(0, 0.1, 1, 0.9))
+    figure = Figure(figsize=(9, 3.6), layout=above_the_legend)
     panels = {"megabytes": "Each worker's private memory, in MB", "descriptors": "Each worker's open file descriptors"}
     for axes, (quantity, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for name, loader in result["loaders"].items():
@@ -73,5 +75,5 @@ def _soak(result: Result) -> Figure:
         axes.set(xlabel="thousands of reads", title=title, ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
     lines, names = axes.get_legend_handles_labels()
-    figure.legend(lines, names, loc="outside lower center", ncols=len(names), frameon=False)
+    figure.legend(lines, names, loc="lower center", ncols=len(names), frameon=False)
     return figure

@@ -13,6 +13,7 @@ from lhotse_chunkstore import Archive, ChunkStoreWriter
 from ..support.cuts import audio_cuts, feature_cuts, recordings
 from ..support.data import assert_same_bits, assert_within_half_tick, shared
 from ..support.processes import program, run, start_python, wait_until
+from ..support.versions import needs_lhotse_1_33
 
 
 def assert_features_match_audio(cuts, tolerance=1 / 64):
@@ -40,6 +41,7 @@ def test_real_speech_through_a_dataloader(tmp_path, context):
 
 
 @pytest.mark.slow
+@needs_lhotse_1_33("which reads the variable")
 def test_extraction_with_jobs_and_the_environment_variable(tmp_path, monkeypatch):
     monkeypatch.setenv("LHOTSE_FEATURES_STORAGE_BACKEND", "chunkstore")
     cuts = audio_cuts(tmp_path, 4).compute_and_store_features(Fbank(), tmp_path / "feats", num_jobs=2)

@@ -3,12 +3,14 @@ import sys
 import pytest
 
 from ..support.processes import program, python, run
+from ..support.versions import needs_lhotse_1_33
 
 REGISTERED = "from lhotse.features.io import get_reader; print(get_reader('chunkstore') is not None)"
 NO_HOOK = {"LHOTSE_CHUNKSTORE_NO_HOOK": "1"}
 
 
 @pytest.mark.slow
+@needs_lhotse_1_33("which has the command")
 def test_the_stock_command_lists_both_backends():
     assert {"chunkstore", "chunkstore_lossless"} <= set(run(program("lhotse"), "list-storage-backends").stdout.split())
 

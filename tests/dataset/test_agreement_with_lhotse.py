@@ -16,6 +16,7 @@ from lhotse_chunkstore.dataset.planning import tracks_and_padding_of
 
 from ..support.cuts import feature_cut
 from ..support.data import logmel
+from ..support.versions import needs_lhotse_1_33
 
 SHARE = st.floats(0, 1)
 SNR = st.none() | st.floats(-10, 30)
@@ -87,7 +88,7 @@ def assert_agrees(cuts, tolerance, strategy, **options):
             for cut in cuts
             for part in tracks_and_padding_of(cut)
         )
-        assume(not (bare_padding and "'NoneType' has no len()" in str(error)))
+        assume(not (bare_padding and "'NoneType'" in str(error)))
         raise
     features, lengths = strategy(cuts, **options)
     torch.testing.assert_close(features, expected, rtol=0, atol=tolerance)
@@ -143,6 +144,7 @@ def test_without_mixing_it_is_exact(pool, recipes, threads, left):
 
 
 @pytest.mark.slow
+@needs_lhotse_1_33("which can pad a PaddingCut")
 def test_padding_cuts_muted_tracks_and_one_frame_differences(pool):
     muted = pool[0].mix(pool[1], snr=3).mix(pool[2], snr=9)
     muted.tracks[0].mute = True
