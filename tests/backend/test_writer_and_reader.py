@@ -137,6 +137,7 @@ def test_the_lossless_writer_is_exact_and_compresses(tmp_path):
         np.ma.masked_all(3),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Creating an ndarray from ragged")  # NumPy 1.23 warns, where later ones raise
 def test_unsupported_arrays_leave_the_archive_as_it_was(tmp_path, writer, value):
     writer.write("good", np.arange(3))
     before = (tmp_path / "feats.lcs").read_bytes()
