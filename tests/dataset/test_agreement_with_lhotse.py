@@ -88,7 +88,8 @@ def assert_agrees(cuts, tolerance, strategy, **options):
             for cut in cuts
             for part in tracks_and_padding_of(cut)
         )
-        assume(not (bare_padding and "'NoneType'" in str(error)))
+        symptoms = ("'NoneType' has no len()", "for *: 'NoneType' and 'int'")  # the second is Lhotse 1.30's
+        assume(not (bare_padding and any(symptom in str(error) for symptom in symptoms)))
         raise
     features, lengths = strategy(cuts, **options)
     torch.testing.assert_close(features, expected, rtol=0, atol=tolerance)

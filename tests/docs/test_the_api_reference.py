@@ -1,14 +1,13 @@
 import dataclasses
 import inspect
 import re
-import sys
 
 import pytest
 
 import lhotse_chunkstore
 
 from ..support.data import ROOT
-from ..support.processes import run
+from ..support.processes import python
 
 PAGE = (ROOT / "docs/api.md").read_text()
 SIGNATURES = re.findall(r"^```text\n(\w+)(\(.*?\))\n```", PAGE, re.DOTALL | re.MULTILINE)
@@ -50,4 +49,4 @@ def test_every_field_of_a_returned_type_is_described(name):
 @pytest.mark.parametrize("first", ["lhotse_chunkstore.cli.migrate", "lhotse_chunkstore.migrate.report"])
 def test_migrate_is_the_function_and_not_its_subpackage(first):
     code = f"import {first}; from lhotse_chunkstore import migrate; print(type(migrate).__name__)"
-    assert run(sys.executable, "-c", code).stdout == "function\n"
+    assert python(code).stdout == "function\n"

@@ -3,6 +3,7 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from lhotse_chunkstore.jobs.run import Options
 from lhotse_chunkstore.jobs.runner import run_job
 
 from ..support.data import assert_same_bits, logmel
+from ..support.manifests import lines
 from .toy_job import Scaling, load_result
 
 
@@ -47,8 +49,7 @@ class Corpus:
 
 
 def outputs(manifests):
-    with open(manifests.output) as file:
-        return [json.loads(line) for line in file]
+    return lines(Path(manifests.output))
 
 
 @pytest.fixture(params=["archives", "files"])
