@@ -42,6 +42,7 @@ __all__ = [
     "MissingArchiveError",
     "PrecomputedWithFallback",
     "Record",
+    "RiceChunkStoreWriter",
     "StaleKeyError",
     "TruncatedArchiveError",
     "UnsupportedArrayError",
@@ -55,7 +56,7 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from .archive.listing import Archive, Record
-    from .backend import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter
+    from .backend import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
     from .dataset.precomputed import PrecomputedWithFallback
     from .migrate.api import migrate
     from .migrate.report import MigrationReport
@@ -71,6 +72,7 @@ else:
         "MigrationReport": ".migrate.report",
         "PrecomputedWithFallback": ".dataset.precomputed",
         "Record": ".archive.listing",
+        "RiceChunkStoreWriter": ".backend",
         "close_handles": ".storage.handles",
         "handle_scope": ".storage.handles",
         "handle_stats": ".storage.handles",

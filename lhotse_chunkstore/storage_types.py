@@ -2,4 +2,5 @@
 
 LILCOM = "chunkstore"
 LOSSLESS = "chunkstore_lossless"
-OURS = (LILCOM, LOSSLESS)
+RICE = "chunkstore_rice"
+OURS = (LILCOM, LOSSLESS, RICE)

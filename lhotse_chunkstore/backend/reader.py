@@ -16,7 +16,7 @@ def first_row(left_offset_frames: int) -> int:
 
 
 class ChunkStoreReader(FeaturesReader):
-    """Reads either storage type. Lhotse makes one for every load, so it holds only the path."""
+    """Reads all three storage types. Lhotse makes one for every load, so it holds only the path."""
 
     name = storage_types.LILCOM
 
@@ -30,3 +30,7 @@ class ChunkStoreReader(FeaturesReader):
 
 class LosslessChunkStoreReader(ChunkStoreReader):
     name = storage_types.LOSSLESS
+
+
+class RiceChunkStoreReader(ChunkStoreReader):
+    name = storage_types.RICE

@@ -16,7 +16,7 @@ from ..archive.per_process import PROCESS_ARCHIVES
 from ..archive.writing import ArchiveWriter, check_appendable
 from ..codec.encoding import encode_array, rows_of
 from ..codec.layout import DEFAULT_TICK_POWER, Array, check_tick_power
-from ..codec.table import LILCOM, LOSSLESS, plan
+from ..codec.table import LILCOM, LOSSLESS, RICE, plan
 from ..errors import MissingArchiveError, UnsupportedArrayError
 from ..storage.locations import PathSource, StrPath, locate
 from .array_checks import ArrayChecks, checks_for_copies
@@ -179,6 +179,13 @@ class LosslessChunkStoreWriter(ChunkStoreWriter):
     """Stores every array exactly, compressed. ``tick_power`` has no effect."""
 
     _codec = LOSSLESS
+    name = _codec.storage_type
+
+
+class RiceChunkStoreWriter(ChunkStoreWriter):
+    """Stores float32 and float64 as the nearest multiple of ``2 ** tick_power``, in the smaller and faster Rice codec."""
+
+    _codec = RICE
     name = _codec.storage_type
 
 

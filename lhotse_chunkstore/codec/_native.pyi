@@ -1,4 +1,4 @@
-"""The C kernels. ``engine.Kernel`` describes the first six functions."""
+"""The C kernels. ``engine.Kernel`` describes all the functions but the last two."""
 
 from .chunks import Bytes
 from .layout import Array
@@ -23,6 +23,24 @@ def encode(
     values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int, /
 ) -> tuple[bytearray, list[int]]: ...
 def restart_table(stream: Bytes, rows: int, cols: int, /) -> bytes: ...
+def rice_decode(
+    data: Bytes,
+    offsets: Bytes,
+    tag: int,
+    first: int,
+    rows: int,
+    cols: int,
+    chunk_rows: int,
+    start: int,
+    stop: int,
+    out: Array,
+    itemsize: int,
+    tick_power: int,
+    /,
+) -> list[int]: ...
+def rice_encode(
+    values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int, /
+) -> tuple[bytearray, list[int]]: ...
 def kernels() -> list[str]:
     """The kernels that this processor can run, fastest first."""
 

@@ -28,6 +28,7 @@ class Method(IntEnum):
     LILCOM_FUSED = 3
     LILCOM_PLAIN_WITH_RESTARTS = 4
     LILCOM_FUSED_WITH_RESTARTS = 5
+    RICE = 6
 
 
 class ChunkFault(Enum):

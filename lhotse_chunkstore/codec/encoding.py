@@ -14,7 +14,7 @@ _SLAB_VALUES = 1 << 20
 
 #: Gives rows [start, stop) of an array that may be too large to hold.
 RowReader = Callable[[int, int], Array]
-#: Is shown each chunk of a lossy array that had to be stored exactly.
+#: Is shown each chunk of a lossy array that had to go to the lossless codec.
 OnRefused = Callable[[Array], None]
 
 
@@ -55,7 +55,7 @@ def encode_array(layout: Layout, read_rows: RowReader, on_refused: OnRefused | N
 
 
 def encode_block(layout: Layout, block: Array, on_refused: OnRefused | None = None) -> Slab:
-    """A lossy chunk is stored exactly if its codec refused it, or made it smaller than a reader accepts."""
+    """A lossy chunk goes to the lossless codec if its own refused it, or made it smaller than a reader accepts."""
     slab = layout.codec.encode(layout, block)
     rows = layout.chunk_rows
     smallest = block[:rows].nbytes / MAX_EXPANSION
@@ -68,7 +68,7 @@ def encode_block(layout: Layout, block: Array, on_refused: OnRefused | None = No
             mended.append(slab.data[offset : offset + size])
         else:
             values = block[position * rows : (position + 1) * rows]
-            mended.append(lossless.encode_chunk(values))
+            mended.append(lossless.encode_chunk(layout.codec.stand_in(values, layout.tick_power)))
             if on_refused:
                 on_refused(values)
         offset += size

@@ -1,4 +1,4 @@
-"""Picks the kernel that does the codecs' work: one in C, or the ``lilcom`` package."""
+"""Picks the kernel that does the codecs' work: one in C, or the ``lilcom`` package and NumPy."""
 
 import os
 import warnings
@@ -55,6 +55,29 @@ class Kernel(Protocol):
     def restart_table(self, stream: Bytes, rows: int, cols: int, /) -> bytes:
         """The table for a lilcom stream. Empty if there is none to give, as for an invalid stream."""
 
+    def rice_decode(
+        self,
+        data: Bytes,
+        offsets: Bytes,
+        tag: int,
+        first: int,
+        rows: int,
+        cols: int,
+        chunk_rows: int,
+        start: int,
+        stop: int,
+        out: Array,
+        itemsize: int,
+        tick_power: int,
+        /,
+    ) -> list[int]:
+        """As ``decode``, for Rice chunks. ``out`` gets floats of ``itemsize`` bytes, in this machine's byte order."""
+
+    def rice_encode(
+        self, values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int, /
+    ) -> tuple[bytearray, list[int]]:
+        """As ``encode``, for Rice chunks."""
+
 
 def available_kernels() -> list[str]:
     """Fastest first."""
@@ -106,7 +129,7 @@ class Engine:
             warnings.warn(message, ChunkStoreWarning, stacklevel=2)
         elif name == FALLBACK and not asked_for:
             warnings.warn(
-                "lhotse-chunkstore was installed without its C codec, and is much slower through the lilcom "
+                "lhotse-chunkstore was installed without its C codec, and is much slower through NumPy and the lilcom "
                 "package. Install a C compiler and Python's headers, then reinstall it.",
                 ChunkStoreWarning,
                 stacklevel=2,

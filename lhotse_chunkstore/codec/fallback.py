@@ -1,16 +1,27 @@
-"""The ``Kernel`` for installs with no compiler, which works through the ``lilcom`` package."""
+"""The ``Kernel`` for installs with no compiler, which works through the ``lilcom`` package and NumPy."""
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 
 import google_crc32c
 import lilcom
 import lilcom_extension
 import numpy as np
 
-from . import lilcom_stream
-from .chunks import CHECKSUM_SIZE, CHUNK_OVERHEAD, Bytes, ChunkFault, ChunkRun, index_entry, join_chunks
+from . import lilcom_stream, rice_numpy
+from .chunks import (
+    CHECKSUM_SIZE,
+    CHUNK_OVERHEAD,
+    Bytes,
+    ChunkFault,
+    ChunkRun,
+    Method,
+    index_entry,
+    join_chunks,
+    make_chunk,
+    payload_of,
+)
 from .layout import Array, copy_overlap
 
 #: Values stay under this many ticks, so that a code, which is the difference of two, is far inside 32 bits.
@@ -58,19 +69,53 @@ def decode(
     out: Array,
 ) -> list[int]:
     run = ChunkRun(data, offsets, tag, first)
+    return _decode_run(run, lilcom_stream.METHODS, _decode_chunk, (rows, cols, chunk_rows), range(start, stop), out)
+
+
+def rice_decode(
+    data: Bytes,
+    offsets: Bytes,
+    tag: int,
+    first: int,
+    rows: int,
+    cols: int,
+    chunk_rows: int,
+    start: int,
+    stop: int,
+    out: Array,
+    itemsize: int,
+    tick_power: int,
+) -> list[int]:
+    def decode_chunk(chunk: memoryview, rows: int, cols: int) -> Array:
+        return rice_numpy.decode(bytes(payload_of(chunk)), rows, cols) * 2.0**tick_power
+
+    run = ChunkRun(data, offsets, tag, first)
+    native = out.view(f"f{itemsize}")
+    return _decode_run(run, {Method.RICE}, decode_chunk, (rows, cols, chunk_rows), range(start, stop), native)
+
+
+def _decode_run(
+    run: ChunkRun,
+    methods: Container[int],
+    decode_chunk: Callable[[memoryview, int, int], Array],
+    shape: tuple[int, int, int],
+    window: range,
+    out: Array,
+) -> list[int]:
     check(*run)
+    rows, cols, chunk_rows = shape
     others = []
     for position, chunk_start in enumerate(range(0, rows, chunk_rows)):
         chunk = run.chunk(position)
         chunk_stop = min(chunk_start + chunk_rows, rows)
-        if chunk[0] not in lilcom_stream.METHODS:
+        if chunk[0] not in methods:
             others.append(position)
-        elif chunk_start < stop and chunk_stop > start:
+        elif chunk_start < window.stop and chunk_stop > window.start:
             try:
-                values = _decode_chunk(chunk, chunk_stop - chunk_start, cols)
+                values = decode_chunk(chunk, chunk_stop - chunk_start, cols)
             except ValueError:
-                raise ValueError(first + position, ChunkFault.STREAM.value) from None
-            copy_overlap(values.reshape(-1, cols), chunk_start, out.reshape(-1, cols), start)
+                raise ValueError(run.first + position, ChunkFault.STREAM.value) from None
+            copy_overlap(values.reshape(-1, cols), chunk_start, out.reshape(-1, cols), window.start)
     return others
 
 
@@ -94,6 +139,15 @@ def encode(
 ) -> tuple[bytearray, list[int]]:
     starts = range(0, rows, chunk_rows)
     return join_chunks(_encode_chunk(values[start : start + chunk_rows], tick_power) for start in starts)
+
+
+def rice_encode(
+    values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int
+) -> tuple[bytearray, list[int]]:
+    payloads = (
+        rice_numpy.encode(values[start : start + chunk_rows], tick_power) for start in range(0, rows, chunk_rows)
+    )
+    return join_chunks(make_chunk(Method.RICE, payload) if payload else b"" for payload in payloads)
 
 
 def _encode_chunk(values: Array, tick_power: int) -> bytes:

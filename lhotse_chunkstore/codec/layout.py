@@ -38,6 +38,7 @@ class CodecId(IntEnum):
     LOSSLESS = 0
     LILCOM = 1
     LILCOM_FUSED = 2
+    RICE = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +54,13 @@ class Codec:
     lossy: bool
     #: Given an array's rows and columns, both at least 1, how many rows to put in a chunk.
     chunk_rows: Callable[[int, int], int]
-    #: Encodes a 2-D block of whole chunks. A chunk that it cannot hold gets size 0, and is then stored exactly.
+    #: Encodes a 2-D block of whole chunks. A chunk that it cannot hold gets size 0, and goes to the lossless codec.
     encode: Callable[["Layout", Array], Slab]
     #: ``decode(layout, run, rows, start, stop, out)`` checks a run of ``rows`` rows, and decodes its rows
     #: [start, stop) into ``out``. It returns the positions of the chunks that it left to the lossless decoder.
     decode: Callable[["Layout", ChunkRun, int, int, int, Array], Iterable[int]]
+    #: Given a chunk that ``encode`` refused and the tick's power, the values to store exactly in its place.
+    stand_in: Callable[[Array, int], Array] = lambda values, tick_power: values
 
 
 @dataclass(slots=True)
@@ -101,6 +104,14 @@ def check_tick_power(tick_power: int) -> int:
     if tick_power not in TICK_POWERS:
         raise ValueError(f"tick_power must be a whole number from -20 to 20, not {tick_power!r}.")
     return int(tick_power)
+
+
+def for_a_kernel(block: Array) -> Array:
+    """The block as C reads it: contiguous, aligned, and in this machine's byte order."""
+    flags = block.flags
+    if flags.c_contiguous and flags.aligned and block.dtype.isnative:
+        return block
+    return np.array(block, block.dtype.newbyteorder("="), order="C")
 
 
 def copy_overlap(chunk_values: Array, chunk_start: int, out: Array, out_start: int) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from .chunks import ChunkRun, Slab
 from .engine import ENGINE
-from .layout import Array, Layout, divide_up
+from .layout import Array, Layout, divide_up, for_a_kernel
 
 #: The widest kernel, AVX-512, works on this many chunks at once.
 LANES = 16
@@ -28,12 +28,8 @@ def chunk_rows(rows: int, cols: int) -> int:
 
 
 def encode(layout: Layout, block: Array) -> Slab:
-    if not (block.flags.c_contiguous and block.flags.aligned and block.dtype.isnative):
-        block = np.array(block, block.dtype.newbyteorder("="), order="C")
-    data, sizes = ENGINE.kernel.encode(
-        block, block.itemsize, len(block), layout.cols, layout.chunk_rows, layout.tick_power
-    )
-    return Slab(data, sizes)
+    shape = len(block), layout.cols, layout.chunk_rows
+    return Slab(*ENGINE.kernel.encode(for_a_kernel(block), block.itemsize, *shape, layout.tick_power))
 
 
 def decode(layout: Layout, run: ChunkRun, rows: int, start: int, stop: int, out: Array) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import storage_types
 from ..errors import UnsupportedArrayError
-from . import lilcom_codec, lossless
+from . import lilcom_codec, lossless, rice_codec
 from .layout import DTYPES, Codec, CodecId, Layout, is_lossy_dtype
 
 LOSSLESS = Codec(
@@ -31,8 +31,20 @@ LILCOM = Codec(
 )
 #: Marks chunks that were copied from an ARM machine's files. Each chunk's method tells the decoder the same.
 LILCOM_FUSED = replace(LILCOM, id=CodecId.LILCOM_FUSED, name="lilcom-fused")
+RICE = Codec(
+    id=CodecId.RICE,
+    name="rice",
+    storage_type=storage_types.RICE,
+    lossy=True,
+    chunk_rows=rice_codec.chunk_rows,
+    encode=rice_codec.encode,
+    decode=rice_codec.decode,
+    stand_in=rice_codec.nearest_multiples,
+)
 
-CODECS: dict[int, Codec] = {codec.id: codec for codec in (LOSSLESS, LILCOM, LILCOM_FUSED)}
+CODECS: dict[int, Codec] = {codec.id: codec for codec in (LOSSLESS, LILCOM, LILCOM_FUSED, RICE)}
+#: The codecs that a user can ask for.
+BY_NAME = {codec.name: codec for codec in (LILCOM, RICE, LOSSLESS)}
 
 
 def plan(dtype: np.dtype[Any], shape: tuple[int, ...], codec: Codec, tick_power: int) -> Layout:

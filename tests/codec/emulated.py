@@ -16,7 +16,7 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64-static"
 
 def build(folder):
     sources = ROOT / "lhotse_chunkstore/codec/csrc"
-    files = [ROOT / "tests/codec/driver.c", sources / "chunks.c", *sources.glob("kernel_*.c")]
+    files = [ROOT / "tests/codec/driver.c", *(file for file in sources.glob("*.c") if file.name != "module.c")]
     flags = [
         "-O3",
         "-static",

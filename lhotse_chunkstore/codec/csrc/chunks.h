@@ -1,4 +1,4 @@
-/* Runs of chunks, as docs/format.md lays them out: their checksums, and sharing them among a kernel's lanes. Buffer
+/* Runs of chunks, as docs/format.md lays them out: their checksums, and giving them to a kernel. Buffer
  * in, buffer out; nothing here knows of Python or of files. kernel.h defines the words, and what every contract
  * assumes. A `kernel` argument must be one that this processor supports. */
 #ifndef LCS_CHUNKS_H
@@ -21,6 +21,7 @@ typedef enum {
     METHOD_FUSED = 3,           /* a stream in the fused arithmetic */
     METHOD_LILCOM_RESTARTS = 4, /* plain, followed by a restart table */
     METHOD_FUSED_RESTARTS = 5,  /* fused, followed by a restart table */
+    METHOD_RICE = 6,
 } lcs_chunk_method;
 
 /* `count` consecutive chunks of one array. The content of `data` and `index` is not trusted. A chunk's *position*
@@ -39,6 +40,33 @@ typedef struct {
 typedef struct {
     size_t rows, cols, chunk_rows;
 } lcs_shape;
+
+/* Reads exactly the INDEX_ENTRY_SIZE bytes of entry `position`, which is at most run->count. */
+static inline uint64_t index_entry(const lcs_run *run, size_t position) {
+    const uint8_t *entry = run->index + position * INDEX_ENTRY_SIZE;
+    uint32_t low;
+    memcpy(&low, entry, sizeof low);
+    uint64_t fifth_byte = entry[sizeof low];
+    return low | fifth_byte << 32;
+}
+
+/* Where in run->data the chunk at `position` starts; for run->count, where the last ends. Reads two index entries,
+ * and checks neither. */
+static inline size_t chunk_start(const lcs_run *run, size_t position) {
+    return (size_t)(index_entry(run, position) - index_entry(run, 0));
+}
+
+/* Where in run->data the checksum of the chunk at `position`, below run->count, starts. Reads as chunk_start does. */
+static inline size_t checksum_start(const lcs_run *run, size_t position) {
+    return chunk_start(run, position + 1) - CHECKSUM_SIZE;
+}
+
+/* Writes the method before a payload at chunk + METHOD_SIZE, and a checksum of 0 after it. Returns the chunk's size. */
+static inline size_t finish_chunk(uint8_t *chunk, lcs_chunk_method method, size_t payload_size) {
+    chunk[0] = (uint8_t)method;
+    memset(chunk + METHOD_SIZE + payload_size, 0, CHECKSUM_SIZE);
+    return payload_size + CHUNK_OVERHEAD;
+}
 
 /* The CRC32C of `size` bytes. Reads exactly those. */
 uint32_t lcs_crc32c(const lcs_kernel *kernel, const uint8_t *bytes, size_t size);
@@ -64,7 +92,7 @@ lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape sh
 
 /* Reads the method byte of the chunk at `position`, below run->count, in a run that passed lcs_check. The byte may be
  * none of the methods above. */
-uint8_t lcs_method(const lcs_run *run, size_t position);
+static inline uint8_t lcs_method(const lcs_run *run, size_t position) { return run->data[chunk_start(run, position)]; }
 
 /* Whether a chunk of this method holds a stream. */
 static inline bool lcs_is_lilcom(uint8_t method) { return method >= METHOD_LILCOM && method <= METHOD_FUSED_RESTARTS; }
@@ -72,9 +100,9 @@ static inline bool lcs_is_lilcom(uint8_t method) { return method >= METHOD_LILCO
 /* The chunks that hold this shape. */
 static inline size_t lcs_chunk_count(lcs_shape shape) { return (shape.rows - 1) / shape.chunk_rows + 1; }
 
-/* The bytes that lcs_encode may write to `data`, slack included. */
+/* The bytes that lcs_encode or lcs_rice_encode may write to `data`, slack included. */
 static inline size_t lcs_encoded_bound(lcs_shape shape) {
-    return lcs_chunk_count(shape) * (encoded_bound(shape.chunk_rows * shape.cols) + CHUNK_OVERHEAD);
+    return lcs_chunk_count(shape) * (encoded_bound(shape.chunk_rows * shape.cols) + CHUNK_OVERHEAD) + RICE_SLACK;
 }
 
 /* Encodes `values`: shape.rows * shape.cols floats or doubles in C order, aligned for their type, with no slack.
@@ -87,5 +115,14 @@ static inline size_t lcs_encoded_bound(lcs_shape shape) {
  * On LCS_NO_MEMORY, `data` and `sizes` are partly written. */
 lcs_status lcs_encode(const lcs_kernel *kernel, const void *values, bool is_double, lcs_shape shape, int tick_power,
                       uint8_t *data, uint64_t *sizes);
+
+/* As lcs_decode, for the Rice chunks of a run. `out` holds floats, or doubles if `is_double`, and `tick_power` is at
+ * most MAX_TICK_POWER in magnitude. It has no use for slack. */
+lcs_status lcs_rice_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape shape, size_t start, size_t stop,
+                           bool is_double, int tick_power, void *out, size_t *bad_position);
+
+/* As lcs_encode, but writes Rice chunks. One that a Rice payload cannot hold is left out, with size 0. */
+lcs_status lcs_rice_encode(const lcs_kernel *kernel, const void *values, bool is_double, lcs_shape shape,
+                           int tick_power, uint8_t *data, uint64_t *sizes);
 
 #endif

@@ -1,7 +1,7 @@
-/* What a kernel provides: one implementation of the lilcom codec and of CRC32C for one kind of processor. Every kernel
+/* What a kernel provides: one implementation of both lossy codecs and of CRC32C for one kind of processor. Every kernel
  * writes the same bytes and decodes to the same bits.
  *
- * The words used in this folder (docs/format.md and docs/lilcom.md have the details):
+ * The words used in this folder (docs/format.md and docs/lilcom.md have the details, and docs/rice.md has Rice's):
  *   chunk     what is stored for some rows: a method byte, a payload and a checksum
  *   run       consecutive chunks with their index
  *   stream    a lilcom payload
@@ -10,7 +10,7 @@
  *   width     the bits allotted to a number
  *   step      the one or two bits before a number, which give the width of the next
  *   zero run  consecutive numbers of width 0, which a stream stores as a count
- *   lane      one 32-bit element of a vector
+ *   lane      one element of a vector: 32 bits for lilcom, and 16 for Rice
  *
  * Every function states what it reads and writes. Unless it says otherwise, a pointer is not NULL, points to one
  * object, and is aligned for its type only, so bytes may lie at any address. Buffers do not overlap, and belong to
@@ -21,6 +21,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #ifdef __FAST_MATH__
@@ -44,9 +45,20 @@
 #define SEGMENT_CODES 512
 #define RESTART_ENTRY_SIZE 4
 
+/* Fixed by our format (docs/rice.md): a Rice chunk has at most this many rows, and this many columns. */
+#define MAX_RICE_AXIS UINT16_MAX
+
 /* A float32 is a sign bit, 8 bits of exponent plus the bias, and then the fraction. */
 #define FLOAT_FRACTION_BITS 23
 #define FLOAT_EXPONENT_BIAS 127
+
+/* Floats from 2^23 to 2^24 are one apart, and this is the middle of that range. Adding so many ticks to a value of
+ * under MAX_ROUNDED_TICKS rounds it to whole ticks, and adds their count to the bits of the float. */
+#define ROUNDING_TICKS 0x1.8p23f
+#define MAX_ROUNDED_TICKS (1 << 22)
+
+/* 64 bytes are a cache line on x86-64, and the widest vector. */
+#define CACHE_LINE 64
 
 /* Streams and checksums are loaded and stored in words of 64 bits. */
 #define WORD_SIZE 8
@@ -78,7 +90,7 @@ typedef enum {
     LCS_OK = 0,
     LCS_BAD_INDEX = 1,    /* the index gives a chunk too few bytes, or bytes outside the data */
     LCS_BAD_CHECKSUM = 2, /* a chunk does not match its checksum */
-    LCS_BAD_STREAM = 3,   /* a payload is not a lilcom stream of the expected shape */
+    LCS_BAD_STREAM = 3,   /* a payload breaks its format, or is not of the expected shape */
     LCS_NO_MEMORY = 4,    /* scratch memory could not be allocated */
 } lcs_status;
 
@@ -93,14 +105,25 @@ typedef struct {
     bool has_restarts;  /* the restart table is at bytes + size, and at least LANE_SLACK bytes are readable there */
 } decode_job;
 
-/* One chunk's values, to encode as a stream. */
+/* One Rice payload to decode. Its bytes are not trusted; the other fields are. */
+typedef struct {
+    const uint8_t *bytes; /* `size` bytes */
+    size_t size;
+    size_t rows, cols;  /* the chunk's shape; neither is 0 */
+    size_t start, stop; /* the window: the rows to deliver, with start < stop <= rows */
+    bool is_double;
+    int tick_power; /* at most MAX_TICK_POWER in magnitude */
+    void *out;      /* (stop - start) * cols floats or doubles */
+} rice_job;
+
+/* One chunk's values, to encode as a payload. */
 typedef struct {
     const void *values; /* rows * cols floats or doubles in C order, aligned for their type */
     bool is_double;
     size_t rows, cols; /* each from 1 to below CODE_LIMIT */
     int tick_power;    /* at most MAX_TICK_POWER in magnitude */
-    uint8_t *out;      /* encoded_bound(rows * cols) bytes; those after the stream are slack */
-    size_t size;       /* comes back as the stream's size, or 0 if lilcom cannot hold the values within half a tick */
+    uint8_t *out;      /* encoded_bound(rows * cols) bytes; those after the payload are slack */
+    size_t size;       /* comes back as the payload's size, or 0 if the codec cannot hold the values */
 } encode_job;
 
 typedef struct {
@@ -125,6 +148,13 @@ typedef struct {
      * segment, and `table` may then be partly written. */
     bool (*find_restarts)(const decode_job *job, uint8_t *table);
 
+    /* Reads the job's payload, with no slack, and writes its window to job->out. Whether the payload is valid does not
+     * depend on the window. On LCS_BAD_STREAM or LCS_NO_MEMORY it has written nothing. */
+    lcs_status (*rice_decode)(const rice_job *job);
+
+    /* As `encode`, but writes a Rice payload, and job->out has RICE_SLACK bytes more. */
+    lcs_status (*rice_encode)(encode_job *job);
+
     /* With 1 lane, the two functions below are NULL. They take 1 to `lanes` jobs, within MAX_LANE_VALUES and
      * MAX_LANE_COLS, and return a mask with bit k set if they finished job k. The caller gives the other jobs to
      * `decode` or `encode`, which alone report a failure. */
@@ -144,14 +174,17 @@ typedef struct {
 extern const lcs_kernel *const lcs_kernels[];
 extern const lcs_kernel lcs_avx512, lcs_avx2, lcs_neon, lcs_portable;
 
-/* A number takes at most 2 bits of step and MAX_WIDTH of its own: 34 bits, rounded up. A zero run takes fewer. */
+/* A lilcom number takes at most 2 bits of step and MAX_WIDTH of its own: 34 bits, rounded up. A zero run takes fewer.
+ * A value in a Rice payload takes at most 35: 16 raw, 15 low, 3 in unary, and its share of a width or a repeat. */
 #define MAX_NUMBER_SIZE 5
-/* 3 bytes for the prefix and the first width, 6 * MAX_NUMBER_SIZE for the header, and WORD_SIZE of slack for put_bits
- * make 41. The rest is margin. */
-#define MAX_STREAM_OVERHEAD 64
+/* In a stream, 3 bytes for the prefix and the first width, 6 * MAX_NUMBER_SIZE for the header, and WORD_SIZE of slack
+ * for put_bits make 41. A Rice payload has 11 bytes of header, and pads two parts by less than 64 each. */
+#define MAX_PAYLOAD_OVERHEAD 160
+/* The Rice encoder writes a last group whole, in up to 512 bytes, and then keeps only what it needs. */
+#define RICE_SLACK 512
 
-/* The bytes that encoding this many values may write, slack included. */
-static inline size_t encoded_bound(size_t values) { return values * MAX_NUMBER_SIZE + MAX_STREAM_OVERHEAD; }
+/* The bytes that encoding this many values may write, with the slack of a stream. */
+static inline size_t encoded_bound(size_t values) { return values * MAX_NUMBER_SIZE + MAX_PAYLOAD_OVERHEAD; }
 
 /* The entries in the restart table for 1 or more values. The last segment needs none, as nothing starts after it. */
 static inline size_t restart_entries(size_t values) { return (values - 1) / SEGMENT_CODES; }
@@ -161,6 +194,14 @@ static inline uint64_t load_word(const uint8_t *bytes) {
     uint64_t word;
     memcpy(&word, bytes, sizeof word);
     return word;
+}
+
+/* Returns `size` uninitialised bytes, aligned to CACHE_LINE, and sets *memory to what the caller must free. With no
+ * memory, both are NULL. It aligns by hand, because aligned_alloc fragments glibc's heap. */
+static inline void *allocate_aligned(size_t size, void **memory) {
+    uint8_t *bytes = malloc(size + CACHE_LINE);
+    *memory = bytes;
+    return bytes ? bytes + -(uintptr_t)bytes % CACHE_LINE : NULL;
 }
 
 /* `values` holds `count` floats: a chunk's values [first, first + count), in C order. Copies those that lie in the

@@ -6,6 +6,7 @@
 
 #define TARGET __attribute__((target("avx2,bmi,bmi2,fma")))
 #define LANES 8
+#define SHORT_LANES 16
 #define FLOAT_OP(name) _mm256_##name##_ps
 #include "kernel_body.h"
 #include "x86.h"

@@ -7,6 +7,7 @@
 
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512vbmi2,bmi,bmi2,fma")))
 #define LANES 16
+#define SHORT_LANES 16
 #define FLOAT_OP(name) _mm512_##name##_ps
 #include "kernel_body.h"
 #include "x86.h"

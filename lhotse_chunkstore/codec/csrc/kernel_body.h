@@ -1,7 +1,7 @@
-/* The code that all kernels share. A kernel's file defines TARGET, its instruction set, and LANES if it has vectors,
- * and includes this. It then defines `supported`, the two CRC operations below, and with LANES the operations of
- * lanes.h. So each header here is compiled once for each kernel, and uses the ones included before it. */
-#include <stdlib.h>
+/* The code that all kernels share. A kernel's file defines TARGET, its instruction set, SHORT_LANES, and LANES if it
+ * decodes lilcom in vectors, and includes this. It then defines `supported`, the two CRC operations below, the
+ * operations of shorts.h, and with LANES those of lanes.h. So each header here is compiled once for each kernel, and
+ * uses the ones included before it. */
 
 #define FUNCTION static TARGET
 /* Always inlined, so that a constant argument, such as `fused`, is no branch in the caller's loop. */
@@ -24,6 +24,17 @@
 #include "lanes_decode.h"
 #include "lanes_encode.h"
 #endif
+
+#include "rice_format.h"
+#include "shorts.h"
+
+#include "rice_read.h"
+#include "rice_write.h"
+
+#include "rice_fit.h"
+
+#include "rice_decode.h"
+#include "rice_encode.h"
 
 /* Advances a raw CRC32C state over the 8 bytes of `word`, low byte first. */
 INLINE uint32_t crc_word(uint32_t state, uint64_t word);
@@ -53,5 +64,6 @@ FUNCTION void crc_chains(uint32_t *states, const uint8_t *const *bytes, const si
 }
 
 /* The initialiser of this file's lcs_kernel. */
-#define KERNEL(name, lanes, decode_lanes, encode_lanes) \
-    {name, supported, crc_chains, decode_scalar, encode_scalar, find_restarts, lanes, decode_lanes, encode_lanes}
+#define KERNEL(name, lanes, decode_lanes, encode_lanes)                                 \
+    {name,        supported,   crc_chains, decode_scalar, encode_scalar, find_restarts, \
+     rice_decode, rice_encode, lanes,      decode_lanes,  encode_lanes}

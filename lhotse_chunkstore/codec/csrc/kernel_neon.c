@@ -1,5 +1,5 @@
-/* aarch64 with NEON and the CRC instructions: 4 lanes. lanes.h has the contracts of the vector operations, and
- * kernel_body.h those of the CRC operations. */
+/* aarch64 with NEON and the CRC instructions: 4 lanes. lanes.h and shorts.h have the contracts of the vector
+ * operations, and kernel_body.h those of the CRC operations. */
 #include "kernel.h"
 
 #ifdef __aarch64__
@@ -20,6 +20,7 @@
 #define CRC_BYTE __builtin_aarch64_crc32cb
 #endif
 #define LANES 4
+#define SHORT_LANES 8
 #include "kernel_body.h"
 
 INLINE uint32_t crc_word(uint32_t state, uint64_t word) { return CRC_WORD(state, word); }
@@ -75,6 +76,17 @@ INLINE void load_transposed(const float *const *sources, size_t offset, vfloat *
     for (size_t k = 0; k < 4; k++) memcpy(&blocks[k], sources[k] + offset, sizeof(vfloat));
     transpose(blocks, four);
 }
+
+INLINE vshort scale(vshort x, vshort factor) { return (vshort)vqrdmulhq_s16((int16x8_t)x, (int16x8_t)factor); }
+INLINE vpairs multiply_pairs(vshort a, vshort b) {
+    int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+    return (vpairs)vmlal_high_s16(low, (int16x8_t)a, (int16x8_t)b);
+}
+INLINE vshort zip_low(vshort a, vshort b) { return (vshort)vzip1q_u16((uint16x8_t)a, (uint16x8_t)b); }
+INLINE vshort zip_high(vshort a, vshort b) { return (vshort)vzip2q_u16((uint16x8_t)a, (uint16x8_t)b); }
+INLINE vshort load_parts(const uint16_t *values, __attribute__((unused)) size_t gap) { return load_shorts(values); }
+INLINE vshort load_bytes(const uint8_t *bytes) { return (vshort)vmovl_u8(vld1_u8(bytes)); }
+INLINE void store_bytes(uint8_t *bytes, vshort x) { vst1_u8(bytes, vmovn_u16((uint16x8_t)x)); }
 
 /* lcs_kernel.supported. */
 static bool supported(void) {

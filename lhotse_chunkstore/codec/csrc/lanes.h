@@ -10,8 +10,6 @@ typedef float vfloat __attribute__((vector_size(sizeof(float) * LANES)));
 
 #define LANE_BITS 32
 #define ALL_ONES (~0u)
-/* 64 bytes are a cache line on x86-64, and the widest vector. */
-#define CACHE_LINE 64
 #define ITEMS_PER_LINE (CACHE_LINE / (int)sizeof(uint32_t)) /* floats or 32-bit integers */
 
 /* These work lane by lane, and touch no memory. */
@@ -54,13 +52,3 @@ INLINE vint splat(uint32_t x) { return (vint){0} + x; }
 INLINE vint blend(vint mask, vint yes, vint no) { return (mask & yes) | (~mask & no); }
 /* Converts signed integers. A cast between vector types would keep the bits instead. */
 INLINE vfloat to_float(vint x) { return __builtin_convertvector((vsigned)x, vfloat); }
-
-/* Returns uninitialised room for `count` vectors, aligned to CACHE_LINE, and sets *memory to what the caller must
- * free. With no memory, both are NULL. It aligns by hand, because aligned_alloc fragments glibc's heap. */
-INLINE void *allocate_vectors(size_t count, void **memory) {
-    uint8_t *bytes = malloc(count * sizeof(vint) + CACHE_LINE);
-    *memory = bytes;
-    if (!bytes) return NULL;
-    size_t padding = -(uintptr_t)bytes % CACHE_LINE;
-    return bytes + padding;
-}

@@ -7,9 +7,6 @@
 #define WIDTH_SHIFT 24
 #define NUMBER_MASK ((1u << WIDTH_SHIFT) - 1)
 
-/* Floats from 2^23 to 2^24 are one apart, and this is the middle of that range. Adding so many ticks to a residual of
- * under 2^22 ticks rounds it to whole ticks, and adds the code to the bits of the float. */
-#define ROUNDING_TICKS 0x1.8p23f
 /* The lanes keep to numbers of this many bits. Their codes are at most 2^21 in magnitude, well within what
  * ROUNDING_TICKS can round, and the numbers within NUMBER_MASK and the range of bit_length. */
 #define LANE_NUMBER_BITS 22
@@ -209,7 +206,7 @@ FUNCTION uint32_t encode_lanes(encode_job *jobs, size_t count) {
     size_t stride = ((numbers + two_lines - 1) & ~(two_lines - 1)) + ITEMS_PER_LINE;
     /* One allocation: the cells, a row for quantise_lanes, the groups, and numbers + 1 bytes for write_numbers. */
     void *memory;
-    vint *cells = allocate_vectors(numbers + cols + stride + numbers / sizeof(vint) + 1, &memory);
+    vint *cells = allocate_aligned((numbers + cols + stride + numbers / sizeof(vint) + 1) * sizeof(vint), &memory);
     if (!cells) return 0;
     vfloat *above = (vfloat *)(cells + numbers);
     uint32_t *groups = (uint32_t *)(above + cols);

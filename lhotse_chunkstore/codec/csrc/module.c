@@ -68,12 +68,19 @@ static bool require_array(const Py_buffer *buffer, size_t rows, size_t cols, siz
                    "the array is misaligned or does not match its shape");
 }
 
-/* Lists the positions of the chunks that are not lilcom. Reads the index and the method bytes of a run that passed
- * lcs_check. */
-static PyObject *list_other_chunks(const lcs_run *run) {
+/* Raises and returns false unless the two are the size of a float or a double, and the power of a tick. */
+static bool require_floats(Py_ssize_t item_size, int tick_power) {
+    return require(item_size == sizeof(float) || item_size == sizeof(double), "the values are not floats") &&
+           require(tick_power >= -MAX_TICK_POWER && tick_power <= MAX_TICK_POWER, "the tick is out of range");
+}
+
+/* Lists the positions of the chunks that are not Rice if `rice`, and otherwise not lilcom. Reads the index and the
+ * method bytes of a run that passed lcs_check. */
+static PyObject *list_other_chunks(const lcs_run *run, bool rice) {
     PyObject *others = PyList_New(0);
     for (size_t position = 0; others && position < run->count; position++) {
-        if (lcs_is_lilcom(lcs_method(run, position))) continue;
+        uint8_t method = lcs_method(run, position);
+        if (rice ? method == METHOD_RICE : lcs_is_lilcom(method)) continue;
         PyObject *item = PyLong_FromSize_t(position);
         if (!item || PyList_Append(others, item) != 0) Py_CLEAR(others);
         Py_XDECREF(item);
@@ -81,14 +88,17 @@ static PyObject *list_other_chunks(const lcs_run *run) {
     return others;
 }
 
-/* Reads `data` and `index`, and writes `out`, which must be exactly (stop - start) * cols aligned floats. After an
+/* Is py_rice_decode if `rice`, and otherwise py_decode.
+ *
+ * Reads `data` and `index`, and writes `out`, which must be exactly (stop - start) * cols aligned items. After an
  * error in the arguments, the index or a checksum, `out` is untouched. After any other it may be partly written. */
-static PyObject *py_decode(PyObject *Py_UNUSED(self), PyObject *args) {
+static PyObject *decode_run(PyObject *args, bool rice) {
     Py_buffer data, index, out;
     unsigned long long tag, first;
-    Py_ssize_t rows, cols, chunk_rows, start, stop;
-    if (!PyArg_ParseTuple(args, "y*y*KKnnnnnw*", &data, &index, &tag, &first, &rows, &cols, &chunk_rows, &start, &stop,
-                          &out)) {
+    Py_ssize_t rows, cols, chunk_rows, start, stop, item_size = sizeof(float);
+    int tick_power = 0;
+    if (!PyArg_ParseTuple(args, rice ? "y*y*KKnnnnnw*ni" : "y*y*KKnnnnnw*", &data, &index, &tag, &first, &rows, &cols,
+                          &chunk_rows, &start, &stop, &out, &item_size, &tick_power)) {
         return NULL;
     }
     PyObject *result = NULL;
@@ -97,22 +107,29 @@ static PyObject *py_decode(PyObject *Py_UNUSED(self), PyObject *args) {
     bool window_fits = 0 <= start && start <= stop && stop <= rows;
     if (make_run(&data, &index, tag, first, &run) && make_shape(rows, cols, chunk_rows, &shape) &&
         require(lcs_chunk_count(shape) == run.count && window_fits, "the rows are out of range") &&
-        require_array(&out, (size_t)(stop - start), shape.cols, sizeof(float))) {
+        require_floats(item_size, tick_power) &&
+        require_array(&out, (size_t)(stop - start), shape.cols, (size_t)item_size)) {
         lcs_status status;
         size_t bad_position = 0;
         Py_BEGIN_ALLOW_THREADS
             status = lcs_check(kernel, &run, &bad_position);
-            if (status == LCS_OK) {
+            if (status == LCS_OK && rice) {
+                status = lcs_rice_decode(kernel, &run, shape, (size_t)start, (size_t)stop, item_size == sizeof(double),
+                                         tick_power, out.buf, &bad_position);
+            } else if (status == LCS_OK) {
                 status = lcs_decode(kernel, &run, shape, (size_t)start, (size_t)stop, out.buf, &bad_position);
             }
         Py_END_ALLOW_THREADS
-        result = status == LCS_OK ? list_other_chunks(&run) : raise_status(status, &run, bad_position);
+        result = status == LCS_OK ? list_other_chunks(&run, rice) : raise_status(status, &run, bad_position);
     }
     PyBuffer_Release(&data);
     PyBuffer_Release(&index);
     PyBuffer_Release(&out);
     return result;
 }
+
+static PyObject *py_decode(PyObject *Py_UNUSED(self), PyObject *args) { return decode_run(args, false); }
+static PyObject *py_rice_decode(PyObject *Py_UNUSED(self), PyObject *args) { return decode_run(args, true); }
 
 /* Is py_seal if `seal`, and otherwise py_check. */
 static PyObject *check_or_seal(PyObject *args, bool seal) {
@@ -140,8 +157,11 @@ static PyObject *py_check(PyObject *Py_UNUSED(self), PyObject *args) { return ch
 /* Reads `data` and `index`, and writes the checksums in `data`. After an error it is unchanged. */
 static PyObject *py_seal(PyObject *Py_UNUSED(self), PyObject *args) { return check_or_seal(args, true); }
 
-/* Returns (chunks, sizes) for arguments that are as lcs_encode requires. Allocates and frees that function's output. */
-static PyObject *encode_values(const void *values, bool is_double, lcs_shape shape, int tick_power) {
+/* lcs_encode or lcs_rice_encode. */
+typedef __typeof__(lcs_encode) encoder;
+
+/* Returns (chunks, sizes) for arguments that are as `encode` requires. Allocates and frees that function's output. */
+static PyObject *encode_values(encoder *encode, const void *values, bool is_double, lcs_shape shape, int tick_power) {
     size_t chunks = lcs_chunk_count(shape);
     /* One allocation: the sizes, then the chunks. */
     uint64_t *sizes = malloc(chunks * sizeof *sizes + lcs_encoded_bound(shape));
@@ -149,7 +169,7 @@ static PyObject *encode_values(const void *values, bool is_double, lcs_shape sha
     uint8_t *data = (uint8_t *)(sizes + chunks);
     lcs_status status;
     Py_BEGIN_ALLOW_THREADS
-        status = lcs_encode(kernel, values, is_double, shape, tick_power, data, sizes);
+        status = encode(kernel, values, is_double, shape, tick_power, data, sizes);
     Py_END_ALLOW_THREADS
 
     PyObject *size_list = status == LCS_OK ? PyList_New((Py_ssize_t)chunks) : PyErr_NoMemory();
@@ -168,25 +188,25 @@ static PyObject *encode_values(const void *values, bool is_double, lcs_shape sha
     return result;
 }
 
-/* Reads `values`, which must be exactly rows * cols aligned floats or doubles. */
-static PyObject *py_encode(PyObject *Py_UNUSED(self), PyObject *args) {
+/* Is py_encode or py_rice_encode. Reads `values`, which must be exactly rows * cols aligned floats or doubles. */
+static PyObject *encode_run(PyObject *args, encoder *encode) {
     Py_buffer values;
     Py_ssize_t item_size, rows, cols, chunk_rows;
     int tick_power;
     if (!PyArg_ParseTuple(args, "y*nnnni", &values, &item_size, &rows, &cols, &chunk_rows, &tick_power)) return NULL;
     PyObject *result = NULL;
     lcs_shape shape;
-    bool is_double = item_size == sizeof(double);
-    if (make_shape(rows, cols, chunk_rows, &shape) &&
-        require(item_size == sizeof(float) || is_double, "the values are not floats") &&
-        require(tick_power >= -MAX_TICK_POWER && tick_power <= MAX_TICK_POWER, "the tick is out of range") &&
+    if (make_shape(rows, cols, chunk_rows, &shape) && require_floats(item_size, tick_power) &&
         require(shape.chunk_rows < CODE_LIMIT && shape.cols < CODE_LIMIT, "the chunks are too long") &&
         require_array(&values, shape.rows, shape.cols, (size_t)item_size)) {
-        result = encode_values(values.buf, is_double, shape, tick_power);
+        result = encode_values(encode, values.buf, item_size == sizeof(double), shape, tick_power);
     }
     PyBuffer_Release(&values);
     return result;
 }
+
+static PyObject *py_encode(PyObject *Py_UNUSED(self), PyObject *args) { return encode_run(args, lcs_encode); }
+static PyObject *py_rice_encode(PyObject *Py_UNUSED(self), PyObject *args) { return encode_run(args, lcs_rice_encode); }
 
 /* Reads `stream`, and returns its table as new bytes. They are empty if find_restarts finds the stream invalid. */
 static PyObject *py_restart_table(PyObject *Py_UNUSED(self), PyObject *args) {
@@ -251,6 +271,8 @@ static PyMethodDef methods[] = {
     {"seal", py_seal, METH_VARARGS, NULL},
     {"encode", py_encode, METH_VARARGS, NULL},
     {"restart_table", py_restart_table, METH_VARARGS, NULL},
+    {"rice_decode", py_rice_decode, METH_VARARGS, NULL},
+    {"rice_encode", py_rice_encode, METH_VARARGS, NULL},
     {"crc32c", py_crc32c, METH_O, NULL},
     {"kernels", py_kernels, METH_NOARGS, NULL},
     {"use_kernel", py_use_kernel, METH_VARARGS, NULL},

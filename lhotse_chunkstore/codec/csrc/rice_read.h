@@ -1,0 +1,158 @@
+/* Takes a Rice payload apart, and turns its bits into residuals. Nothing here knows of rows or columns beyond their
+ * count. Written against the operations in shorts.h. */
+
+/* The parts of a payload. Each lies within it, and has the size that the header and the widths call for. */
+typedef struct {
+    rice_header header;
+    const rice_repeat *repeats; /* in order, within the chunk, and none at its first row */
+    size_t stored_rows;
+    const uint8_t *widths, *raw, *low, *unary;
+    size_t unary_size; /* not 0 */
+} rice_parts;
+
+/* Reads the job's payload up to the end of its widths, and its last byte. Returns false if the parts do not fit in it,
+ * and *parts must then not be used. */
+INLINE bool find_parts(const rice_job *job, rice_parts *parts) {
+    rice_header *header = &parts->header;
+    size_t used = sizeof *header;
+    if (job->size < used || job->rows > MAX_RICE_AXIS || job->cols > MAX_RICE_AXIS) return false;
+    memcpy(header, job->bytes, sizeof *header);
+    if (header->raw_bits > MAX_RAW_BITS || MIN(header->up, header->left) < -MAX_COEFFICIENT) return false;
+
+    parts->repeats = (const rice_repeat *)(job->bytes + used);
+    used += header->repeats * sizeof(rice_repeat);
+    if (job->size < used) return false;
+    parts->stored_rows = job->rows;
+    size_t previous_end = 0;
+    for (size_t k = 0; k < header->repeats; k++) {
+        size_t first = parts->repeats[k].first, count = parts->repeats[k].count;
+        if (first <= previous_end || first + count > job->rows) return false;
+        previous_end = first + count;
+        parts->stored_rows -= count;
+    }
+
+    size_t count = parts->stored_rows * job->cols;
+    parts->widths = job->bytes + used;
+    used += widths_size(count);
+    if (job->size < used) return false;
+    size_t raw_at = used;
+    size_t low_at = raw_at + packed_size(count, header->raw_bits);
+    size_t unary_at = low_at;
+    for (size_t i = 0; i < count; i += GROUP_VALUES) {
+        unary_at += packed_size(MIN(GROUP_VALUES, count - i), width_of(parts->widths, i / GROUP_VALUES));
+    }
+    /* Each number has a bit in the unary part, and the last byte holds the last. */
+    if (job->size < unary_at + (count + 7) / 8 || job->bytes[job->size - 1] == 0) return false;
+    parts->raw = job->bytes + raw_at;
+    parts->low = job->bytes + low_at;
+    parts->unary = job->bytes + unary_at;
+    parts->unary_size = job->size - unary_at;
+    return true;
+}
+
+/* The bytes that list_ones may write: one for each bit of a word. */
+#define MAX_ONES (8 * WORD_SIZE)
+
+/* Reads exactly WORD_SIZE bytes. Writes the positions, 0 to 63, of the bits that are 1 to `out`, which has MAX_ONES
+ * bytes, and returns the end of them. A kernel with a better way defines OWN_LIST_ONES, and this function. */
+INLINE uint8_t *list_ones(const uint8_t *bytes, uint8_t *out);
+
+#ifndef OWN_LIST_ONES
+typedef uint8_t eight_bytes __attribute__((vector_size(8)));
+
+/* For each byte, the positions of its bits that are 1, and their count. */
+static struct {
+    eight_bytes positions[256];
+    size_t counts[256];
+} ones_of_byte;
+
+/* Writes all of ones_of_byte, once, when the library is loaded. */
+__attribute__((constructor)) static void fill_ones_of_byte(void) {
+    for (size_t byte = 0; byte < 256; byte++) {
+        for (uint8_t bit = 0; bit < 8; bit++) {
+            if (byte >> bit & 1) ones_of_byte.positions[byte][ones_of_byte.counts[byte]++] = bit;
+        }
+    }
+}
+
+/* It always writes eight positions, and keeps those that count, so it has no branch. */
+INLINE uint8_t *list_ones(const uint8_t *bytes, uint8_t *out) {
+#pragma GCC unroll 8
+    for (uint8_t k = 0; k < WORD_SIZE; k++) {
+        size_t byte = bytes[k];
+        eight_bytes positions = ones_of_byte.positions[byte] + (uint8_t)(8 * k);
+        memcpy(out, &positions, sizeof positions);
+        out += ones_of_byte.counts[byte];
+    }
+    return out;
+}
+#endif
+
+/* Reads the unary part, with no slack, and writes the high parts of `count` numbers to `highs`, which has
+ * 1 + MAX_ONES bytes of slack. Returns false if it holds another count of numbers. */
+INLINE bool read_highs(const rice_parts *parts, size_t count, uint8_t *highs) {
+    const uint8_t *bytes = parts->unary, *words_end = bytes + parts->unary_size / WORD_SIZE * WORD_SIZE;
+    highs[0] = UINT8_MAX; /* the position before the first bit */
+    uint8_t *out = highs + 1, *expected_end = out + count;
+    for (; bytes < words_end; bytes += WORD_SIZE) {
+        out = list_ones(bytes, out);
+        if (out > expected_end) return false;
+    }
+    uint8_t last_word[WORD_SIZE] = {0};
+    memcpy(last_word, bytes, parts->unary_size % WORD_SIZE);
+    if (list_ones(last_word, out) != expected_end) return false;
+    for (size_t i = 0; i < count; i++) highs[i] = (uint8_t)(highs[i + 1] - highs[i] - 1) % (1 << HIGH_BITS);
+    return true;
+}
+
+/* Returns the fields of `bits` bits of a group's values [first, first + SHORT_LANES). Reads within the `bits` lines at
+ * `lines`. */
+INLINE vshort unpack(const uint8_t *lines, unsigned bits, size_t first) {
+    if (bits == 0) return splat_short(0);
+    size_t bit = first / LINE_WORDS * bits;
+    unsigned shift = bit % SHORT_BITS;
+    const uint8_t *words = lines + bit / SHORT_BITS * LINE_SIZE + first % LINE_WORDS * sizeof(uint16_t);
+    vshort fields = load_shorts(words) >> shift;
+    if (shift + bits > SHORT_BITS) fields |= load_shorts(words + LINE_SIZE) << (SHORT_BITS - shift);
+    return fields & (uint16_t)((1u << bits) - 1);
+}
+
+/* Returns `lines` if its group has `count` = GROUP_VALUES values or more. A shorter one lacks its last lines, so this
+ * copies the packed_size(count, bits) bytes that it has to `spare`, which has GROUP_VALUES elements. */
+INLINE const uint8_t *whole_group(const uint8_t *lines, size_t count, unsigned bits, uint16_t *spare) {
+    return LIKELY(count >= GROUP_VALUES) ? lines : memcpy(spare, lines, packed_size(count, bits));
+}
+
+/* Reads `width` lines and GROUP_VALUES high parts, and writes GROUP_VALUES residuals. */
+INLINE void read_group(unsigned width, const uint8_t *lines, const uint8_t *highs, uint16_t *residuals) {
+#pragma GCC unroll 32
+    for (size_t i = 0; i < GROUP_VALUES; i += SHORT_LANES) {
+        vshort numbers = load_bytes(highs + i) << width | unpack(lines, width, i);
+        store_shorts(residuals + i, (numbers >> 1) ^ -(numbers & 1));
+    }
+}
+
+/* Writes the first `wanted` of the chunk's `count` residuals. `highs` is from read_highs, and `residuals` has room for
+ * `wanted` rounded up to whole groups. */
+FUNCTION void read_residuals(const rice_parts *parts, size_t count, size_t wanted, const uint8_t *highs,
+                             uint16_t *residuals) {
+    const uint8_t *next = parts->low;
+    for (size_t i = 0; i < wanted; i += GROUP_VALUES) {
+        unsigned width = width_of(parts->widths, i / GROUP_VALUES);
+        uint16_t spare[GROUP_VALUES];
+        const uint8_t *lines = whole_group(next, count - i, width, spare);
+        WITH_CONSTANT_WIDTH(width, read_group, lines, highs + i, residuals + i)
+        next += width * LINE_SIZE;
+    }
+}
+
+/* Writes the raw bits of the first `wanted` of the chunk's `count` values. `raw` has room for `wanted` rounded up to
+ * whole groups. */
+FUNCTION void read_raw_bits(const rice_parts *parts, size_t count, size_t wanted, uint16_t *raw) {
+    unsigned bits = parts->header.raw_bits;
+    for (size_t i = 0; i < wanted; i += GROUP_VALUES) {
+        uint16_t spare[GROUP_VALUES];
+        const uint8_t *lines = whole_group(parts->raw + packed_size(i, bits), count - i, bits, spare);
+        for (size_t k = 0; k < GROUP_VALUES; k += SHORT_LANES) store_shorts(raw + i + k, unpack(lines, bits, k));
+    }
+}
