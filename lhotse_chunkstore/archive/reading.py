@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..codec.chunks import INDEX_ENTRY, SLACK, BadChunk, Bytes, ChunkFault, ChunkRun, Slab
-from ..codec.decoding import Allocator, decode_rows
+from ..codec.chunks import INDEX_ENTRY, SLACK, BadChunk, ByteRange, Bytes, ChunkFault, ChunkRun, Slab
+from ..codec.decoding import decode_rows
 from ..codec.encoding import slab_chunks
-from ..codec.layout import Array, Layout
+from ..codec.engine import ENGINE
+from ..codec.layout import Allocator, Array, Layout
 from ..errors import ChunkStoreError, UpgradeNeededError
 from ..storage.interfaces import Source
 from ..storage.locations import open_source
@@ -24,14 +25,43 @@ def read_array(
     path: str, key: object, start: int | None = None, stop: int | None = None, allocate: Allocator = np.empty
 ) -> Array:
     """Returns ``array[start:stop]``, in one read for a whole array and at most three for a part."""
-    parsed = checked_key(path, key)
-    low, high, _ = slice(start, stop).indices(parsed.rows)
+    read_step = ENGINE.kernel.read_step
+    fetched: dict[ByteRange, bytes] = {}
+    step = read_step(key, start, stop, fetched, allocate)
+    if step is None:
+        checked_key(path, key)  # a malformed key is the fault, whatever the state of the file
     with open_source(path) as source:
-        # Lhotse's rounding can ask for all but one frame of a whole array.
-        record = StoredArray(source, parsed, whole=high - low >= parsed.rows - 1)
-        if not record.layout.shape and (start or stop is not None):
-            raise IndexError(f"{path}: the array with key {key} has no axes, so it cannot be sliced.")
-        return record.rows(low, high, allocate)
+        while isinstance(step, tuple):
+            fetched[step] = source.read(*step)
+            step = read_step(key, start, stop, fetched, allocate)
+        if step is not None:
+            return step
+        return _read_in_python(_PartlyFetched(source, fetched), key, start, stop, allocate)
+
+
+def _read_in_python(source: Source, key: object, start: int | None, stop: int | None, allocate: Allocator) -> Array:
+    """Reads any record, and says what is wrong with one that it cannot."""
+    parsed = checked_key(source.path, key)
+    low, high, _ = slice(start, stop).indices(parsed.rows)
+    # Lhotse's rounding can ask for all but one frame of a whole array.
+    record = StoredArray(source, parsed, whole=high - low >= parsed.rows - 1)
+    if not record.layout.shape and (start or stop is not None):
+        raise IndexError(f"{source.path}: the array with key {key} has no axes, so it cannot be sliced.")
+    return record.rows(low, high, allocate)
+
+
+class _PartlyFetched:
+    """A source that does not ask again for the ranges that have been read."""
+
+    def __init__(self, source: Source, fetched: dict[ByteRange, bytes]) -> None:
+        self.path = source.path
+        self._source, self._fetched = source, fetched
+
+    def size(self) -> int:
+        return self._source.size()
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._fetched.get((offset, count)) or self._source.read(offset, count)
 
 
 def checked_key(path: str, key: object) -> Key:
@@ -115,7 +145,7 @@ class StoredArray:
             raise diagnosis.bad_record(self._source.path, self.key.offset, BadChunk(first, ChunkFault.INDEX))
         # The footer is as long as the slack, so this stays inside the record.
         data = self._bytes(self._chunks_at + low, high - low + SLACK)
-        return tuple.__new__(ChunkRun, (data, offsets, self.key.tag, first))  # ChunkRun() is slower
+        return ChunkRun(data, offsets, self.key.tag, first)
 
     def _decode(self, run: ChunkRun, start: int, stop: int, allocate: Allocator) -> Array:
         try:

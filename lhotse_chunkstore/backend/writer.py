@@ -183,7 +183,7 @@ class LosslessChunkStoreWriter(ChunkStoreWriter):
 
 
 class RiceChunkStoreWriter(ChunkStoreWriter):
-    """Stores float32 and float64 as the nearest multiple of ``2 ** tick_power``, in the smaller and faster Rice codec."""
+    """Stores float32 and float64 as the nearest multiple of ``2 ** tick_power``, and other numbers exactly."""
 
     _codec = RICE
     name = _codec.storage_type

@@ -1,7 +1,7 @@
 """The C kernels. ``engine.Kernel`` describes all the functions but the last two."""
 
-from .chunks import Bytes
-from .layout import Array
+from .chunks import ByteRange, Bytes
+from .layout import Allocator, Array
 
 def crc32c(data: Bytes, /) -> int: ...
 def check(data: Bytes, offsets: Bytes, tag: int, first: int, /) -> None: ...
@@ -41,6 +41,9 @@ def rice_decode(
 def rice_encode(
     values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int, /
 ) -> tuple[bytearray, list[int]]: ...
+def read_step(
+    key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator, /
+) -> ByteRange | Array | None: ...
 def kernels() -> list[str]:
     """The kernels that this processor can run, fastest first."""
 

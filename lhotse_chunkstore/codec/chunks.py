@@ -7,6 +7,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 Bytes = bytes | bytearray | memoryview
+#: An offset in a file, and a count of bytes.
+ByteRange = tuple[int, int]
 
 CHECKSUM_SIZE = 4
 #: The method byte and the checksum.

@@ -1,17 +1,11 @@
 """Checks a run of chunks and turns it back into values, in any codec."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from . import lossless
 from .chunks import MAX_EXPANSION, SLACK, BadChunk, ChunkFault, ChunkRun, Slab, build_index
 from .engine import ENGINE
-from .layout import Array, Layout, copy_overlap
-
-#: Makes the C-contiguous array, of the given shape and dtype, that a read fills.
-Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+from .layout import Allocator, Array, Layout, copy_overlap
 
 
 def decode_rows(layout: Layout, run: ChunkRun, start: int, stop: int, allocate: Allocator = np.empty) -> Array:

@@ -5,8 +5,8 @@ import warnings
 from typing import TYPE_CHECKING, Protocol
 
 from ..errors import ChunkStoreWarning
-from .chunks import Bytes
-from .layout import Array
+from .chunks import ByteRange, Bytes
+from .layout import Allocator, Array
 
 #: The name of the kernel that needs no compiler.
 FALLBACK = "lilcom"
@@ -77,6 +77,15 @@ class Kernel(Protocol):
         self, values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int, /
     ) -> tuple[bytearray, list[int]]:
         """As ``encode``, for Rice chunks."""
+
+    def read_step(
+        self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator, /
+    ) -> ByteRange | Array | None:
+        """Takes a read of ``array[start:stop]`` as far as the parts of the archive in ``fetched`` allow.
+
+        Returns the range that it needs next, or the array. Returns None, and leaves the read to Python, unless
+        the record is sound, lossy, and of a dtype and chunks that the kernel decodes alone.
+        """
 
 
 def available_kernels() -> list[str]:

@@ -13,6 +13,7 @@ from . import lilcom_stream, rice_numpy
 from .chunks import (
     CHECKSUM_SIZE,
     CHUNK_OVERHEAD,
+    ByteRange,
     Bytes,
     ChunkFault,
     ChunkRun,
@@ -22,7 +23,7 @@ from .chunks import (
     make_chunk,
     payload_of,
 )
-from .layout import Array, copy_overlap
+from .layout import Allocator, Array, copy_overlap
 
 #: Values stay under this many ticks, so that a code, which is the difference of two, is far inside 32 bits.
 _LARGEST_TICKS = 2**27
@@ -127,6 +128,12 @@ def _decode_chunk(chunk: memoryview, rows: int, cols: int) -> Array:
     if fused != lilcom_stream.machine_is_fused():
         return lilcom_stream.decode(stream, fused)
     return np.asarray(lilcom.decompress(stream))
+
+
+def read_step(
+    key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator
+) -> None:
+    """Every read is left to Python."""
 
 
 def restart_table(stream: Bytes, rows: int, cols: int) -> bytes:

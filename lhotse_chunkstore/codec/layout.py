@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from .chunks import ChunkRun, Slab
 
 Array = NDArray[Any]
+#: Makes the C-contiguous array, of the given shape and dtype, that a read fills.
+Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 #: NumPy's own limit before version 2.
 MAX_AXES = 32

@@ -7,7 +7,7 @@ from .engine import ENGINE
 from .layout import Array, Layout, for_a_kernel
 from .rice_numpy import BLOCK_ROWS, MAX_AXIS
 
-#: 64 frames of 80 bins. The kernel's scratch then fits in a first-level cache, and twice as many save 0.01 bits a value.
+#: 64 frames of 80 bins. Their scratch fits in a first-level cache, and twice as many save 0.01 bits a value.
 _CHUNK_VALUES = 5120
 #: The kernel works on four blocks at once.
 _ROW_STEP = 4 * BLOCK_ROWS

@@ -16,7 +16,10 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64-static"
 
 def build(folder):
     sources = ROOT / "lhotse_chunkstore/codec/csrc"
-    files = [ROOT / "tests/codec/driver.c", *(file for file in sources.glob("*.c") if file.name != "module.c")]
+    files = [
+        ROOT / "tests/codec/driver.c",
+        *(file for file in sources.glob("*.c") if not file.name.startswith("module")),
+    ]
     flags = [
         "-O3",
         "-static",

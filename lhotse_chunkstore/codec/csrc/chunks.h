@@ -41,6 +41,12 @@ typedef struct {
     size_t rows, cols, chunk_rows;
 } lcs_shape;
 
+/* How an array's chunks become values. Lilcom chunks state their own tick, and always give floats. */
+typedef struct {
+    bool is_rice, is_double;
+    int tick_power;
+} lcs_format;
+
 /* Reads exactly the INDEX_ENTRY_SIZE bytes of entry `position`, which is at most run->count. */
 static inline uint64_t index_entry(const lcs_run *run, size_t position) {
     const uint8_t *entry = run->index + position * INDEX_ENTRY_SIZE;
@@ -124,5 +130,17 @@ lcs_status lcs_rice_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_sha
 /* As lcs_encode, but writes Rice chunks. One that a Rice payload cannot hold is left out, with size 0. */
 lcs_status lcs_rice_encode(const lcs_kernel *kernel, const void *values, bool is_double, lcs_shape shape,
                            int tick_power, uint8_t *data, uint64_t *sizes);
+
+/* Whether lcs_decode_as decodes a chunk of this method. */
+static inline bool lcs_decodes(lcs_format format, uint8_t method) {
+    return format.is_rice ? method == METHOD_RICE : lcs_is_lilcom(method);
+}
+
+/* Is lcs_rice_decode or lcs_decode, as the format says. */
+static inline lcs_status lcs_decode_as(lcs_format format, const lcs_kernel *kernel, const lcs_run *run, lcs_shape shape,
+                                       size_t start, size_t stop, void *out, size_t *bad_position) {
+    if (!format.is_rice) return lcs_decode(kernel, run, shape, start, stop, out, bad_position);
+    return lcs_rice_decode(kernel, run, shape, start, stop, format.is_double, format.tick_power, out, bad_position);
+}
 
 #endif

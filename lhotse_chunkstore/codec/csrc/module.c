@@ -1,15 +1,7 @@
-/* The Python binding; ../_native.pyi describes it. Arguments are checked here, so that no call can reach outside its
- * buffers, and no buffer from Python needs slack.
- *
- * Every function is called with the GIL held. One that returns an object returns a new reference, or NULL with an
- * exception set. The py_ functions release the buffers that they take, also when they fail. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+/* The Python binding for runs of chunks, and the module itself. module.h has the rules. */
+#include "module.h"
 
-#include "chunks.h"
-
-/* The one in use, which py_use_kernel sets. */
-static const lcs_kernel *kernel = &lcs_portable;
+const lcs_kernel *kernel_in_use = &lcs_portable;
 
 /* Checking or sealing up to 256 KiB keeps the GIL, because taking it back can cost more than that much work. */
 #define MAX_SIZE_WITH_GIL (1 << 18)
@@ -74,13 +66,12 @@ static bool require_floats(Py_ssize_t item_size, int tick_power) {
            require(tick_power >= -MAX_TICK_POWER && tick_power <= MAX_TICK_POWER, "the tick is out of range");
 }
 
-/* Lists the positions of the chunks that are not Rice if `rice`, and otherwise not lilcom. Reads the index and the
- * method bytes of a run that passed lcs_check. */
-static PyObject *list_other_chunks(const lcs_run *run, bool rice) {
+/* Lists the positions of the chunks that lcs_decode_as leaves alone. Reads the index and the method bytes of a run that
+ * passed lcs_check. */
+static PyObject *list_other_chunks(const lcs_run *run, lcs_format format) {
     PyObject *others = PyList_New(0);
     for (size_t position = 0; others && position < run->count; position++) {
-        uint8_t method = lcs_method(run, position);
-        if (rice ? method == METHOD_RICE : lcs_is_lilcom(method)) continue;
+        if (lcs_decodes(format, lcs_method(run, position))) continue;
         PyObject *item = PyLong_FromSize_t(position);
         if (!item || PyList_Append(others, item) != 0) Py_CLEAR(others);
         Py_XDECREF(item);
@@ -109,18 +100,17 @@ static PyObject *decode_run(PyObject *args, bool rice) {
         require(lcs_chunk_count(shape) == run.count && window_fits, "the rows are out of range") &&
         require_floats(item_size, tick_power) &&
         require_array(&out, (size_t)(stop - start), shape.cols, (size_t)item_size)) {
+        lcs_format format = {.is_rice = rice, .is_double = item_size == sizeof(double), .tick_power = tick_power};
         lcs_status status;
         size_t bad_position = 0;
         Py_BEGIN_ALLOW_THREADS
-            status = lcs_check(kernel, &run, &bad_position);
-            if (status == LCS_OK && rice) {
-                status = lcs_rice_decode(kernel, &run, shape, (size_t)start, (size_t)stop, item_size == sizeof(double),
-                                         tick_power, out.buf, &bad_position);
-            } else if (status == LCS_OK) {
-                status = lcs_decode(kernel, &run, shape, (size_t)start, (size_t)stop, out.buf, &bad_position);
+            status = lcs_check(kernel_in_use, &run, &bad_position);
+            if (status == LCS_OK) {
+                status = lcs_decode_as(format, kernel_in_use, &run, shape, (size_t)start, (size_t)stop, out.buf,
+                                       &bad_position);
             }
         Py_END_ALLOW_THREADS
-        result = status == LCS_OK ? list_other_chunks(&run, rice) : raise_status(status, &run, bad_position);
+        result = status == LCS_OK ? list_other_chunks(&run, format) : raise_status(status, &run, bad_position);
     }
     PyBuffer_Release(&data);
     PyBuffer_Release(&index);
@@ -141,8 +131,8 @@ static PyObject *check_or_seal(PyObject *args, bool seal) {
     if (make_run(&data, &index, tag, first, &run)) {
         size_t bad_position = 0;
         PyThreadState *thread = data.len > MAX_SIZE_WITH_GIL ? PyEval_SaveThread() : NULL;
-        lcs_status status =
-            seal ? lcs_seal(kernel, &run, data.buf, &bad_position) : lcs_check(kernel, &run, &bad_position);
+        lcs_status status = seal ? lcs_seal(kernel_in_use, &run, data.buf, &bad_position)
+                                 : lcs_check(kernel_in_use, &run, &bad_position);
         if (thread) PyEval_RestoreThread(thread);
         result = status == LCS_OK ? Py_NewRef(Py_None) : raise_status(status, &run, bad_position);
     }
@@ -169,7 +159,7 @@ static PyObject *encode_values(encoder *encode, const void *values, bool is_doub
     uint8_t *data = (uint8_t *)(sizes + chunks);
     lcs_status status;
     Py_BEGIN_ALLOW_THREADS
-        status = encode(kernel, values, is_double, shape, tick_power, data, sizes);
+        status = encode(kernel_in_use, values, is_double, shape, tick_power, data, sizes);
     Py_END_ALLOW_THREADS
 
     PyObject *size_list = status == LCS_OK ? PyList_New((Py_ssize_t)chunks) : PyErr_NoMemory();
@@ -223,7 +213,7 @@ static PyObject *py_restart_table(PyObject *Py_UNUSED(self), PyObject *args) {
         decode_job job = {.bytes = stream.buf, .size = (size_t)stream.len, .rows = shape.rows, .cols = shape.cols};
         bool valid;
         Py_BEGIN_ALLOW_THREADS
-            valid = kernel->find_restarts(&job, (uint8_t *)PyBytes_AS_STRING(table));
+            valid = kernel_in_use->find_restarts(&job, (uint8_t *)PyBytes_AS_STRING(table));
         Py_END_ALLOW_THREADS
         if (!valid) Py_SETREF(table, PyBytes_FromStringAndSize(NULL, 0));
     }
@@ -235,7 +225,7 @@ static PyObject *py_restart_table(PyObject *Py_UNUSED(self), PyObject *args) {
 static PyObject *py_crc32c(PyObject *Py_UNUSED(self), PyObject *bytes) {
     Py_buffer data;
     if (PyObject_GetBuffer(bytes, &data, PyBUF_SIMPLE) != 0) return NULL;
-    uint32_t checksum = lcs_crc32c(kernel, data.buf, (size_t)data.len);
+    uint32_t checksum = lcs_crc32c(kernel_in_use, data.buf, (size_t)data.len);
     PyBuffer_Release(&data);
     return PyLong_FromUnsignedLong(checksum);
 }
@@ -258,7 +248,7 @@ static PyObject *py_use_kernel(PyObject *Py_UNUSED(self), PyObject *args) {
     if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
     for (const lcs_kernel *const *each = lcs_kernels; *each; each++) {
         if (strcmp((*each)->name, name) == 0 && (*each)->supported()) {
-            kernel = *each;
+            kernel_in_use = *each;
             Py_RETURN_NONE;
         }
     }
@@ -273,6 +263,7 @@ static PyMethodDef methods[] = {
     {"restart_table", py_restart_table, METH_VARARGS, NULL},
     {"rice_decode", py_rice_decode, METH_VARARGS, NULL},
     {"rice_encode", py_rice_encode, METH_VARARGS, NULL},
+    {"read_step", (PyCFunction)(void (*)(void))py_read_step, METH_FASTCALL, NULL},
     {"crc32c", py_crc32c, METH_O, NULL},
     {"kernels", py_kernels, METH_NOARGS, NULL},
     {"use_kernel", py_use_kernel, METH_VARARGS, NULL},
@@ -282,9 +273,9 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "_native",
-    .m_size = -1, /* the module's state is a global, `kernel` */
+    .m_size = -1, /* the module's state is in globals */
     .m_methods = methods,
 };
 
 /* Python calls this on import. */
-PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__native(void) { return prepare_reading() ? PyModule_Create(&definition) : NULL; }
