@@ -26,9 +26,9 @@ class _HeldSlab(NamedTuple):
 
 
 class StagedArray:
-    """Chunks beyond a few megabytes wait in an unnamed file in ``folder``."""
+    """Chunks beyond a few megabytes wait in an unnamed file in ``folder``, until its ``with`` block ends."""
 
-    def __init__(self, layout: Layout, folder: str | None) -> None:
+    def __init__(self, layout: Layout, slabs: Iterable[Slab], folder: str | None) -> None:
         self.layout = layout
         self.packed_layout = format.pack_layout(layout)
         #: Of the chunks, in bytes.
@@ -36,8 +36,20 @@ class StagedArray:
         self._folder = folder
         self._slabs: list[_HeldSlab] = []
         self._file: IO[bytes] | None = None
+        try:
+            self._fill(slabs)
+        except BaseException:
+            self.__exit__()
+            raise
 
-    def fill(self, slabs: Iterable[Slab]) -> None:
+    def __enter__(self) -> "StagedArray":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        if self._file:
+            self._file.raw.close()  # type: ignore[attr-defined]  # drops what a failed write left buffered
+
+    def _fill(self, slabs: Iterable[Slab]) -> None:
         """Takes all the chunks, and sets ``index``, ``digest`` and ``tag``."""
         hasher = xxhash.xxh3_128(self.packed_layout)
         sizes = array("Q")
@@ -64,10 +76,6 @@ class StagedArray:
             ENGINE.kernel.seal(data, offsets, self.tag, first)
             first += chunks
             yield data
-
-    def close(self) -> None:
-        if self._file:
-            self._file.raw.close()  # type: ignore[attr-defined]  # drops what a failed write left buffered
 
     def _hold(self, slab: Slab) -> None:
         self.size += len(slab.data)

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..codec.chunks import Bytes, Slab
@@ -87,12 +87,9 @@ class ArchiveWriter:
         with self.stage(layout, slabs) as staged:
             return self.append_staged(name, staged).key
 
-    @contextlib.contextmanager
-    def stage(self, layout: Layout, slabs: Iterable[Slab]) -> Iterator[StagedArray]:
+    def stage(self, layout: Layout, slabs: Iterable[Slab]) -> StagedArray:
         """The first half of ``append``, for a caller that needs the array's tag to decide on the second."""
-        with contextlib.closing(StagedArray(layout, self._sink.scratch_folder)) as staged:
-            staged.fill(slabs)
-            yield staged
+        return StagedArray(layout, slabs, self._sink.scratch_folder)
 
     def append_staged(self, name: str, staged: StagedArray) -> Appended:
         with self._lock:

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from lhotse.features.io import FeaturesWriter
@@ -21,6 +21,9 @@ from ..errors import MissingArchiveError, UnsupportedArrayError
 from ..storage.locations import PathSource, StrPath, locate
 from .array_checks import ArrayChecks, checks_for_copies
 from .lhotse_internals import called_by_copy_feats
+from .precision_variants import Variants, variant_of
+
+_Writer = TypeVar("_Writer", bound="ChunkStoreWriter")
 
 
 class ChunkStoreWriter(FeaturesWriter):
@@ -33,6 +36,7 @@ class ChunkStoreWriter(FeaturesWriter):
 
     _codec = LILCOM
     name = _codec.storage_type
+    _tick_powers = Variants()
 
     def __init__(
         self,
@@ -62,6 +66,11 @@ class ChunkStoreWriter(FeaturesWriter):
             except BaseException:
                 self._archive.close()
                 raise
+
+    @classmethod
+    def with_precision(cls: type[_Writer], tick_power: int) -> type[_Writer]:
+        """A picklable subclass with this ``tick_power`` as its default, for Lhotse's ``storage_type=``."""
+        return variant_of(cls, check_tick_power(tick_power))
 
     def _become_a_copy(self) -> None:
         """A copy, made by pickling or by a fork, stores in its process's archive, and not in the original's."""

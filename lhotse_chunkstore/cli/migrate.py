@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from ..codec.table import BY_NAME
 from ..migrate.api import migrate
 from ..migrate.report import MigrationReport
 from . import options
@@ -16,6 +17,11 @@ from .output import ExitStatus, complain, say, size_text
 @options.jobs
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which must see the same paths.")
 @click.option("--recompress", is_flag=True, help="Encode floats again: smaller and faster, with added error.")
+@click.option(
+    "--codec",
+    type=click.Choice(list(BY_NAME)),
+    help="With --recompress, the codec for floats. Rice is the smallest and fastest.  [default: lilcom]",
+)
 @click.option(
     "--tick-power",
     type=click.IntRange(-20, 20),
@@ -34,7 +40,7 @@ from .output import ExitStatus, complain, say, size_text
 @options.overwrite
 @click.option("--import", "modules", metavar="MODULE", multiple=True, help="Import this first, to register a reader.")
 @options.quiet
-def command(modules: tuple[str, ...], quiet: bool, tick_power: int | None, **arguments: Any) -> None:
+def command(modules: tuple[str, ...], quiet: bool, codec: str | None, tick_power: int | None, **arguments: Any) -> None:
     """Copy a manifest's arrays into archives, exactly.
 
     Each array that INPUT_MANIFEST refers to, in any backend, is copied once into STORAGE_DIR.
@@ -45,9 +51,15 @@ def command(modules: tuple[str, ...], quiet: bool, tick_power: int | None, **arg
     Example:
       lhotse-chunkstore migrate cuts.jsonl.gz cuts_new.jsonl.gz data/chunkstore -j 8
     """
+    if codec is not None:
+        if not arguments["recompress"]:
+            raise click.UsageError("--codec goes with --recompress. An exact copy keeps its source's codec.")
+        arguments["codec"] = codec
     if tick_power is not None:
         if not arguments["recompress"]:
             raise click.UsageError("--tick-power goes with --recompress. An exact copy keeps its source's precision.")
+        if codec == "lossless":
+            raise click.UsageError("--tick-power does not go with --codec lossless, which keeps every bit.")
         arguments["tick_power"] = tick_power
     for module in modules:
         try:

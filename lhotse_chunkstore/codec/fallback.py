@@ -27,6 +27,7 @@ from .layout import Allocator, Array, copy_overlap
 
 #: Values stay under this many ticks, so that a code, which is the difference of two, is far inside 32 bits.
 _LARGEST_TICKS = 2**27
+_MIN_WEIGHTED_COLS = 12
 
 
 def crc32c(data: Bytes) -> int:
@@ -164,7 +165,7 @@ def _encode_chunk(values: Array, tick_power: int) -> bytes:
     if not -limit < float(values.min()) <= float(values.max()) < limit:
         return b""
     exact = values.astype(np.float64)
-    for coefficients in (_fit(exact), (0, 0)):
+    for coefficients in (_fit(exact, tick), (0, 0)):
         # astype copies, which matters: lilcom overwrites its input.
         stream = lilcom_extension.compress_float(values.astype(np.float32), [tick_power, *coefficients])
         if np.abs(lilcom.decompress(stream) - exact).max() <= tick / 2:
@@ -172,11 +173,13 @@ def _encode_chunk(values: Array, tick_power: int) -> bytes:
     return b""
 
 
-def _fit(values: Array) -> tuple[int, int]:
-    """Least-squares coefficients of the value above and the one to the left, in 256ths."""
-    padded = np.pad(values, [(int(length == 1), 0) for length in values.shape])
-    neighbours = np.stack([padded[:-1, 1:].ravel(), padded[1:, :-1].ravel()], axis=1)
-    fit = np.linalg.lstsq(neighbours, padded[1:, 1:].ravel(), rcond=None)[0]
+def _fit(values: Array, tick: float) -> tuple[int, int]:
+    """Least-squares coefficients of the value above and the one to the left, in 256ths, weighted as in csrc/fit.h."""
+    padded = np.pad(values, [(int(len(values) == 1), 0), (1, 0)])
+    terms = np.stack([padded[1:, 1:], padded[:-1, 1:], padded[1:, :-1]])
+    if values.shape[1] >= _MIN_WEIGHTED_COLS:
+        terms /= np.sqrt(np.square(terms[0] - terms[1]).mean(axis=1, keepdims=True) + tick**2)
+    fit = np.linalg.lstsq(terms[1:].reshape(2, -1).T, terms[0].ravel(), rcond=None)[0]
     # Their magnitudes add up to 1 at most, so that a rounding difference cannot grow.
     up, left = (round(256 * each) for each in fit / max(1, np.abs(fit).sum()))
     room = 256 - abs(up)

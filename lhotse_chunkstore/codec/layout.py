@@ -43,7 +43,7 @@ class CodecId(IntEnum):
     RICE = 3
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Codec:
     """One row of ``table.CODECS``."""
 

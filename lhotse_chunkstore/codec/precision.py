@@ -1,8 +1,7 @@
 """Whether a tick suits an array, judged by the share of its values that the tick ruins."""
 
+import bisect
 from typing import NamedTuple
-
-import numpy as np
 
 from .layout import Array
 
@@ -33,13 +32,13 @@ def describe_loss(array: Array, tick_power: int) -> str | None:
     Whole numbers of ticks, such as zeros and masks, are left out, since rounding restores them.
     """
     stride = (array.size // _SAMPLE) | 1  # odd, so that it does not keep to a few columns of the usual even widths
-    with np.errstate(all="ignore"):
-        ticks = np.abs(array.flat[::stride] * 2.0**-tick_power)
-    ticks = ticks[ticks > np.floor(ticks)]
-    if len(ticks) < _FEWEST_VALUES:
+    tick = 2.0**tick_power
+    # On so few values, Python is quicker than NumPy. NaN and infinity leave a remainder of NaN, and so drop out.
+    sizes = sorted([abs(value) for value in array.flat[::stride].tolist() if value % tick > 0])
+    if len(sizes) < _FEWEST_VALUES:
         return None
     for rule in _RULES:
-        share = np.count_nonzero(ticks < rule.ticks) / len(ticks)
+        share = bisect.bisect_left(sizes, rule.ticks * tick) / len(sizes)
         if share > rule.share:
             return f"{share:.0%} of its values {rule.effect}"
     return None

@@ -1,5 +1,6 @@
 """The table of codecs. Nothing else in the package needs to know which there are."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -47,6 +48,7 @@ CODECS: dict[int, Codec] = {codec.id: codec for codec in (LOSSLESS, LILCOM, LILC
 BY_NAME = {codec.name: codec for codec in (LILCOM, RICE, LOSSLESS)}
 
 
+@functools.lru_cache(2048)  # a corpus has about one layout for each length of utterance
 def plan(dtype: np.dtype[Any], shape: tuple[int, ...], codec: Codec, tick_power: int) -> Layout:
     """The layout for a new array. It is lossless if ``codec`` does not take the dtype."""
     if dtype.str not in DTYPES:

@@ -38,9 +38,14 @@ class CopyOptions(NamedTuple):
     fused: bool | None
 
     def text(self) -> str:
-        """As journals have stored it since the first release."""
-        precision = "exact" if self.recompress is None else f"tick {self.tick_power}"
-        return precision + {None: "", False: " plain", True: " fused"}[self.fused]
+        """Journals store this, so it never changes for the same options."""
+        precisions = {
+            None: "exact",
+            CodecId.LILCOM: f"tick {self.tick_power}",
+            CodecId.RICE: f"rice tick {self.tick_power}",
+            CodecId.LOSSLESS: "lossless",
+        }
+        return precisions[self.recompress] + {None: "", False: " plain", True: " fused"}[self.fused]
 
 
 @dataclass
@@ -122,7 +127,7 @@ class _OpenCopier:
             if first_block and describe_loss(first_block[0], layout.tick_power):
                 remarks.add(Remark.COARSE)
             blocks = chain(first_block, blocks)
-        elif values.compressed:
+        elif values.compressed and self._options.recompress is None:
             remarks.add(Remark.GREW)
         return _NewRecord(layout, (encode_block(layout, block) for block in blocks), frozenset(remarks))
 

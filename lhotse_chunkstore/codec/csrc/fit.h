@@ -15,10 +15,41 @@ typedef struct {
     int up, left;
 } coefficients;
 
-/* Each is the sum over a chunk of the product that it names. */
-typedef struct {
-    float gap_gap, gap_left, left_left, change_gap, change_left;
-} moments;
+/* Each is the sum over a chunk of the product that it names. These three macros serve floats and vectors alike. */
+#define MOMENTS(type)                                               \
+    struct {                                                        \
+        type gap_gap, gap_left, left_left, change_gap, change_left; \
+    }
+typedef MOMENTS(float) moments;
+
+/* Adds a value's products to its row's sums, and the square of its step from the row above to the row's unrest. */
+#define ADD_VALUE(sums, unrest, value, up, left)                                              \
+    do {                                                                                      \
+        __typeof__(up) gap = (up) - (left), change = (value) - (left), step = (value) - (up); \
+        (sums).gap_gap += gap * gap;                                                          \
+        (sums).gap_left += gap * (left);                                                      \
+        (sums).left_left += (left) * (left);                                                  \
+        (sums).change_gap += change * gap;                                                    \
+        (sums).change_left += change * (left);                                                \
+        (unrest) += step * step;                                                              \
+    } while (0)
+
+/* Bits grow with the logarithm of an error, not with its square. So a row's weight is 1 / its unrest, and a few sudden
+ * changes do not decide the fit. */
+#define ADD_ROW(sums, row, weight)                          \
+    do {                                                    \
+        (sums).gap_gap += (row).gap_gap * (weight);         \
+        (sums).gap_left += (row).gap_left * (weight);       \
+        (sums).left_left += (row).left_left * (weight);     \
+        (sums).change_gap += (row).change_gap * (weight);   \
+        (sums).change_left += (row).change_left * (weight); \
+    } while (0)
+
+/* Narrower rows all have the weight 1, because their unrest is mostly chance. */
+#define MIN_WEIGHTED_COLS 12
+
+/* What a row's unrest starts from, so that it is never 0: a step of one tick in each column. */
+INLINE float least_unrest(const encode_job *job) { return power_of_two(2 * job->tick_power) * (float)job->cols; }
 
 /* The nearest point to x in [low, high]. NaN, as from 0 / 0, gives `low`. */
 INLINE double clamp(double x, double low, double high) {

@@ -7,8 +7,9 @@
 /* Always inlined, so that a constant argument, such as `fused`, is no branch in the caller's loop. */
 #define INLINE static inline __attribute__((always_inline)) TARGET
 
-#include "fit.h"
 #include "stream_read.h"
+
+#include "fit.h"
 #include "stream_write.h"
 
 #include "restarts.h"

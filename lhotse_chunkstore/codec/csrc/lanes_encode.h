@@ -40,27 +40,27 @@ INLINE void gather_values(const encode_job *jobs, size_t count, size_t values, v
     }
 }
 
-/* Reads rows * cols cells of values, and writes each lane's coefficients to `fits`, which has LANES elements. It must
- * add in the same order as `measure`. */
-INLINE void fit_lanes(const vint *cells, size_t rows, size_t cols, coefficients *fits) {
+/* Reads the cells of values for jobs shaped like `job`, and writes each lane's coefficients to `fits`, which has LANES
+ * elements. It must add in the same order as `measure`. */
+INLINE void fit_lanes(const encode_job *job, const vint *cells, coefficients *fits) {
+    size_t rows = job->rows, cols = job->cols;
     vfloat zero = {0};
-    vfloat gap_gap = zero, gap_left = zero, left_left = zero, change_gap = zero, change_left = zero;
+    MOMENTS(vfloat) all = {0};
     for (size_t row = rows > 1 ? 1 : 0; row < rows; row++) {
-        for (size_t col = cols > 1 ? 1 : 0; col < cols; col++) {
+        MOMENTS(vfloat) in_row = {0};
+        vfloat unrest = zero + least_unrest(job), left = zero;
+        for (size_t col = 0; col < cols; col++) {
             const vint *cell = cells + row * cols + col;
-            vfloat left = col ? (vfloat)cell[-1] : zero;
             vfloat up = row ? (vfloat)(cell - cols)[0] : zero;
-            vfloat gap = up - left;
-            vfloat change = (vfloat)cell[0] - left;
-            gap_gap += gap * gap;
-            gap_left += gap * left;
-            left_left += left * left;
-            change_gap += change * gap;
-            change_left += change * left;
+            ADD_VALUE(in_row, unrest, (vfloat)cell[0], up, left);
+            left = (vfloat)cell[0];
         }
+        vfloat weight = cols >= MIN_WEIGHTED_COLS ? 1 / unrest : zero + 1;
+        ADD_ROW(all, in_row, weight);
     }
     for (size_t lane = 0; lane < LANES; lane++) {
-        moments sums = {gap_gap[lane], gap_left[lane], left_left[lane], change_gap[lane], change_left[lane]};
+        moments sums = {all.gap_gap[lane], all.gap_left[lane], all.left_left[lane], all.change_gap[lane],
+                        all.change_left[lane]};
         fits[lane] = fit_coefficients(sums, rows, cols);
     }
 }
@@ -214,7 +214,7 @@ FUNCTION uint32_t encode_lanes(encode_job *jobs, size_t count) {
 
     coefficients fits[LANES];
     gather_values(jobs, count, rows * cols, cells + HEADER_NUMBERS);
-    fit_lanes(cells + HEADER_NUMBERS, rows, cols, fits);
+    fit_lanes(&jobs[0], cells + HEADER_NUMBERS, fits);
     vint first_width;
     vint refused = quantise_lanes(&jobs[0], fits, cells, above);
     vint not_packed = pack_lanes(cells, numbers, groups, stride, &first_width);

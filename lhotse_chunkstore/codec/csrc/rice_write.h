@@ -43,31 +43,53 @@ INLINE void split_group(unsigned width, const uint16_t *numbers, uint8_t *lines,
     }
 }
 
-/* A word with 1 in each byte. Multiplying by it adds to each byte all those below it. */
-#define EACH_BYTE (UINT64_MAX / UINT8_MAX)
-/* Eight lengths with none of these bits add up to less than 256. */
-#define LONG_LENGTHS (0xE0 * EACH_BYTE)
+/* The bits of eight lengths that show one of 32 or more. Without them the eight add up to less than 256. */
+#define LONG_LENGTHS 0x6060606060606060
+#define EIGHTS (GROUP_VALUES / 8)
 
-/* Reads `count` lengths of 1 to 2^HIGH_BITS. Writes each as zeros and a final 1, with WORD_SIZE bytes of slack, and
- * returns the end. */
+typedef uint64_t vwords __attribute__((vector_size(sizeof(vshort))));
+
+/* Reads GROUP_VALUES lengths. For each eight, writes their bits in unary, and the count of those bits. Both are right
+ * if the count is below 64. */
+INLINE void join_eights(const uint8_t *lengths, uint64_t *bits, uint64_t *counts) {
+    for (size_t i = 0; i < EIGHTS; i += sizeof(vwords) / WORD_SIZE) {
+        vwords eight = (vwords)load_shorts(lengths + 8 * i), ones = {0}, one = ones + 1;
+        /* Each byte becomes the sum of those up to it. */
+        vwords ends = eight + (eight << 8);
+        ends += ends << 16;
+        ends += ends << 32;
+#pragma GCC unroll 8
+        for (int k = 0; k < 8; k++) ones |= one << (ends >> (8 * k) & 63);
+        store_shorts(bits + i, (vshort)(ones >> 1));
+        store_shorts(counts + i, (vshort)((ends >> 56) + (eight & LONG_LENGTHS)));
+    }
+}
+
+/* Reads `count` lengths of 1 to 2^HIGH_BITS, and appends each as zeros and a final 1. */
+INLINE void put_one_by_one(stream_writer *out, const uint8_t *lengths, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        uint32_t half = lengths[i] / 2u, rest = lengths[i] - half; /* the whole can be over MAX_PUT_BITS */
+        put_bits(out, 0, half);
+        put_bits(out, (uint64_t)1 << (rest - 1), rest);
+    }
+}
+
+/* Reads `count` lengths, with slack up to a whole group. Writes them in unary, with WORD_SIZE bytes of slack, and
+ * returns the end. Sixteen take 34 bits on average, so they nearly always go at once. */
 FUNCTION uint8_t *write_unary(const uint8_t *lengths, size_t count, uint8_t *bytes) {
     stream_writer out = {.next = bytes};
-    for (size_t i = 0; i < count;) {
-        uint64_t eight = LIKELY(i + WORD_SIZE <= count) ? load_word(lengths + i) : LONG_LENGTHS;
-        uint64_t ends = eight * EACH_BYTE;
-        uint32_t total = (uint32_t)(ends >> 56);
-        if (LIKELY(!(eight & LONG_LENGTHS) && total <= MAX_PUT_BITS)) {
-            uint64_t bits = 0;
-#pragma GCC unroll 8
-            for (int k = 0; k < WORD_SIZE; k++) bits |= (uint64_t)1 << (ends >> (8 * k) & 63);
-            put_bits(&out, bits >> 1, total);
-            i += WORD_SIZE;
-        } else {
-            uint32_t zeros = (lengths[i] - 1u) / 2; /* in two halves, as one can be over MAX_PUT_BITS */
-            put_bits(&out, 0, zeros);
-            put_bits(&out, (uint64_t)1 << (lengths[i] - zeros - 1), lengths[i] - zeros);
-            i++;
+    for (size_t first = 0; first < count; first += GROUP_VALUES, lengths += GROUP_VALUES) {
+        uint64_t bits[EIGHTS], counts[EIGHTS];
+        join_eights(lengths, bits, counts);
+        size_t in_group = MIN(GROUP_VALUES, count - first), eights = in_group / 16 * 2;
+        for (size_t i = 0; i < eights; i += 2) {
+            if (LIKELY(counts[i] + counts[i + 1] <= MAX_PUT_BITS)) {
+                put_bits(&out, bits[i] | bits[i + 1] << counts[i], (uint32_t)(counts[i] + counts[i + 1]));
+            } else {
+                put_one_by_one(&out, lengths + 8 * i, 16);
+            }
         }
+        put_one_by_one(&out, lengths + 8 * eights, in_group - 8 * eights);
     }
     return bytes + end_stream(&out, bytes);
 }

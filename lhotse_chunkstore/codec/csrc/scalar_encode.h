@@ -5,24 +5,22 @@ INLINE double value_at(const encode_job *job, size_t i) {
     return job->is_double ? ((const double *)job->values)[i] : ((const float *)job->values)[i];
 }
 
-/* Reads the job's values, and returns their sums for fit.h. The first row and column have one neighbour and would skew
- * the fit, so each is left out unless it is the only one. fit_lanes adds in the same order, so that both encoders write
- * the same bytes. */
+/* Reads the job's values, and returns their sums for fit.h. The first row has nothing above it and would skew the fit,
+ * so it is left out unless it is the only one. fit_lanes adds in the same order, so that both encoders write the same
+ * bytes. */
 FUNCTION moments measure(const encode_job *job) {
     moments sums = {0};
     for (size_t row = job->rows > 1 ? 1 : 0; row < job->rows; row++) {
-        for (size_t col = job->cols > 1 ? 1 : 0; col < job->cols; col++) {
+        moments in_row = {0};
+        float unrest = least_unrest(job);
+        for (size_t col = 0; col < job->cols; col++) {
             size_t i = row * job->cols + col;
             float left = col ? (float)value_at(job, i - 1) : 0;
             float up = row ? (float)value_at(job, i - job->cols) : 0;
-            float gap = up - left;
-            float change = (float)value_at(job, i) - left;
-            sums.gap_gap += gap * gap;
-            sums.gap_left += gap * left;
-            sums.left_left += left * left;
-            sums.change_gap += change * gap;
-            sums.change_left += change * left;
+            ADD_VALUE(in_row, unrest, (float)value_at(job, i), up, left);
         }
+        float weight = job->cols >= MIN_WEIGHTED_COLS ? 1 / unrest : 1;
+        ADD_ROW(sums, in_row, weight);
     }
     return sums;
 }
