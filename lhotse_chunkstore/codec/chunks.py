@@ -1,9 +1,8 @@
 """A chunk (method, payload, checksum), and consecutive chunks with their index. docs/format.md has the bytes."""
 
-import struct
 from collections.abc import Iterable, Sequence
 from enum import Enum, IntEnum
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 Bytes = bytes | bytearray | memoryview
@@ -115,12 +114,7 @@ def join_chunks(chunks: Iterable[Bytes]) -> Slab:
 
 
 def build_index(sizes: Sequence[int]) -> bytes:
-    # struct has no 5-byte integer, so pack 8-byte ones and keep the low bytes of each.
-    wide = struct.pack(f"<{len(sizes) + 1}Q", *accumulate(sizes, initial=0))
-    index = bytearray((len(sizes) + 1) * INDEX_ENTRY)
-    for byte in range(INDEX_ENTRY):
-        index[byte::INDEX_ENTRY] = wide[byte::8]
-    return bytes(index)
+    return b"".join(map(int.to_bytes, accumulate(sizes, initial=0), repeat(INDEX_ENTRY), repeat("little")))
 
 
 def index_entry(index: Bytes, position: int) -> int:

@@ -131,6 +131,12 @@ def _decode_chunk(chunk: memoryview, rows: int, cols: int) -> Array:
     return np.asarray(lilcom.decompress(stream))
 
 
+def sizes_in_ticks(values: Array, itemsize: int, tick_power: int) -> bytes:
+    with np.errstate(all="ignore"):
+        ticks = np.abs(values.astype(np.float64)) * 2.0**-tick_power
+    return np.minimum(ticks[ticks > np.floor(ticks)], 255).astype(np.uint8).tobytes()
+
+
 def read_step(
     key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator
 ) -> None:

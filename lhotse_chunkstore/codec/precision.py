@@ -1,14 +1,15 @@
 """Whether a tick suits an array, judged by the share of its values that the tick ruins."""
 
-import bisect
 from typing import NamedTuple
 
-from .layout import Array
+from .engine import ENGINE
+from .layout import Array, for_a_kernel
 
 #: Every write is checked, so only about this many values are looked at.
 _SAMPLE = 128
 #: A share of fewer values than this says too little.
 _FEWEST_VALUES = 16
+_SIZES = bytes(range(256))
 
 
 class _Rule(NamedTuple):
@@ -32,13 +33,13 @@ def describe_loss(array: Array, tick_power: int) -> str | None:
     Whole numbers of ticks, such as zeros and masks, are left out, since rounding restores them.
     """
     stride = (array.size // _SAMPLE) | 1  # odd, so that it does not keep to a few columns of the usual even widths
-    tick = 2.0**tick_power
-    # On so few values, Python is quicker than NumPy. NaN and infinity leave a remainder of NaN, and so drop out.
-    sizes = sorted([abs(value) for value in array.flat[::stride].tolist() if value % tick > 0])
+    sample = for_a_kernel(array.flat[::stride])
+    sizes = ENGINE.kernel.sizes_in_ticks(sample, sample.itemsize, tick_power)
     if len(sizes) < _FEWEST_VALUES:
         return None
     for rule in _RULES:
-        share = bisect.bisect_left(sizes, rule.ticks * tick) / len(sizes)
+        ruined = len(sizes) - len(sizes.translate(None, _SIZES[: rule.ticks]))
+        share = ruined / len(sizes)
         if share > rule.share:
             return f"{share:.0%} of its values {rule.effect}"
     return None
