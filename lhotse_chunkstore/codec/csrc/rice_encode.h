@@ -11,77 +11,91 @@ typedef struct {
     int32_t least, most;
 } tick_range;
 
-/* Reads `count` floats, and writes each as the nearest whole number of ticks. Returns false, with `ticks` holding
- * anything, unless all are within what ROUNDING_TICKS can round. Any other value, NaN too, gives the sum another
- * exponent or sign, and so lands outside that range. */
-INLINE bool round_small_floats(const float *values, size_t count, int tick_power, int32_t *ticks, tick_range *range) {
+/* Is round_to_ticks for floats, but returns false unless all are within what ROUNDING_TICKS can round. Any other value,
+ * NaN too, gives the sum another exponent or sign, and so lands outside that range. */
+INLINE bool round_small_floats(const encode_job *job, unsigned shift, uint16_t *out, tick_range *range) {
     union {
         float value;
-        uint32_t bits;
-    } rounder = {power_of_two(tick_power) * ROUNDING_TICKS}, sum;
+        int32_t bits;
+    } rounder = {power_of_two(job->tick_power) * ROUNDING_TICKS}, sum;
+    const float *values = job->values;
     int32_t least = INT32_MAX, most = INT32_MIN;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0, count = job->rows * job->cols; i < count; i++) {
         sum.value = values[i] + rounder.value;
-        int32_t rounded = (int32_t)(sum.bits - rounder.bits);
-        ticks[i] = rounded;
-        least = MIN(least, rounded);
-        most = MAX(most, rounded);
+        /* The rounder's low 22 bits are 0, so with no shift there is nothing to subtract. */
+        out[i] = (uint16_t)(shift ? ((uint32_t)sum.bits - (uint32_t)rounder.bits) >> shift : (uint32_t)sum.bits);
+        least = MIN(least, sum.bits);
+        most = MAX(most, sum.bits);
     }
-    *range = (tick_range){least, most};
-    return least > -MAX_ROUNDED_TICKS && most < MAX_ROUNDED_TICKS;
+    if (least <= rounder.bits - MAX_ROUNDED_TICKS || most >= rounder.bits + MAX_ROUNDED_TICKS) return false;
+    *range = (tick_range){least - rounder.bits, most - rounder.bits};
+    return true;
 }
 
-/* Reads the job's values, and writes each as the nearest whole number of ticks. Returns false, with `ticks` partly
- * written, if one is not finite, or is over INT32_MAX ticks in magnitude. */
-FUNCTION bool round_to_ticks(const encode_job *job, int32_t *ticks, tick_range *range) {
-    size_t count = job->rows * job->cols;
-    if (!job->is_double && round_small_floats(job->values, count, job->tick_power, ticks, range)) return true;
+/* Reads the job's values, and rounds each to the nearest whole number of ticks. Writes the 16 bits of that from bit
+ * `shift` on, which is at most MAX_RAW_BITS, to `out`. Returns false, with `out` holding anything, if a value is not
+ * finite, or is over INT32_MAX ticks in magnitude. */
+INLINE bool round_to_ticks(const encode_job *job, unsigned shift, uint16_t *out, tick_range *range) {
+    if (!job->is_double && round_small_floats(job, shift, out, range)) return true;
     double per_tick = power_of_two(-job->tick_power);
     int32_t least = INT32_MAX, most = INT32_MIN;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0, count = job->rows * job->cols; i < count; i++) {
         double exact = value_at(job, i) * per_tick;
         if (!(__builtin_fabs(exact) <= INT32_MAX)) return false;
-        ticks[i] = (int32_t)((exact + DOUBLE_ROUNDER) - DOUBLE_ROUNDER);
-        least = MIN(least, ticks[i]);
-        most = MAX(most, ticks[i]);
+        int32_t ticks = (int32_t)((exact + DOUBLE_ROUNDER) - DOUBLE_ROUNDER);
+        out[i] = (uint16_t)(ticks >> shift);
+        least = MIN(least, ticks);
+        most = MAX(most, ticks);
     }
     *range = (tick_range){least, most};
     return true;
 }
 
-/* Takes the repeats out of `rows` rows of `ticks`, and closes the gaps. Lists them in `repeats`, which has room for one
- * in every MIN_REPEAT_VALUES values, and counts them in header->repeats, which starts at 0. Returns the rows left. */
-FUNCTION size_t drop_repeats(int32_t *ticks, size_t rows, size_t cols, rice_repeat *repeats, rice_header *header) {
-    size_t row_size = cols * sizeof *ticks, stored = 0;
-    for (size_t row = 0; row < rows;) {
-        const int32_t *original = ticks + row * cols, *next = original + cols;
+/* A chunk's values in ticks, in C order. */
+typedef struct {
+    uint16_t *tops; /* each without its raw bits, modulo 2^16 */
+    uint16_t *raw;  /* the low 16 bits of each; NULL if there are no raw bits */
+    size_t rows, cols;
+} rounded_rows;
+
+/* Reads the two rows that start at these values. */
+INLINE bool rows_are_alike(const rounded_rows *chunk, size_t a, size_t b) {
+    size_t size = chunk->cols * sizeof *chunk->tops;
+    return chunk->tops[a] == chunk->tops[b] && memcmp(chunk->tops + a, chunk->tops + b, size) == 0 &&
+           (!chunk->raw || memcmp(chunk->raw + a, chunk->raw + b, size) == 0);
+}
+
+/* Takes the repeats out of the chunk, and closes the gaps. Lists them in `repeats`, which has room for one in every
+ * MIN_REPEAT_VALUES values, and returns their count. */
+FUNCTION uint16_t drop_repeats(rounded_rows *chunk, rice_repeat *repeats) {
+    size_t cols = chunk->cols, stored = 0;
+    uint16_t count = 0;
+    for (size_t row = 0; row < chunk->rows;) {
         size_t alike = 1;
-        for (; row + alike < rows && *next == *original && !memcmp(next, original, row_size); next += cols) alike++;
+        while (row + alike < chunk->rows && rows_are_alike(chunk, row * cols, (row + alike) * cols)) alike++;
         size_t kept = alike;
         if ((alike - 1) * cols >= MIN_REPEAT_VALUES) {
-            repeats[header->repeats++] = (rice_repeat){(uint16_t)(row + 1), (uint16_t)(alike - 1)};
+            repeats[count++] = (rice_repeat){(uint16_t)(row + 1), (uint16_t)(alike - 1)};
             kept = 1;
         }
-        if (stored < row) memmove(ticks + stored * cols, original, kept * row_size);
+        if (stored < row) {
+            size_t size = kept * cols * sizeof *chunk->tops;
+            memmove(chunk->tops + stored * cols, chunk->tops + row * cols, size);
+            if (chunk->raw) memmove(chunk->raw + stored * cols, chunk->raw + row * cols, size);
+        }
         stored += kept;
         row += alike;
     }
-    return stored;
+    chunk->rows = stored;
+    return count;
 }
 
-/* Reads `count` ticks, and writes what is left of each after a right shift by `raw_bits`, less `least`. That is 0 to
- * UINT16_MAX. Returns the mean of those, rounded down. */
-INLINE int32_t narrow(const int32_t *ticks, size_t count, unsigned raw_bits, int32_t least, uint16_t *out) {
+/* Reads `count` values, and returns the mean, rounded down, of how far each is above `least`. */
+INLINE int32_t mean_above(const uint16_t *values, size_t count, uint16_t least) {
     uint64_t sum = 0;
-    for (size_t start = 0; start < count; start += UINT16_MAX) {
-        uint32_t part = 0; /* 32 bits suit the vectors, and hold the sum of this many */
-        for (size_t i = start; i < MIN(count, start + UINT16_MAX); i++) {
-            uint32_t narrowed = (uint32_t)((ticks[i] >> raw_bits) - least);
-            out[i] = (uint16_t)narrowed;
-            part += narrowed;
-        }
-        sum += part;
-    }
+    size_t i = 0;
+    for (; i + GROUP_VALUES <= count; i += GROUP_VALUES) sum += sum_group(values + i, least);
+    for (; i < count; i++) sum += (uint16_t)(values[i] - least);
     return (int32_t)(sum / count);
 }
 
@@ -125,51 +139,55 @@ INLINE void predict(level_columns from, rice_header header, uint16_t *numbers) {
     }
 }
 
-/* Writes the rest of *header, and the payload after its repeats to `out`. Returns the end. `ticks` holds rows * cols
- * values within `range`, and is scratch from then on. `scratch` is three arrays of `length`; see rice_encode. */
-FUNCTION uint8_t *encode_ticks(int32_t *ticks, size_t rows, size_t cols, tick_range range, uint16_t *scratch,
-                               size_t length, rice_header *header, uint8_t *out) {
-    size_t count = rows * cols, padding = round_up(count, GROUP_VALUES) - count;
-    uint16_t *numbers = scratch, *levels = scratch + length, *raw = scratch + 2 * length;
-    unsigned raw_bits = 0;
-    while ((int64_t)(range.most >> raw_bits) - (range.least >> raw_bits) > UINT16_MAX) raw_bits++;
-    if (raw_bits > 0) {
-        for (size_t i = 0; i < count; i++) raw[i] = (uint16_t)ticks[i];
-        memset(raw + count, 0, padding * sizeof *raw);
-    }
+/* Writes the payload of a rounded chunk to `out`, and returns its end. Overwrites the chunk. Its arrays and `scratch`
+ * have the length that rice_encode gives them. */
+FUNCTION uint8_t *write_payload(rounded_rows chunk, tick_range range, unsigned raw_bits, uint16_t *scratch,
+                                uint8_t *out) {
+    rice_header header = {.raw_bits = (uint8_t)raw_bits};
+    rice_repeat *repeats = (rice_repeat *)(out + sizeof header);
+    header.repeats = drop_repeats(&chunk, repeats);
+    size_t count = chunk.rows * chunk.cols;
+
     int32_t least = range.least >> raw_bits, span = (range.most >> raw_bits) - least;
-    int32_t mean = narrow(ticks, count, raw_bits, least, numbers);
+    int32_t mean = mean_above(chunk.tops, count, (uint16_t)least);
     /* The nearest point to the mean that leaves every level within 16 bits. */
     int32_t centre = MIN(MAX(mean, span - INT16_MAX), -INT16_MIN);
-    header->raw_bits = (uint8_t)raw_bits;
-    header->offset = least + centre;
+    header.offset = least + centre;
 
-    level_columns columns = {levels, rows, cols, round_up(rows, BLOCK_ROWS)};
-    make_columns(numbers, (uint16_t)centre, columns, levels);
-    fit_levels(columns, (uint32_t)MAX(centre - 1, span - centre), header);
-    predict(columns, *header, numbers);
-    memset(numbers + count, 0, padding * sizeof *numbers);
-    return write_parts(numbers, raw, raw_bits, count, (uint8_t *)levels, out);
+    level_columns columns = {scratch, chunk.rows, chunk.cols, round_up(chunk.rows, BLOCK_ROWS)};
+    make_columns(chunk.tops, (uint16_t)header.offset, columns, scratch);
+    fit_levels(columns, (uint32_t)MAX(centre - 1, span - centre), &header);
+    memcpy(out, &header, sizeof header);
+    uint16_t *numbers = chunk.tops;
+    predict(columns, header, numbers);
+
+    size_t padding = (round_up(count, GROUP_VALUES) - count) * sizeof *numbers;
+    memset(numbers + count, 0, padding);
+    if (chunk.raw) memset(chunk.raw + count, 0, padding);
+    return write_parts(numbers, chunk.raw, raw_bits, count, (uint8_t *)scratch, (uint8_t *)(repeats + header.repeats));
 }
 
 /* lcs_kernel.rice_encode; kernel.h has the contract. Allocates and frees its own scratch. */
 FUNCTION lcs_status rice_encode(encode_job *job) {
     job->size = 0;
     if (job->rows > MAX_RICE_AXIS || job->cols > MAX_RICE_AXIS) return LCS_OK;
-    /* Each array has room for whole blocks, for the slack of make_columns, and for whole groups. */
+    /* Three arrays, each with room for whole blocks, for the slack of make_columns, and for whole groups. The scratch
+     * is not the first, as the value before it is read. */
     size_t length = round_up(round_up(job->rows, BLOCK_ROWS) * (job->cols + PART_LANES), GROUP_VALUES);
     void *memory;
-    int32_t *ticks = allocate_aligned(length * (sizeof(int32_t) + 3 * sizeof(uint16_t)), &memory);
-    if (!ticks) return LCS_NO_MEMORY;
+    uint16_t *arrays = allocate_aligned(3 * length * sizeof *arrays, &memory);
+    if (!arrays) return LCS_NO_MEMORY;
+    rounded_rows chunk = {.tops = arrays, .rows = job->rows, .cols = job->cols};
     tick_range range;
-    if (round_to_ticks(job, ticks, &range)) {
-        rice_header header = {0};
-        rice_repeat *repeats = (rice_repeat *)(job->out + sizeof header);
-        size_t rows = drop_repeats(ticks, job->rows, job->cols, repeats, &header);
-        uint8_t *end = encode_ticks(ticks, rows, job->cols, range, (uint16_t *)(ticks + length), length, &header,
-                                    (uint8_t *)(repeats + header.repeats));
-        memcpy(job->out, &header, sizeof header);
-        job->size = (size_t)(end - job->out);
+    if (round_to_ticks(job, 0, chunk.tops, &range)) {
+        unsigned raw_bits = 0;
+        while ((int64_t)(range.most >> raw_bits) - (range.least >> raw_bits) > UINT16_MAX) raw_bits++;
+        if (raw_bits > 0) {
+            chunk.raw = chunk.tops;
+            chunk.tops = arrays + 2 * length;
+            round_to_ticks(job, raw_bits, chunk.tops, &range);
+        }
+        job->size = (size_t)(write_payload(chunk, range, raw_bits, arrays + length, job->out) - job->out);
     }
     free(memory);
     return LCS_OK;

@@ -4,16 +4,26 @@
 /* The bits up to the highest one that is set; 0 for 0. */
 INLINE unsigned bits_in(uint32_t x) { return x ? 32 - (unsigned)__builtin_clz(x) : 0; }
 
+/* Reads GROUP_VALUES values, and returns the sum of how far each is above `least`, modulo 2^16. The vectors add signed
+ * values, so each is lowered by 2^15 for that. */
+INLINE uint32_t sum_group(const uint16_t *values, uint16_t least) {
+    vpairs sums = {0};
+#pragma GCC unroll 16
+    for (size_t i = 0; i < GROUP_VALUES; i += SHORT_LANES) {
+        sums += multiply_pairs(load_shorts(values + i) - (uint16_t)(least + (1 << 15)), splat_short(1));
+    }
+    int32_t sum = GROUP_VALUES << 15;
+    for (int lane = 0; lane < SHORT_LANES / 2; lane++) sum += sums[lane];
+    return (uint32_t)sum;
+}
+
 /* Reads a group of `count` numbers, which zeros fill up to GROUP_VALUES. The logarithm of their mean, rounded down, is
  * within 0.002 bits a value of the best width on speech. It also keeps the high parts' mean below 2, whatever the
  * outliers. The width is raised if one of them would not fit in HIGH_BITS. */
 INLINE unsigned choose_width(const uint16_t *numbers, size_t count) {
-    uint32_t sum = 0;
+    uint32_t sum = sum_group(numbers, 0);
     uint16_t bits_seen = 0;
-    for (size_t i = 0; i < GROUP_VALUES; i++) {
-        sum += numbers[i];
-        bits_seen |= numbers[i];
-    }
+    for (size_t i = 0; i < GROUP_VALUES; i++) bits_seen |= numbers[i];
     uint32_t mean = LIKELY(count == GROUP_VALUES) ? sum / GROUP_VALUES : sum / (uint32_t)count;
     return bits_in(mean >> 1 | (uint32_t)bits_seen >> HIGH_BITS);
 }
