@@ -1,6 +1,7 @@
 """The benchmarks behind docs/performance.md. Run them with nothing else on the machine."""
 
 import argparse
+import importlib
 import os
 import sys
 import tempfile
@@ -14,13 +15,14 @@ BENCHMARKS = {
     "speed": "size, error and speed, beside Lhotse's backends",
     "migration": "`lhotse-chunkstore migrate`, beside `lhotse copy-feats`",
     "soak": "memory and file descriptors over a long run of reads",
+    "precision": "what each tick does to Whisper's output",
 }
 
 # The imports below are inside the functions: spawned workers import this file, and the soak measures their memory.
 
 
 def measure(arguments: argparse.Namespace) -> int:
-    from benchmarks import charts, harness, migration, report, results, soak, speed
+    from benchmarks import charts, harness, report, results
     from speech import load_cuts
 
     name = arguments.command
@@ -28,7 +30,7 @@ def measure(arguments: argparse.Namespace) -> int:
         folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=arguments.work) as work:
         bench = harness.Bench(load_cuts(arguments.speech), Path(work), arguments.scale)
-        result = bench.conditions() | {"speed": speed, "migration": migration, "soak": soak}[name].run(bench)
+        result = bench.conditions() | importlib.import_module(f"benchmarks.{name}").run(bench)
         results.save(arguments.save, name, result)
     print(f"Saved the result in {results.path(arguments.save, name)}\n", flush=True)
 

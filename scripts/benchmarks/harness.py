@@ -76,10 +76,10 @@ def as_cut(name: str, shape: Sequence[int], writer: Any, key: str) -> MonoCut:
     return MonoCut(name, 0, seconds, 0, features=features)
 
 
-def store(folder: Path, backend: str, arrays: Iterable[np.ndarray]) -> list[MonoCut]:
-    """Lilcom overwrites what it is given, so every backend gets a copy."""
+def store(folder: Path, backend: str | type, arrays: Iterable[np.ndarray]) -> list[MonoCut]:
+    """``backend`` is a storage type or a writer's class. Lilcom overwrites what it is given, so each gets a copy."""
     folder.mkdir(parents=True, exist_ok=True)
-    with get_writer(backend)(folder / "feats") as writer:
+    with (get_writer(backend) if isinstance(backend, str) else backend)(folder / "feats") as writer:
         return [
             as_cut(f"{folder.name}-{i}", array.shape, writer, writer.write(f"{i:03}-utterance", array.copy()))
             for i, array in enumerate(arrays)

@@ -12,6 +12,7 @@ from lhotse_chunkstore import (
     ChunkStoreError,
     ChunkStoreReader,
     ChunkStoreWriter,
+    RiceChunkStoreWriter,
     close_handles,
     set_max_open_files,
 )
@@ -19,6 +20,7 @@ from lhotse_chunkstore import (
 from ..support.data import assert_within_half_tick
 
 FILES = st.sampled_from(["a.lcs", "b.lcs", "c.lcs"])
+WRITERS = st.sampled_from([ChunkStoreWriter, RiceChunkStoreWriter])
 
 
 class StoreAgainstDict(RuleBasedStateMachine):
@@ -33,10 +35,10 @@ class StoreAgainstDict(RuleBasedStateMachine):
             writer.close()
         self.folder.cleanup()
 
-    def reopen(self, file, mode):
+    def reopen(self, file, mode, kind):
         if file in self.writers:
             self.writers[file].close()
-        self.writers[file] = ChunkStoreWriter(f"{self.folder.name}/{file}", mode=mode)
+        self.writers[file] = kind(f"{self.folder.name}/{file}", mode=mode)
         return self.writers[file]
 
     @rule(
@@ -44,21 +46,22 @@ class StoreAgainstDict(RuleBasedStateMachine):
         seed=st.integers(0, 5),
         rows=st.sampled_from([0, 1, 40, 300]),
         dtype=st.sampled_from(["f4", "i2"]),
+        kind=WRITERS,
     )
-    def write(self, file, seed, rows, dtype):
-        writer = self.writers.get(file) or self.reopen(file, "a")
+    def write(self, file, seed, rows, dtype, kind):
+        writer = self.writers.get(file) or self.reopen(file, "a", kind)
         array = (np.random.default_rng(seed).normal(size=(rows, 20)) * 9).astype(dtype)
         self.live[writer.storage_path, writer.write("name", array)] = array
 
-    @rule(file=FILES)
-    def append(self, file):
-        self.reopen(file, "a")
+    @rule(file=FILES, kind=WRITERS)
+    def append(self, file, kind):
+        self.reopen(file, "a", kind)
 
-    @rule(file=FILES, seed=st.integers(0, 5))
-    def overwrite(self, file, seed):
-        path = self.reopen(file, "w").storage_path
+    @rule(file=FILES, seed=st.integers(0, 5), kind=WRITERS)
+    def overwrite(self, file, seed, kind):
+        path = self.reopen(file, "w", kind).storage_path
         self.overwritten.update({place: self.live.pop(place) for place in list(self.live) if place[0] == path})
-        self.write(file, seed, 40, "f4")
+        self.write(file, seed, 40, "f4", kind)
 
     @rule(limit=st.none() | st.integers(0, 3))
     def evict(self, limit):

@@ -22,24 +22,11 @@ from lhotse_chunkstore.archive.keys import parse_key
 from lhotse_chunkstore.archive.reading import read_array
 from lhotse_chunkstore.codec import lossless
 from lhotse_chunkstore.codec.chunks import index_entry, make_chunk
+from lhotse_chunkstore.codec.table import LILCOM, RICE
 
-from ..support.archives import flip, store
+from ..support.archives import flip, reads_for, store
 from ..support.data import ROUNDS, assert_same_bits, assert_within_half_tick, logmel
 from .forgery import descriptor, forge
-
-
-def reads_for(path, key, window):
-    """The bytes of the file that reading these rows asks for, as one range for each read."""
-    reads, pread = [], os.pread
-
-    def watched(file, count, offset):
-        reads.append(range(offset, offset + count))
-        return pread(file, count, offset)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "pread", watched)
-        read_array(path, key, *window)
-    return reads
 
 
 def thirds(array):
@@ -58,8 +45,8 @@ def allocating_little():
 
 
 class Stored:
-    def __init__(self, path, arrays):
-        self.path, self.keys = str(path), store(path, arrays)
+    def __init__(self, path, arrays, codec=LILCOM):
+        self.path, self.keys = str(path), store(path, arrays, codec=codec)
         self.bytes = path.read_bytes()
         self.values = [read_array(self.path, key) for key in self.keys]
         for values, array in zip(self.values, arrays, strict=True):
@@ -90,18 +77,24 @@ class Stored:
             file.write(data)
 
 
+@pytest.fixture(params=[LILCOM, RICE], ids=["lilcom", "rice"])
+def codec(request):
+    return request.param
+
+
 @pytest.fixture
-def small(tmp_path):
+def small(tmp_path, codec):
     """Lossy with an exact chunk, lossless, and one too long for the first read of a window."""
-    mixed = np.tile(np.float32([1, 1, 1, 4]), (24, 40))
-    mixed[20, 0] = np.nan
+    mixed = np.tile(np.float32([1, 1, 1, 4]), (24 if codec is LILCOM else 72, 40))
+    mixed[-4, 0] = np.nan
     mixed[:16] = 0
-    return Stored(tmp_path / "a.lcs", [mixed, np.arange(40), logmel(30, 64)])
+    longer = logmel(30, 64) if codec is LILCOM else logmel(192, 64) / 100  # of three chunks
+    return Stored(tmp_path / "a.lcs", [mixed, np.arange(40), longer], codec)
 
 
-def test_the_small_archive_holds_what_the_other_tests_need(small):
-    assert [record.codec for record in Archive(small.path)] == ["lilcom", "lossless", "lilcom"]
-    assert np.isnan(small.values[0][20, 0])  # which only an exact chunk can hold
+def test_the_small_archive_holds_what_the_other_tests_need(small, codec):
+    assert [record.codec for record in Archive(small.path)] == [codec.name, "lossless", codec.name]
+    assert np.isnan(small.values[0][-4, 0])  # which only an exact chunk can hold
     assert parse_key(small.keys[2]).size > format.HEAD_SIZE
     assert [len(reads_for(small.path, small.keys[2], window)) for window in thirds(small.values[2])] == [1, 2, 2]
 
@@ -127,14 +120,14 @@ def test_every_truncation(small):
 
 
 @pytest.fixture
-def long(tmp_path):
+def long(tmp_path, codec):
     """An array with so many chunks that its index ends after the first read. Small values keep the chunks short."""
-    return Stored(tmp_path / "a.lcs", [logmel(7000) / 200])
+    return Stored(tmp_path / "a.lcs", [logmel(7000) / 200 if codec is LILCOM else np.repeat(logmel(500), 64, 0)], codec)
 
 
 #: Each has two chunks. The early window finds its part of the index in the first read, and the late one does not.
 LONG_WINDOWS = pytest.mark.parametrize(
-    ("window", "read_count"), [((10, 20), 2), ((6910, 6920), 3)], ids=["two reads", "three reads"]
+    ("window", "read_count"), [((60, 70), 2), ((-70, -60), 3)], ids=["two reads", "three reads"]
 )
 
 
@@ -168,8 +161,8 @@ def test_every_truncation_in_the_later_reads_of_a_window(long, window, read_coun
 
 
 @pytest.mark.slow
-def test_zeroed_and_swapped_blocks(tmp_path, kernel):
-    stored = Stored(tmp_path / "a.lcs", [logmel(200, seed=i) for i in range(4)])
+def test_zeroed_and_swapped_blocks(tmp_path, kernel, codec):
+    stored = Stored(tmp_path / "a.lcs", [logmel(200, seed=i) for i in range(4)], codec)
     rng = np.random.default_rng(0)
     for round in range(40 * ROUNDS):
         data, size = bytearray(stored.bytes), int(rng.choice([16, 512, 4096]))
@@ -180,9 +173,9 @@ def test_zeroed_and_swapped_blocks(tmp_path, kernel):
         assert set(stored.failures()) == {stored.owner(at) for at in changed} - {None}
 
 
-def test_whole_chunks_of_equal_size_swapped(tmp_path, kernel):
-    rows = np.repeat(np.float32([4, 5]), 12)
-    stored = Stored(tmp_path / "a.lcs", [np.tile(rows[:, None], (1, 80))])
+def test_whole_chunks_of_equal_size_swapped(tmp_path, kernel, codec):
+    rows = np.repeat(np.float32([4, 5]), 12 if codec is LILCOM else 64)
+    stored = Stored(tmp_path / "a.lcs", [np.tile(rows[:, None], (1, 80))], codec)
     index_at = 16 + 40 + 11 + 16 + len("array-0")
     size = index_entry(stored.bytes[index_at:], 1)
     assert index_entry(stored.bytes[index_at:], 2) == 2 * size
@@ -231,6 +224,8 @@ def test_a_key_with_any_character_changed(small):
         ((2**35, 80), 16, 1),
         ((2**23, 80), 2**23, 1),
         ((2**23, 80), 2**23, 0),
+        ((2**23, 80), 2**23, 3),
+        ((2**14, 2**14), 2**14, 3),
         ((1, 2**60), 1, 1),
         ((2**32 - 1, 2**27), 2**32 - 1, 1),
         ((0, 2**63, 2**63), 1, 0),
@@ -252,15 +247,17 @@ def test_a_key_with_a_huge_size_allocates_little(small):
         read_array(small.path, str(key))
 
 
-@pytest.mark.parametrize("method", [0, 1, 2])
-def test_valid_checksums_over_bad_content(tmp_path, kernel, method):
+@pytest.mark.parametrize("method", [0, 1, 2, 6])
+def test_valid_checksums_over_bad_content(tmp_path, kernel, codec, method):
     path = str(tmp_path / "a.lcs")
-    key = forge(path, descriptor((3, 2), 3), [make_chunk(method, b"pco!\x03nonsense")], 3)
+    key = forge(path, descriptor((3, 2), 3, codec=codec.id), [make_chunk(method, b"pco!\x03nonsense")], 3)
     with pytest.raises(CorruptArchiveError, match="chunk 0 does not decode"):
         read_array(path, key)
 
 
-@pytest.mark.parametrize("new", [{"kind": 2}, {"flags": 1}, {"codec": 9}, {"dtype": b"<f16"}, {"method": 77}])
+@pytest.mark.parametrize(
+    "new", [{"kind": 2}, {"flags": 1}, {"codec": 9}, {"dtype": b"<f16"}, {"method": 77}, {"codec": 3, "method": 77}]
+)
 def test_what_a_later_release_may_write_asks_for_an_upgrade(tmp_path, kernel, new):
     path = str(tmp_path / "a.lcs")
     packed = descriptor((1,), 1, new.get("dtype", b"<f4"), new.get("codec", 1))

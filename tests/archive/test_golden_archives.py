@@ -14,8 +14,10 @@ from ..support.data import assert_same_bits
 GOLDEN = Path(__file__).with_name("golden")
 
 
-@pytest.mark.parametrize("name", ["format-1"])
-def test_a_golden_archive_lists_reads_and_takes_an_append(tmp_path, kernel, name):
+@pytest.mark.parametrize(
+    ("name", "codecs"), [("format-1", {"lossless", "lilcom", "lilcom-fused"}), ("format-1-rice", {"rice"})]
+)
+def test_a_golden_archive_lists_reads_and_takes_an_append(tmp_path, kernel, name, codecs):
     path = shutil.copy(GOLDEN / f"{name}.lcs", tmp_path)
     store(path, [np.arange(3)], keep=True)
     *records, added = Archive(path)
@@ -23,5 +25,5 @@ def test_a_golden_archive_lists_reads_and_takes_an_append(tmp_path, kernel, name
         assert [f"{record.key} {record.name}" for record in records] == list(expected)
         for record, values in zip(records, expected.values(), strict=True):
             assert_same_bits(record.read(), values)
-    assert {record.codec for record in records} == {"lossless", "lilcom", "lilcom-fused"}
+    assert {record.codec for record in records} == codecs
     assert added.read().tolist() == [0, 1, 2]

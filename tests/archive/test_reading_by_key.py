@@ -17,9 +17,10 @@ from lhotse_chunkstore.archive import listing
 from lhotse_chunkstore.archive.keys import MAX_OFFSET, MAX_RECORD_SIZE, Key, parse_key
 from lhotse_chunkstore.archive.reading import read_array
 from lhotse_chunkstore.codec.layout import DTYPES, MAX_ROWS
+from lhotse_chunkstore.codec.table import LILCOM, LOSSLESS, RICE
 
 from ..support.archives import flip, open_writer, put, store
-from ..support.data import assert_same_bits, assert_within_half_tick, logmel
+from ..support.data import assert_same_bits, assert_within_half_tick, logmel, nearest_multiples
 from ..support.processes import python
 
 BOUNDS = st.none() | st.integers(-40, 40)
@@ -29,30 +30,33 @@ BOUNDS = st.none() | st.integers(-40, 40)
 @given(
     array=hnp.arrays(st.sampled_from(list(DTYPES.values())), hnp.array_shapes(min_dims=0, max_dims=4, min_side=0)),
     tick_power=st.sampled_from([None, -5, -12]),
+    codec=st.sampled_from([LILCOM, RICE]),
     start=BOUNDS,
     stop=BOUNDS,
 )
-def test_any_array_comes_back_and_slices_as_in_numpy(tmp_path, kernel, array, tick_power, start, stop):
+def test_any_array_comes_back_and_slices_as_in_numpy(tmp_path, kernel, array, tick_power, codec, start, stop):
     path = str(tmp_path / "a.lcs")
-    (key,) = store(path, [array], tick_power=tick_power)
+    (key,) = store(path, [array], tick_power=tick_power, codec=codec)
     whole = read_array(path, key)
-    if tick_power is not None and array.dtype.char in "fd":
-        assert_within_half_tick(whole, array, tick_power)
-    else:
+    if tick_power is None or array.dtype.char not in "fd":
         assert_same_bits(whole, array)
+    elif codec is RICE:
+        assert_same_bits(whole, nearest_multiples(array, tick_power))
+    else:
+        assert_within_half_tick(whole, array, tick_power)
     assert whole.flags.writeable and whole.flags.owndata
     if array.ndim:
         assert_same_bits(read_array(path, key, start, stop), whole[start:stop])
 
 
-@pytest.mark.parametrize("tick_power", [None, -5])
+@pytest.mark.parametrize("codec", [LOSSLESS, LILCOM, RICE], ids=lambda codec: codec.name)
 @pytest.mark.parametrize("shape", [(900, 80), (50_000,), (300, 20, 4)])
-def test_windows_across_chunks(tmp_path, kernel, tick_power, shape):
+def test_windows_across_chunks(tmp_path, kernel, codec, shape):
     rng = np.random.default_rng(0)
     array = rng.normal(size=shape).astype(np.float32)
     array.flat[array.size // 2] = np.nan
     path = str(tmp_path / "a.lcs")
-    (key,) = store(path, [array], tick_power=tick_power)
+    (key,) = store(path, [array], codec=codec)
     whole = read_array(path, key)
     assert_within_half_tick(whole, array)
     for start, stop in rng.integers(-10, len(array) + 10, (40, 2)):

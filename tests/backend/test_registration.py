@@ -11,8 +11,9 @@ NO_HOOK = {"LHOTSE_CHUNKSTORE_NO_HOOK": "1"}
 
 @pytest.mark.slow
 @needs_lhotse_1_33("which has the command")
-def test_the_stock_command_lists_both_backends():
-    assert {"chunkstore", "chunkstore_lossless"} <= set(run(program("lhotse"), "list-storage-backends").stdout.split())
+def test_the_stock_command_lists_our_backends():
+    listed = run(program("lhotse"), "list-storage-backends").stdout.split()
+    assert {"chunkstore", "chunkstore_lossless", "chunkstore_rice"} <= set(listed)
 
 
 def test_the_hook_imports_only_itself():

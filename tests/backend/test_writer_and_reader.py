@@ -156,7 +156,7 @@ def test_unsupported_arrays_leave_the_archive_as_it_was(tmp_path, writer, value)
         (lambda rng: np.where(rng.random((100, 80)) < 0.01, np.nan, logmel(100)), "non-finite"),
     ],
 )
-def test_a_warning_comes_once(writer, make, message):
+def test_a_warning_comes_once(writer, kernel, make, message):
     rng = np.random.default_rng(0)
     with pytest.warns(ChunkStoreWarning, match=message) as caught:
         for _ in range(3):
@@ -164,7 +164,7 @@ def test_a_warning_comes_once(writer, make, message):
     assert len(caught) == 1
 
 
-def test_ordinary_features_and_silence_bring_no_warning(writer):
+def test_ordinary_features_and_silence_bring_no_warning(writer, kernel):
     sparse = np.zeros((100, 80), "f4")
     sparse[7, 7] = 50
     with warnings.catch_warnings(record=True) as caught:

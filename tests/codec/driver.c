@@ -13,6 +13,8 @@ enum {
     DECODE = 3,
     ENCODE = 4,
     RESTARTS = 5,
+    RICE_DECODE = 6,
+    RICE_ENCODE = 7,
 };
 
 enum {
@@ -22,7 +24,7 @@ enum {
 
 /* The data and then the index follow it. */
 typedef struct {
-    uint64_t operation, data_size, index_size, tag, first, rows, cols, chunk_rows, start, stop;
+    uint64_t operation, data_size, index_size, tag, first, rows, cols, chunk_rows, start, stop, item_size;
     int64_t tick_power;
 } request;
 
@@ -59,6 +61,7 @@ static const lcs_kernel *find_kernel(const char *name) {
 static void serve(const lcs_kernel *kernel, const request *in, uint8_t *data, const uint8_t *index) {
     lcs_run run = {data, in->data_size, index, in->index_size / INDEX_ENTRY_SIZE - 1, in->tag, in->first};
     lcs_shape shape = {in->rows, in->cols, MIN(in->chunk_rows, in->rows)};
+    lcs_format format = {in->operation >= RICE_DECODE, in->item_size == sizeof(double), (int)in->tick_power};
     lcs_status status = LCS_OK;
     size_t number = 0;
     size_t size = 0;
@@ -77,18 +80,20 @@ static void serve(const lcs_kernel *kernel, const request *in, uint8_t *data, co
         memcpy(out, data, size);
         break;
     case DECODE:
-        size = (in->stop - in->start) * in->cols * sizeof(float);
+    case RICE_DECODE:
+        size = (in->stop - in->start) * in->cols * in->item_size;
         out = allocate(size);
         status = lcs_check(kernel, &run, &number);
-        if (status == LCS_OK) status = lcs_decode(kernel, &run, shape, in->start, in->stop, (float *)out, &number);
+        if (status == LCS_OK) status = lcs_decode_as(format, kernel, &run, shape, in->start, in->stop, out, &number);
         break;
-    case ENCODE: {
+    case ENCODE:
+    case RICE_ENCODE: {
         /* The output is the chunks' sizes, and then the chunks. */
         size_t chunks_offset = lcs_chunk_count(shape) * sizeof(uint64_t);
-        bool is_double = in->data_size == in->rows * in->cols * sizeof(double);
         size = chunks_offset + lcs_encoded_bound(shape);
         out = allocate(size);
-        status = lcs_encode(kernel, data, is_double, shape, (int)in->tick_power, out + chunks_offset, (uint64_t *)out);
+        status = (format.is_rice ? lcs_rice_encode : lcs_encode)(
+            kernel, data, format.is_double, shape, format.tick_power, out + chunks_offset, (uint64_t *)out);
         break;
     }
     case RESTARTS: {

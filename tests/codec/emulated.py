@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.codec.chunks import ChunkRun
+from lhotse_chunkstore.codec.chunks import ChunkRun, Method
 
 from ..support.data import ROOT
 from ..support.processes import run
@@ -38,9 +38,9 @@ class EmulatedCodec:
     def __init__(self, driver, kernel):
         self.process = subprocess.Popen([EMULATOR, driver, kernel], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def _ask(self, operation, data, index=b"", tag=0, first=0, shape=(0, 0, 0), window=(0, 0), tick_power=0):
-        fields = operation, len(data), len(index), tag, first, *shape, *window, tick_power
-        self.process.stdin.write(struct.pack("<10Qq", *fields) + bytes(data) + bytes(index))
+    def _ask(self, operation, data, index=b"", tag=0, first=0, shape=(0, 0, 0), window=(0, 0), floats=(4, 0)):
+        fields = operation, len(data), len(index), tag, first, *shape, *window, *floats
+        self.process.stdin.write(struct.pack("<11Qq", *fields) + bytes(data) + bytes(index))
         self.process.stdin.flush()
         status, number, size = struct.unpack("<3Q", self.process.stdout.read(24))
         out = self.process.stdout.read(size)
@@ -57,14 +57,26 @@ class EmulatedCodec:
     def seal(self, data, *rest):
         data[:] = self._ask(2, data, *rest)[1]
 
-    def decode(self, data, index, tag, first, rows, cols, chunk_rows, start, stop, out):
-        values = self._ask(3, data, index, tag, first, (rows, cols, chunk_rows), (start, stop))[1]
-        out[...] = np.frombuffer(values, np.float32).reshape(out.shape)
-        run = ChunkRun(data, index, tag, first)
-        return [position for position in range(run.length) if run.chunk(position)[0] not in lilcom_stream.METHODS]
+    def decode(self, *arguments):
+        return self._decode(3, lilcom_stream.METHODS, *arguments, 4, 0)
 
-    def encode(self, values, itemsize, rows, cols, chunk_rows, tick_power):
-        out = self._ask(4, values.tobytes(), shape=(rows, cols, chunk_rows), tick_power=tick_power)[1]
+    def rice_decode(self, *arguments):
+        return self._decode(6, [Method.RICE], *arguments)
+
+    def _decode(self, operation, methods, data, index, tag, first, rows, cols, chunk_rows, start, stop, out, *floats):
+        values = self._ask(operation, data, index, tag, first, (rows, cols, chunk_rows), (start, stop), floats)[1]
+        out.reshape(-1).view(np.uint8)[:] = np.frombuffer(values, np.uint8)
+        run = ChunkRun(data, index, tag, first)
+        return [position for position in range(run.length) if run.chunk(position)[0] not in methods]
+
+    def encode(self, *arguments):
+        return self._encode(4, *arguments)
+
+    def rice_encode(self, *arguments):
+        return self._encode(7, *arguments)
+
+    def _encode(self, operation, values, itemsize, rows, cols, chunk_rows, tick_power):
+        out = self._ask(operation, values.tobytes(), shape=(rows, cols, chunk_rows), floats=(itemsize, tick_power))[1]
         sizes = np.frombuffer(out, "<u8", -(-rows // chunk_rows)).tolist()
         return bytearray(out[8 * len(sizes) :][: sum(sizes)]), sizes
 

@@ -40,9 +40,9 @@ def oracle(chunks):
     return np.concatenate([lilcom.decompress(chunk) for chunk in chunks])
 
 
-def encode(array, tick_power=-5):
+def encode(array, tick_power=-5, codec=LILCOM):
     """The layout, and each chunk's method and payload."""
-    layout = layout_for(array, tick_power)
+    layout = layout_for(array, tick_power, codec)
     chunks = []
     for data, sizes in encode_array(layout, rows_of(array)):
         run = ChunkRun(data, build_index(sizes), 0, 0)

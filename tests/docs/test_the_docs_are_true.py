@@ -8,7 +8,8 @@ import pytest
 from lhotse import CutSet, Fbank, LilcomHdf5Writer
 
 from lhotse_chunkstore import Archive
-from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
+from lhotse_chunkstore.codec.engine import FALLBACK
+from lhotse_chunkstore.codec.table import LILCOM, RICE
 
 from ..support.archives import open_writer, put
 from ..support.cuts import audio_cuts
@@ -41,16 +42,23 @@ def test_a_pages_code_runs_in_order(tmp_path, page):
     run(sys.executable, "-c", "\n".join(script), cwd=tmp_path, env={"PATH": path})
 
 
-def test_the_hex_example_is_what_the_writer_writes(tmp_path):
-    page, array = ROOT / "docs/format.md", np.float32([[1, 1.5, 2], [1.25, 1.75, 2.25]])
+@pytest.mark.parametrize(
+    ("name", "codec", "rows"),
+    [
+        ("format.md", LILCOM, [[1, 1.5, 2], [1.25, 1.75, 2.25]]),
+        ("rice.md", RICE, [[1, 1.5, 2, 2.5, 2, 1.5, 1, 0.5]] * 5 + [[1.25, 1.75, 2.25, 2.5, 2.25, 1.75, 1.25, 0.75]]),
+    ],
+)
+def test_the_hex_example_is_what_the_writer_writes(tmp_path, kernel, name, codec, rows):
+    page, array = ROOT / "docs" / name, np.float32(rows)
     ((_, listing),) = blocks(page, "hex")
     example = bytes.fromhex("".join(line[:51] for line in listing.splitlines()))
     (tmp_path / "example.lcs").write_bytes(example)
     (record,) = Archive(tmp_path / "example.lcs")
     assert np.array_equal(record.read(), array) and f"`{record.key}`" in page.read_text()
-    if ENGINE.kernel_name != FALLBACK:
+    if kernel != FALLBACK or codec is RICE:
         with open_writer(tmp_path / "a.lcs") as writer:
-            put(writer, array, "utt")
+            put(writer, array, "utt", codec=codec)
         assert (tmp_path / "a.lcs").read_bytes() == example
 
 

@@ -1,4 +1,4 @@
-/* A libFuzzer target. It gives the codec valid checksums over arbitrary content, and requires every kernel to agree
+/* A libFuzzer target. It gives both codecs valid checksums over arbitrary content, and requires every kernel to agree
  * with the portable one. scripts/fuzz.sh builds and runs it.
  *
  * Buffers are of exactly their size, so that the sanitizer sees any access outside them. A failure is an abort. */
@@ -13,6 +13,8 @@
 #define MAX_COLS 48
 #define MAX_CHUNK_ROWS 12
 #define MAX_EDITS 7
+/* Rice chunks have this many times the rows, to reach several blocks. */
+#define RICE_ROW_FACTOR 9
 
 /* An input is this many bytes of settings, and then its content. */
 #define SETTINGS_SIZE 9
@@ -39,7 +41,7 @@ typedef struct {
     size_t slack;       /* bytes after the last chunk: from none to more than the lanes need */
     value_style style;
     size_t edits;
-    int tick_power;
+    lcs_format format;
     const uint8_t *content; /* `content_size` bytes */
     size_t content_size;
 } fuzz_case;
@@ -56,7 +58,7 @@ static fuzz_case parse_case(const uint8_t *input, size_t size) {
     test.slack = input[5] % (2 * LANE_SLACK);
     test.style = input[6] % STYLE_COUNT;
     test.edits = input[7] % (MAX_EDITS + 1);
-    test.tick_power = input[8] % (2 * MAX_TICK_POWER + 1) - MAX_TICK_POWER;
+    test.format.tick_power = input[8] % (2 * MAX_TICK_POWER + 1) - MAX_TICK_POWER;
     return test;
 }
 
@@ -70,7 +72,7 @@ static float *make_values(const fuzz_case *test) {
     /* 32 scales reach codes too large for the encoder, and 8 stay within the lanes. */
     const int scales[STYLE_COUNT] = {[MANY_SCALES] = 32, [FEW_SCALES] = 8, [ONE_SCALE] = 1};
     /* An eighth of a tick, so that values fall between ticks and on ties. */
-    int finest_power = test->tick_power - 3;
+    int finest_power = test->format.tick_power - 3;
     size_t count = test->shape.rows * test->shape.cols;
     float *values = malloc(count * sizeof(float));
     for (size_t i = 0; i < count; i++) {
@@ -84,6 +86,13 @@ static float *make_values(const fuzz_case *test) {
     return values;
 }
 
+static size_t item_size(lcs_format format) { return format.is_double ? sizeof(double) : sizeof(float); }
+
+/* Reads item `i` of floats or doubles. */
+static double item_at(lcs_format format, const void *items, size_t i) {
+    return format.is_double ? ((const double *)items)[i] : ((const float *)items)[i];
+}
+
 /* Writes exactly the INDEX_ENTRY_SIZE bytes of entry `position`. */
 static void set_entry(uint8_t *index, size_t position, uint64_t offset) {
     memcpy(index + position * INDEX_ENTRY_SIZE, &offset, INDEX_ENTRY_SIZE);
@@ -91,19 +100,20 @@ static void set_entry(uint8_t *index, size_t position, uint64_t offset) {
 
 /* Seals the run, whose data must be writable, and decodes rows [start, stop) with every kernel. Returns them for the
  * caller to free, or NULL if the run is invalid. */
-static float *decode_everywhere(lcs_run run, lcs_shape shape, size_t start, size_t stop) {
+static void *decode_everywhere(lcs_format format, lcs_run run, lcs_shape shape, size_t start, size_t stop) {
     size_t bad_position;
     if (lcs_seal(&lcs_portable, &run, (uint8_t *)run.data, &bad_position) != LCS_OK) return NULL;
     size_t count = (stop - start) * shape.cols;
-    float *expected = calloc(count, sizeof(float));
-    lcs_status verdict = lcs_decode(&lcs_portable, &run, shape, start, stop, expected, &bad_position);
+    void *expected = calloc(count, item_size(format));
+    lcs_status verdict = lcs_decode_as(format, &lcs_portable, &run, shape, start, stop, expected, &bad_position);
     for (const lcs_kernel *const *each = lcs_kernels; *each != &lcs_portable; each++) {
         if (!(*each)->supported()) continue;
-        float *actual = calloc(count, sizeof(float));
+        void *actual = calloc(count, item_size(format));
         assert(lcs_check(*each, &run, &bad_position) == LCS_OK);
-        assert(lcs_decode(*each, &run, shape, start, stop, actual, &bad_position) == verdict);
+        assert(lcs_decode_as(format, *each, &run, shape, start, stop, actual, &bad_position) == verdict);
         for (size_t i = 0; verdict == LCS_OK && i < count; i++) {
-            assert(actual[i] == expected[i] || (isnan(actual[i]) && isnan(expected[i])));
+            double a = item_at(format, actual, i), b = item_at(format, expected, i);
+            assert(a == b || (isnan(a) && isnan(b)));
         }
         free(actual);
     }
@@ -118,7 +128,7 @@ static bool decode_one_chunk(const fuzz_case *test, uint8_t *chunk, size_t size)
     uint8_t index[2 * INDEX_ENTRY_SIZE] = {0};
     set_entry(index, 1, size);
     lcs_run run = {.data = chunk, .size = size, .index = index, .count = 1};
-    float *decoded = decode_everywhere(run, whole_shape(test), test->start, test->stop);
+    void *decoded = decode_everywhere(test->format, run, whole_shape(test), test->start, test->stop);
     bool valid = decoded != NULL;
     free(decoded);
     return valid;
@@ -126,17 +136,19 @@ static bool decode_one_chunk(const fuzz_case *test, uint8_t *chunk, size_t size)
 
 /* Encodes rows * cols values with every kernel. Writes the chunks' sizes to `sizes`, which has MAX_ROWS elements, and
  * their sum to *total. Returns the chunks with the case's slack after them, for the caller to free. */
-static uint8_t *encode_everywhere(const fuzz_case *test, const float *values, uint64_t *sizes, size_t *total) {
+static uint8_t *encode_everywhere(const fuzz_case *test, const void *values, uint64_t *sizes, size_t *total) {
+    lcs_format format = test->format;
+    __typeof__(lcs_encode) *encode = format.is_rice ? lcs_rice_encode : lcs_encode;
     size_t chunks = lcs_chunk_count(test->shape);
     uint8_t *expected = malloc(lcs_encoded_bound(test->shape));
     uint8_t *actual = malloc(lcs_encoded_bound(test->shape));
-    assert(lcs_encode(&lcs_portable, values, false, test->shape, test->tick_power, expected, sizes) == LCS_OK);
+    assert(encode(&lcs_portable, values, format.is_double, test->shape, format.tick_power, expected, sizes) == LCS_OK);
     *total = 0;
     for (size_t k = 0; k < chunks; k++) *total += sizes[k];
     for (const lcs_kernel *const *each = lcs_kernels; *each != &lcs_portable; each++) {
         if (!(*each)->supported()) continue;
         uint64_t actual_sizes[MAX_ROWS];
-        assert(lcs_encode(*each, values, false, test->shape, test->tick_power, actual, actual_sizes) == LCS_OK);
+        assert(encode(*each, values, format.is_double, test->shape, format.tick_power, actual, actual_sizes) == LCS_OK);
         assert(memcmp(sizes, actual_sizes, chunks * sizeof *sizes) == 0);
         assert(memcmp(expected, actual, *total) == 0);
     }
@@ -161,8 +173,9 @@ static void edit_run(const fuzz_case *test, uint8_t *data, size_t data_size, uin
     }
 }
 
-/* Reads rows * cols values. Their chunks must decode to within half a tick, and are then decoded with edits. */
-static void fuzz_short_chunks(const fuzz_case *test, const float *values) {
+/* Reads rows * cols values. Their chunks must decode to within half a tick, or for Rice to the nearest, and are then
+ * decoded with edits. */
+static void fuzz_short_chunks(const fuzz_case *test, const void *values) {
     uint64_t sizes[MAX_ROWS];
     size_t total;
     uint8_t *data = encode_everywhere(test, values, sizes, &total);
@@ -179,16 +192,18 @@ static void fuzz_short_chunks(const fuzz_case *test, const float *values) {
     /* Any tag and first number will do. */
     lcs_run run = {.data = data, .size = total + test->slack, .index = index, .count = chunks, .tag = 7, .first = 3};
 
-    float *decoded = decode_everywhere(run, test->shape, test->start, test->stop);
+    lcs_format format = test->format;
+    void *decoded = decode_everywhere(format, run, test->shape, test->start, test->stop);
     assert(decoded || any_refused);
-    const float *window = values + test->start * test->shape.cols;
+    double tick = ldexp(1, format.tick_power);
     for (size_t i = 0; decoded && i < (test->stop - test->start) * test->shape.cols; i++) {
-        assert(fabs((double)decoded[i] - window[i]) <= ldexp(0.5, test->tick_power));
+        double given = item_at(format, values, test->start * test->shape.cols + i), got = item_at(format, decoded, i);
+        assert(format.is_rice ? got == rint(given / tick) * tick : fabs(got - given) <= tick / 2);
     }
     free(decoded);
 
     if (total > 0) edit_run(test, data, total, index, index_size);
-    free(decode_everywhere(run, test->shape, test->start, test->stop));
+    free(decode_everywhere(format, run, test->shape, test->start, test->stop));
     free(index);
     free(data);
 }
@@ -199,7 +214,7 @@ static void fuzz_long_chunk(const fuzz_case *test, const float *values) {
     size_t table_size = restart_entries(shape.rows * shape.cols) * RESTART_ENTRY_SIZE;
     uint8_t *chunk = malloc(lcs_encoded_bound(shape) + table_size);
     uint64_t size;
-    assert(lcs_encode(&lcs_portable, values, false, shape, test->tick_power, chunk, &size) == LCS_OK);
+    assert(lcs_encode(&lcs_portable, values, false, shape, test->format.tick_power, chunk, &size) == LCS_OK);
     if (size > 0) {
         decode_job job = {
             .bytes = chunk + METHOD_SIZE, .size = size - CHUNK_OVERHEAD, .rows = shape.rows, .cols = shape.cols};
@@ -231,6 +246,36 @@ static void fuzz_any_stream(const fuzz_case *test) {
     free(chunk);
 }
 
+/* Decodes the content itself as a Rice payload, of a shape small enough for it. */
+static void fuzz_any_payload(fuzz_case test) {
+    test.shape.cols = 1 + test.shape.cols % 4;
+    size_t size = CHUNK_OVERHEAD + test.content_size;
+    uint8_t *chunk = calloc(size, 1);
+    chunk[0] = METHOD_RICE;
+    memcpy(chunk + METHOD_SIZE, test.content, test.content_size);
+    decode_one_chunk(&test, chunk, size);
+    free(chunk);
+}
+
+/* Takes the case through Rice chunks, as floats and as doubles. First makes some of the rows * cols values repeats. */
+static void fuzz_rice(fuzz_case test, float *values) {
+    size_t cols = test.shape.cols, count = test.shape.rows * cols;
+    for (size_t row = 1; row < test.shape.rows; row++) {
+        bool repeats = test.content[row / 4 % test.content_size] % 4 == 1;
+        if (repeats) memcpy(values + row * cols, values + (row - 1) * cols, cols * sizeof *values);
+    }
+    test.shape.chunk_rows = MIN(test.shape.chunk_rows * RICE_ROW_FACTOR, test.shape.rows);
+    test.format.is_rice = true;
+    fuzz_short_chunks(&test, values);
+    fuzz_any_payload(test);
+
+    double *doubles = malloc(count * sizeof *doubles);
+    for (size_t i = 0; i < count; i++) doubles[i] = values[i] * (1 + 0x1p-30);
+    test.format.is_double = true;
+    fuzz_short_chunks(&test, doubles);
+    free(doubles);
+}
+
 /* libFuzzer calls this with each input. Reads exactly its `size` bytes. */
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     if (size < MIN_INPUT_SIZE) return 0;
@@ -239,6 +284,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     fuzz_short_chunks(&test, values);
     fuzz_long_chunk(&test, values);
     fuzz_any_stream(&test);
+    fuzz_rice(test, values);
     free(values);
     return 0;
 }

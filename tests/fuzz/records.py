@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import warnings
+from unittest import mock
 
 import atheris
 
@@ -17,6 +18,7 @@ with atheris.instrument_imports(include=["lhotse_chunkstore"]):
     from lhotse_chunkstore.codec import _native, lilcom_stream
     from lhotse_chunkstore.codec.chunks import make_chunk
     from lhotse_chunkstore.codec.engine import ENGINE
+    from lhotse_chunkstore.codec.table import LILCOM, RICE
 
 import numpy as np
 
@@ -25,8 +27,8 @@ from tests.codec.streams import encode
 from tests.support.data import logmel
 
 
-def sound_parts(array, tick_power):
-    layout, methods, payloads = encode(array, tick_power)
+def sound_parts(array, tick_power, codec=LILCOM):
+    layout, methods, payloads = encode(array, tick_power, codec)
     packed = descriptor(layout.shape, layout.chunk_rows, layout.dtype.str.encode(), layout.codec.id)
     return [packed + b"name", *map(make_chunk, methods, payloads)]
 
@@ -45,6 +47,9 @@ RECORDS = [
     sound_parts(np.array([True, False]), None),
     sound_parts(np.zeros((0, 3)), None),
     with_restarts(logmel(7, 300)),
+    sound_parts(np.repeat(logmel(35), 2, axis=0), -5, RICE),
+    sound_parts(np.where(np.arange(70)[:, None] == 66, np.nan, logmel(70)), -5, RICE),
+    sound_parts(logmel(20, 6).reshape(20, 2, 3).astype("f8") * 1e4, -5, RICE),
 ]
 
 
@@ -76,6 +81,12 @@ def check(data):
         else:
             results.append(whole.tobytes())
             assert not whole.ndim or read_array(PATH, key, *window).tobytes() == whole[slice(*window)].tobytes()
+    # Python, left to itself, makes the checks that the kernel's read_step makes.
+    with mock.patch.object(_native, "read_step", lambda *_: None):
+        try:
+            results.append(read_array(PATH, key).tobytes())
+        except ChunkStoreError as error:
+            results.append(type(error))
     assert len(set(results)) == 1
     with contextlib.suppress(ChunkStoreError):
         for record in Archive(PATH):

@@ -13,11 +13,11 @@ from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.jobs import making
 
 from ..support.cuts import feature_cuts
-from ..support.data import assert_same_bits, assert_within_half_tick, logmel, shared
-from ..support.manifests import assert_migrated
+from ..support.data import assert_same_bits, assert_within_half_tick, logmel, nearest_multiples, shared
+from ..support.manifests import assert_migrated, cli, save
 
 LILCOM = ["lilcom_hdf5", "chunked_lilcom_hdf5", "lilcom_chunky", "lilcom_files"]
-BACKENDS = [*LILCOM, "numpy_hdf5", "numpy_files", "kaldiio", "chunkstore", "chunkstore_lossless"]
+BACKENDS = [*LILCOM, "numpy_hdf5", "numpy_files", "kaldiio", "chunkstore", "chunkstore_lossless", "chunkstore_rice"]
 
 
 def size_of(folder):
@@ -56,6 +56,39 @@ def test_recompress(tmp_path, run, backend):
         assert_within_half_tick(new.load_features(), old.load_features(), -4)
     assert run().copied == 0  # the exact copies are still there, and are not confused with these
     assert_migrated(cuts, tmp_path / "out.jsonl")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_recompress_to_rice(tmp_path, run, backend):
+    cuts = feature_cuts(tmp_path / "old/feats", backend, [700, 14_000])
+    report = run(cuts, recompress=True, codec="rice", tick_power=-4)
+    assert report.copied == 2 and report.stored_bytes < report.source_bytes
+    for old, new in zip(cuts, CutSet.from_file(tmp_path / "out.jsonl"), strict=True):
+        assert new.features.storage_type == "chunkstore_rice"
+        assert_same_bits(new.load_features(), nearest_multiples(old.load_features(), -4))
+
+
+def test_each_codec_has_its_own_copies_in_a_folder(tmp_path):
+    (cut,) = feature_cuts(tmp_path / "old/feats", "lilcom_chunky", [70])
+    command = ["migrate", save(tmp_path / "in.jsonl", [cut]), tmp_path / "out.jsonl", tmp_path / "new", "--recompress"]
+    types = {"lilcom": "chunkstore", "rice": "chunkstore_rice", "lossless": "chunkstore_lossless"}
+    for counts in ("1 copied, 0 already there", "0 copied, 1 already there"):
+        for codec, storage_type in types.items():
+            assert counts in cli(*command, "--codec", codec).stdout
+            assert CutSet.from_file(tmp_path / "out.jsonl")[0].features.storage_type == storage_type
+    assert_migrated([cut], tmp_path / "out.jsonl")
+    assert "0 copied" in cli(*command).stdout
+
+
+def test_a_codec_that_would_be_ignored_is_refused(tmp_path, run):
+    for options, message in [({"codec": "rice"}, "goes with recompress"), ({"codec": "zip"}, "one of lilcom, rice")]:
+        with pytest.raises(ValueError, match=message):
+            run([], **options)
+    command = ["migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "--codec"]
+    assert "goes with --recompress" in cli(*command, "rice", status=2).stderr
+    assert "does not go with" in cli(*command, "lossless", "--recompress", "--tick-power", "-3", status=2).stderr
+    assert not (tmp_path / "new").exists()
 
 
 def test_a_source_that_was_deleted_after_its_copy_is_no_loss(tmp_path, run):

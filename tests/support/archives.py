@@ -3,7 +3,10 @@
 import contextlib
 import os
 
+import pytest
+
 from lhotse_chunkstore.archive.keys import parse_key
+from lhotse_chunkstore.archive.reading import read_array
 from lhotse_chunkstore.archive.writing import ArchiveWriter
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.codec.table import LILCOM, LOSSLESS, plan
@@ -16,19 +19,33 @@ def open_writer(path, keep=False):
         yield writer
 
 
-def layout_for(array, tick_power=-5):
+def layout_for(array, tick_power=-5, codec=LILCOM):
     """A ``tick_power`` of None stands for lossless."""
-    return plan(array.dtype, array.shape, LOSSLESS if tick_power is None else LILCOM, tick_power or 0)
+    return plan(array.dtype, array.shape, LOSSLESS if tick_power is None else codec, tick_power or 0)
 
 
-def put(writer, array, name="", tick_power=-5):
-    layout = layout_for(array, tick_power)
+def put(writer, array, name="", tick_power=-5, codec=LILCOM):
+    layout = layout_for(array, tick_power, codec)
     return writer.append(name, layout, encode_array(layout, rows_of(array)))
 
 
-def store(path, arrays, keep=False, tick_power=-5):
+def store(path, arrays, keep=False, tick_power=-5, codec=LILCOM):
     with open_writer(path, keep) as writer:
-        return [put(writer, array, f"array-{i}", tick_power) for i, array in enumerate(arrays)]
+        return [put(writer, array, f"array-{i}", tick_power, codec) for i, array in enumerate(arrays)]
+
+
+def reads_for(path, key, window):
+    """The bytes of the file that reading these rows asks for, as one range for each read."""
+    reads, pread = [], os.pread
+
+    def watched(file, count, offset):
+        reads.append(range(offset, offset + count))
+        return pread(file, count, offset)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "pread", watched)
+        read_array(path, key, *window)
+    return reads
 
 
 def flip(path, offset, bit=0):

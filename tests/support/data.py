@@ -31,6 +31,15 @@ def assert_same_bits(actual, expected):
     assert actual.tobytes() == expected.tobytes()
 
 
+def nearest_multiples(array, tick_power=-5):
+    """What Rice storage gives back. From 2^53 ticks on, every float is a multiple already."""
+    result = array.copy()
+    with np.errstate(invalid="ignore"):
+        small = np.abs(array) < 2.0 ** (53 + tick_power)
+    result[small] = np.ldexp(np.rint(np.ldexp(array[small].astype(np.float64), -tick_power)), tick_power) + 0
+    return result
+
+
 def assert_within_half_tick(actual, expected, tick_power=-5):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     finite = np.isfinite(expected)

@@ -1,6 +1,6 @@
 """Writes a golden archive, and the values that it must always give: ``make.py NAME``.
 
-Run it when a release adds to the format. Never replace or remove an existing pair of files.
+When a release adds to the format, give it a function and a name here. Never replace or remove an existing pair of files.
 """
 
 import sys
@@ -14,15 +14,14 @@ from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.codec.chunks import join_chunks
 from lhotse_chunkstore.codec.engine import ENGINE
 from lhotse_chunkstore.codec.layout import DTYPES, Layout
-from lhotse_chunkstore.codec.table import LILCOM, LILCOM_FUSED
+from lhotse_chunkstore.codec.table import LILCOM, LILCOM_FUSED, RICE
 from tests.support.archives import open_writer, put
 from tests.support.data import logmel
 
-path = Path(__file__).with_name(sys.argv[1] + ".lcs")
-assert not path.exists()
-features, rng = logmel(60, 40), np.random.default_rng(0)
-features[24:48] = -23.025
-with open_writer(path) as writer:
+
+def lilcom_and_lossless(writer):
+    features, rng = logmel(60, 40), np.random.default_rng(0)
+    features[24:48] = -23.025
     put(writer, features, "lilcom")
     put(writer, features[:9].astype("f8"), "lilcom float64", -10)
     put(writer, features[:9].reshape(9, 10, 4), "three axes")
@@ -42,4 +41,31 @@ with open_writer(path) as writer:
         ]
         layout = Layout(np.dtype("f4"), (97, 20), LILCOM_FUSED if fused else LILCOM, -5, 90)
         writer.append(name, layout, [join_chunks(chunks)])
+
+
+def rice(writer):
+    features, rng = logmel(150, 23), np.random.default_rng(0)
+    features[24:48] = features[140:] = -23.025
+    with_infinity = logmel(66)
+    with_infinity[65, 0] = np.inf
+    every_width = np.concatenate([rng.normal(size=256) * 2.0**power for power in range(-2, 14)]).clip(-32000, 32000)
+    every_width[-256:] = rng.choice([-32000, 32000], 256)
+    arrays = {
+        "repeats": (features, -5),
+        "raw bits": (features[:30], -20),
+        "float64 with 16 raw bits": (rng.uniform(-(2**31) + 1, 2**31 - 1, (3, 7)), 0),
+        "big-endian, three axes": (features[:9, :20].reshape(9, 5, 4).astype(">f4"), -5),
+        "two chunks, one lossless": (with_infinity, -2),
+        "every width": (every_width.astype("f4"), 0),
+        "no axes": (np.array(3e6), 20),
+    }
+    for name, (array, tick_power) in arrays.items():
+        put(writer, array, name, tick_power, RICE)
+
+
+name = sys.argv[1]
+path = Path(__file__).with_name(name + ".lcs")
+assert not path.exists()
+with open_writer(path) as writer:
+    {"format-1": lilcom_and_lossless, "format-1-rice": rice}[name](writer)
 np.savez_compressed(path.with_suffix(".npz"), **{f"{r.key} {r.name}": r.read() for r in Archive(path)})
