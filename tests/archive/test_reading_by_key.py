@@ -50,7 +50,7 @@ def test_any_array_comes_back_and_slices_as_in_numpy(tmp_path, kernel, array, ti
 
 
 @pytest.mark.parametrize("codec", [LOSSLESS, LILCOM, RICE], ids=lambda codec: codec.name)
-@pytest.mark.parametrize("shape", [(900, 80), (50_000,), (300, 20, 4)])
+@pytest.mark.parametrize("shape", [(900, 80), pytest.param((50_000,), marks=pytest.mark.slow), (300, 20, 4)])
 def test_windows_across_chunks(tmp_path, kernel, codec, shape):
     rng = np.random.default_rng(0)
     array = rng.normal(size=shape).astype(np.float32)

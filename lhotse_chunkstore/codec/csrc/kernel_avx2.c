@@ -1,4 +1,4 @@
-/* x86-64 with AVX2: 8 lanes. lanes.h has the contracts of the vector operations. */
+/* x86-64 with AVX2: 8 lanes. lanes.h and shorts.h have the contracts of the vector operations. */
 #include "kernel.h"
 
 #ifdef __x86_64__
@@ -61,6 +61,24 @@ INLINE void load_transposed(const float *const *sources, size_t offset, vfloat *
     vfloat blocks[4];
     for (size_t k = 0; k < 4; k++) blocks[k] = _mm256_loadu2_m128(sources[k + 4] + offset, sources[k] + offset);
     transpose(blocks, four);
+}
+
+INLINE vshort scale(vshort x, vshort factor) { return (vshort)_mm256_mulhrs_epi16((__m256i)x, (__m256i)factor); }
+INLINE vpairs multiply_pairs(vshort a, vshort b) { return (vpairs)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE vshort zip_low(vshort a, vshort b) { return (vshort)_mm256_unpacklo_epi16((__m256i)a, (__m256i)b); }
+INLINE vshort zip_high(vshort a, vshort b) { return (vshort)_mm256_unpackhi_epi16((__m256i)a, (__m256i)b); }
+
+INLINE vshort load_parts(const uint16_t *values, size_t gap) {
+    return (vshort)_mm256_loadu2_m128i((const void *)(values + gap), (const void *)values);
+}
+
+INLINE vshort load_bytes(const uint8_t *bytes) {
+    return (vshort)_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)bytes));
+}
+
+INLINE void store_bytes(uint8_t *bytes, vshort x) {
+    _mm_storeu_si128((void *)bytes,
+                     _mm_packus_epi16(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
 }
 
 /* lcs_kernel.supported. */

@@ -5,10 +5,8 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define TARGET __attribute__((target("avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512vbmi2,bmi,bmi2,fma,popcnt")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512vbmi2,bmi,bmi2,fma")))
 #define LANES 16
-#define SHORT_LANES 16
-#define OWN_LIST_ONES
 #define FLOAT_OP(name) _mm512_##name##_ps
 #include "kernel_body.h"
 #include "x86.h"
@@ -75,16 +73,9 @@ INLINE void load_transposed(const float *const *sources, size_t offset, vfloat *
     transpose(blocks, four);
 }
 
-/* rice_read.h has the contract. */
-INLINE uint8_t *list_ones(const uint8_t *bytes, uint8_t *out) {
-    /* Byte k holds k. */
-    __m512i positions =
-        _mm512_set_epi64(0x3F3E3D3C3B3A3938, 0x3736353433323130, 0x2F2E2D2C2B2A2928, 0x2726252423222120,
-                         0x1F1E1D1C1B1A1918, 0x1716151413121110, 0x0F0E0D0C0B0A0908, 0x0706050403020100);
-    uint64_t word = load_word(bytes);
-    _mm512_storeu_si512(out, _mm512_mask_compress_epi8(positions, word, positions));
-    return out + __builtin_popcountll(word);
-}
+/* kernel.h has the contracts. A block of Rice has 16 rows, which 256 bits hold. */
+static lcs_status rice_decode(const rice_job *job) { return lcs_avx2.rice_decode(job); }
+static lcs_status rice_encode(encode_job *job) { return lcs_avx2.rice_encode(job); }
 
 /* lcs_kernel.supported. */
 static bool supported(void) {

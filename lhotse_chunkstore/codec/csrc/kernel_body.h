@@ -1,7 +1,7 @@
-/* The code that all kernels share. A kernel's file defines TARGET, its instruction set, SHORT_LANES, and LANES if it
- * decodes lilcom in vectors, and includes this. It then defines `supported`, the two CRC operations below, the
- * operations of shorts.h, and with LANES those of lanes.h. So each header here is compiled once for each kernel, and
- * uses the ones included before it. */
+/* The code that all kernels share. A kernel's file defines TARGET, its instruction set; LANES, if it does lilcom in
+ * vectors; and SHORT_LANES, unless it borrows another kernel's Rice functions. Then it includes this, and defines
+ * `supported`, the two CRC operations below, and the operations of lanes.h and shorts.h. So each header here is
+ * compiled once for each kernel, and uses the ones included before it. */
 
 #define FUNCTION static TARGET
 /* Always inlined, so that a constant argument, such as `fused`, is no branch in the caller's loop. */
@@ -26,6 +26,7 @@
 #include "lanes_encode.h"
 #endif
 
+#ifdef SHORT_LANES
 #include "rice_format.h"
 #include "shorts.h"
 
@@ -36,6 +37,7 @@
 
 #include "rice_decode.h"
 #include "rice_encode.h"
+#endif
 
 /* Advances a raw CRC32C state over the 8 bytes of `word`, low byte first. */
 INLINE uint32_t crc_word(uint32_t state, uint64_t word);

@@ -53,11 +53,6 @@ INLINE bool find_parts(const rice_job *job, rice_parts *parts) {
 /* The bytes that list_ones may write: one for each bit of a word. */
 #define MAX_ONES (8 * WORD_SIZE)
 
-/* Reads exactly WORD_SIZE bytes. Writes the positions, 0 to 63, of the bits that are 1 to `out`, which has MAX_ONES
- * bytes, and returns the end of them. A kernel with a better way defines OWN_LIST_ONES, and this function. */
-INLINE uint8_t *list_ones(const uint8_t *bytes, uint8_t *out);
-
-#ifndef OWN_LIST_ONES
 typedef uint8_t eight_bytes __attribute__((vector_size(8)));
 
 /* For each byte, the positions of its bits that are 1, and their count. */
@@ -75,7 +70,8 @@ __attribute__((constructor)) static void fill_ones_of_byte(void) {
     }
 }
 
-/* It always writes eight positions, and keeps those that count, so it has no branch. */
+/* Reads exactly WORD_SIZE bytes. Writes the positions, 0 to 63, of the bits that are 1 to `out`, which has MAX_ONES
+ * bytes, and returns the end of them. It writes eight for each byte and keeps those that count, so it has no branch. */
 INLINE uint8_t *list_ones(const uint8_t *bytes, uint8_t *out) {
 #pragma GCC unroll 8
     for (uint8_t k = 0; k < WORD_SIZE; k++) {
@@ -86,7 +82,6 @@ INLINE uint8_t *list_ones(const uint8_t *bytes, uint8_t *out) {
     }
     return out;
 }
-#endif
 
 /* Reads the unary part, with no slack, and writes the high parts of `count` numbers to `highs`, which has
  * 1 + MAX_ONES bytes of slack. Returns false if it holds another count of numbers. */

@@ -39,22 +39,3 @@ INLINE __m256i load_four_words(const uint8_t *bytes, size_t a, size_t b, size_t 
     __m256i front = _mm256_blend_epi32(broadcast_word(bytes + a), broadcast_word(bytes + b), WORD_MASK(1));
     return _mm256_blend_epi32(front, back, WORD_MASK(2) | WORD_MASK(3));
 }
-
-/* shorts.h has the contracts of the rest. Both kernels use 256 bits for Rice, which hold a block's rows. */
-INLINE vshort scale(vshort x, vshort factor) { return (vshort)_mm256_mulhrs_epi16((__m256i)x, (__m256i)factor); }
-INLINE vpairs multiply_pairs(vshort a, vshort b) { return (vpairs)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
-INLINE vshort zip_low(vshort a, vshort b) { return (vshort)_mm256_unpacklo_epi16((__m256i)a, (__m256i)b); }
-INLINE vshort zip_high(vshort a, vshort b) { return (vshort)_mm256_unpackhi_epi16((__m256i)a, (__m256i)b); }
-
-INLINE vshort load_parts(const uint16_t *values, size_t gap) {
-    return (vshort)_mm256_loadu2_m128i((const void *)(values + gap), (const void *)values);
-}
-
-INLINE vshort load_bytes(const uint8_t *bytes) {
-    return (vshort)_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)bytes));
-}
-
-INLINE void store_bytes(uint8_t *bytes, vshort x) {
-    _mm_storeu_si128((void *)bytes,
-                     _mm_packus_epi16(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
-}

@@ -1,6 +1,7 @@
 """Writes a golden archive, and the values that it must always give: ``make.py NAME``.
 
-When a release adds to the format, give it a function and a name here. Never replace or remove an existing pair of files.
+When a release adds to the format, give it a function and a name here.
+Never replace or remove an existing pair of files.
 """
 
 import sys
@@ -48,8 +49,9 @@ def rice(writer):
     features[24:48] = features[140:] = -23.025
     with_infinity = logmel(66)
     with_infinity[65, 0] = np.inf
-    every_width = np.concatenate([rng.normal(size=256) * 2.0**power for power in range(-2, 14)]).clip(-32000, 32000)
-    every_width[-256:] = rng.choice([-32000, 32000], 256)
+    # Groups of white noise with a mean of 0, each twice as loud as the one before.
+    groups = [rng.uniform(0.75, 1, 128) * 2.0**power for power in range(-1, 15)]
+    every_width = np.concatenate([rng.permutation(np.append(group, -group)) for group in np.multiply(groups, 1.5)])
     arrays = {
         "repeats": (features, -5),
         "raw bits": (features[:30], -20),
