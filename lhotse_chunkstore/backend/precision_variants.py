@@ -1,18 +1,16 @@
 """Writer classes with another default tick, which pickle can find again in any process."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 from ..storage.locations import StrPath
 
-_Writer = TypeVar("_Writer")
-
 
 @functools.cache
-def variant_of(base: type[_Writer], default_tick_power: int) -> type[_Writer]:
+def variant_of(base: type, default_tick_power: int) -> type:
     """``base`` has a ``Variants`` as its ``_tick_powers``."""
 
-    class Variant(base):  # type: ignore[valid-type, misc]
+    class Variant(base):  # type: ignore[misc]
         __doc__ = base.__doc__
 
         def __init__(

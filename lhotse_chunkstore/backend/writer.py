@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from lhotse.features.io import FeaturesWriter
@@ -70,7 +70,7 @@ class ChunkStoreWriter(FeaturesWriter):
     @classmethod
     def with_precision(cls: type[_Writer], tick_power: int) -> type[_Writer]:
         """A picklable subclass with this ``tick_power`` as its default, for Lhotse's ``storage_type=``."""
-        return variant_of(cls, check_tick_power(tick_power))
+        return variant_of(cast(type, cls), check_tick_power(tick_power))
 
     def _become_a_copy(self) -> None:
         """A copy, made by pickling or by a fork, stores in its process's archive, and not in the original's."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, IntEnum
-from itertools import accumulate, repeat
+from itertools import accumulate
 from typing import NamedTuple
 
 Bytes = bytes | bytearray | memoryview
@@ -114,7 +114,7 @@ def join_chunks(chunks: Iterable[Bytes]) -> Slab:
 
 
 def build_index(sizes: Sequence[int]) -> bytes:
-    return b"".join(map(int.to_bytes, accumulate(sizes, initial=0), repeat(INDEX_ENTRY), repeat("little")))
+    return b"".join([end.to_bytes(INDEX_ENTRY, "little") for end in accumulate(sizes, initial=0)])
 
 
 def index_entry(index: Bytes, position: int) -> int:

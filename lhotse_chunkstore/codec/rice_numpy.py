@@ -37,9 +37,8 @@ def decode(payload: bytes, rows: int, cols: int) -> Array:
     stored = int(is_stored.sum())
     numbers, raw = rice_bits.read(payload[_HEADER.size + entries.nbytes :], stored * cols, raw_bits)
 
-    levels = np.empty(stored * cols, np.int16)
-    levels[_payload_order(stored, cols)] = ((numbers >> 1) ^ -(numbers & 1)).view(np.int16)
-    levels = levels.reshape(stored, cols)
+    levels = np.empty((stored, cols), np.int16)
+    levels.flat[_payload_order(stored, cols)] = ((numbers >> 1) ^ -(numbers & 1)).view(np.int16)
     for col in range(1, cols):
         levels[:, col] += _scale(levels[:, col - 1], left)
     for row in range(1, stored):

@@ -20,6 +20,7 @@ from . import kernels
 from .results import Result
 
 _Key = TypeVar("_Key")
+_Edit = Callable[[np.ndarray], np.ndarray]
 #: Does some work, and returns the seconds that one item of it took.
 Trial = Callable[[], float]
 TEN_HOURS_OF_FRAMES = 3_600_000
@@ -34,9 +35,11 @@ class Bench:
     def scaled(self, count: int) -> int:
         return max(1, round(count * self.scale))
 
-    def fbank(self, bins: int = 80, edit: Callable[[np.ndarray], np.ndarray] = lambda audio: audio) -> list[np.ndarray]:
-        extractor = Fbank(FbankConfig(num_filters=bins))
+    def extract(self, extractor: Any, edit: _Edit = np.asarray) -> list[np.ndarray]:
         return [extractor.extract(edit(cut.load_audio()), 16000) for cut in self.audio]
+
+    def fbank(self, bins: int = 80, edit: _Edit = np.asarray) -> list[np.ndarray]:
+        return self.extract(Fbank(FbankConfig(num_filters=bins)), edit)
 
     def conditions(self) -> Result:
         """What every result records beside its figures."""
@@ -88,6 +91,10 @@ def store(folder: Path, backend: str | type, arrays: Iterable[np.ndarray]) -> li
 
 def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def bits_per_value(folder: Path, arrays: Iterable[np.ndarray]) -> float:
+    return size_of(folder) * 8 / sum(array.size for array in arrays)
 
 
 def windows(cuts: Iterable[MonoCut], seed: int = 0) -> list[MonoCut]:

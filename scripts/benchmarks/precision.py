@@ -11,7 +11,7 @@ import transformers
 
 from lhotse_chunkstore import ChunkStoreWarning, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
 
-from .harness import Bench, announce, size_of, store
+from .harness import Bench, announce, bits_per_value, store
 from .results import Result
 
 MODEL = "openai/whisper-base"
@@ -34,7 +34,7 @@ def run(bench: Bench) -> Result:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ChunkStoreWarning)  # coarse ticks are what this measures
             cuts = store(folder, writer.with_precision(tick_power), arrays)
-        return cuts, size_of(folder) * 8 / sum(array.size for array in arrays)
+        return cuts, bits_per_value(folder, arrays)
 
     rice = {power: stored(RiceChunkStoreWriter, power) for power in TICK_POWERS}
     lilcom_bits = {power: stored(ChunkStoreWriter, power)[1] for power in TICK_POWERS}

@@ -16,18 +16,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lhotse import CutSet, MonoCut
+from lhotse import CutSet, Mfcc, MfccConfig, MonoCut
 from lhotse.dataset import PrecomputedFeatures
 from lhotse.features.io import close_cached_file_handles, get_writer
 
 from lhotse_chunkstore import PrecomputedWithFallback, close_handles, migrate
 
 from . import kernels
-from .harness import TEN_HOURS_OF_FRAMES, Bench, Trial, announce, race, reading, size_of, store, windows
+from .harness import TEN_HOURS_OF_FRAMES, Bench, Trial, announce, bits_per_value, race, reading, store, windows
 from .results import Result
 
 LILCOM = ["lilcom_chunky", "lilcom_files", "lilcom_hdf5", "chunked_lilcom_hdf5"]
-BACKENDS = ["chunkstore", "chunkstore_lossless", *LILCOM, "numpy_files", "numpy_hdf5", "kaldiio"]
+LOSSY = ["chunkstore_rice", "chunkstore"]
+BACKENDS = [*LOSSY, "chunkstore_lossless", *LILCOM, "numpy_files", "numpy_hdf5", "kaldiio"]
 MAIN_PEERS = ["lilcom_chunky", "numpy_files"]
 BATCH_SIZE = 14
 #: The rounds of a full run's races.
@@ -39,19 +40,18 @@ Stored = dict[str, list[MonoCut]]
 def run(bench: Bench) -> Result:
     rounds = {name: bench.scaled(count) for name, count in ROUNDS.items()}
     arrays = bench.fbank()
-    values = sum(array.size for array in arrays)
     stored = {name: store(bench.folder / name, name, arrays) for name in BACKENDS}
     return {
         "rounds": rounds,
         "kernels": kernels.available(),
         "batch_size": BATCH_SIZE,
         "hook_microseconds": race({"hook": importing_the_hook(bench)}, rounds["read"])["hook"],
-        "bits_per_value": {name: size_of(bench.folder / name) * 8 / values for name in stored},
+        "bits_per_value": {name: bits_per_value(bench.folder / name, arrays) for name in stored},
         "largest_error": {name: largest_error(cuts, arrays) for name, cuts in stored.items()},
         "microseconds": writes(bench, arrays, rounds) | reads(bench, stored, rounds["read"]),
         "batches": batches(stored, rounds["read"]),
         "other_features": other_features(bench, rounds["read"]),
-        "long_array": long_array(bench, arrays, stored["chunkstore"], rounds["long array"]),
+        "long_array": long_array(bench, arrays, stored, rounds["long array"]),
         "two_cores": two_cores(stored["chunkstore"], rounds["read"]),
     }
 
@@ -120,9 +120,11 @@ def batching(strategy: Any, cuts: list[Any]) -> Trial:
 
 
 def with_other_kernels(trials: dict[str, Trial]) -> dict[str, Trial]:
-    """Enters the ``chunkstore`` trial again for each kernel but the one in use."""
+    """Enters the trials of our lossy backends again for each kernel but the one in use."""
     others = [kernel for kernel in kernels.available() if kernel != kernels.in_use()]
-    return trials | {f"chunkstore, kernel {kernel}": kernels.using(kernel, trials["chunkstore"]) for kernel in others}
+    return trials | {
+        f"{name}, kernel {kernel}": kernels.using(kernel, trials[name]) for name in LOSSY for kernel in others
+    }
 
 
 def migrated(bench: Bench, backend: str, cuts: list[MonoCut]) -> list[MonoCut]:
@@ -163,20 +165,18 @@ def half_mixed(cuts: list[MonoCut]) -> list[Any]:
 
 
 def batches(stored: Stored, rounds: int) -> Result:
-    """A backend's name stands for Lhotse's strategy on it. Our strategy reads ``chunkstore``."""
+    """A backend's name stands for Lhotse's strategy on it."""
 
-    def trials(peers: Stored, ours: list[Any]) -> dict[str, Trial]:
-        return {name: batching(PrecomputedFeatures(), cuts) for name, cuts in peers.items()} | {
-            "PrecomputedWithFallback": batching(PrecomputedWithFallback(), ours),
-            "PrecomputedWithFallback, 2 threads": batching(PrecomputedWithFallback(num_workers=2), ours),
-        }
+    def trials(cuts: Stored, peers: list[str]) -> dict[str, Trial]:
+        return (
+            {name: batching(PrecomputedFeatures(), cuts[name]) for name in peers}
+            | {f"our strategy, {name}": batching(PrecomputedWithFallback(), cuts[name]) for name in LOSSY}
+            | {"our strategy, 2 threads": batching(PrecomputedWithFallback(num_workers=2), cuts["chunkstore"])}
+        )
 
     announce("batches")
-    mixed_peers = {name: half_mixed(stored[name]) for name in MAIN_PEERS}
-    return {
-        "plain": race(trials(stored, stored["chunkstore"]), rounds),
-        "mixed": race(trials(mixed_peers, half_mixed(stored["chunkstore"])), rounds),
-    }
+    mixed = {name: half_mixed(stored[name]) for name in (*MAIN_PEERS, *LOSSY)}
+    return {"plain": race(trials(stored, BACKENDS), rounds), "mixed": race(trials(mixed, MAIN_PEERS), rounds)}
 
 
 def other_features(bench: Bench, rounds: int) -> Result:
@@ -187,21 +187,30 @@ def other_features(bench: Bench, rounds: int) -> Result:
     cases = {f"{bins} bins": functools.partial(bench.fbank, bins) for bins in (23, 40, 128)}
     cases["3 s utterances"] = functools.partial(bench.fbank, edit=lambda audio: audio[:, :48000])
     cases["1 s of digital silence in every 3 s"] = functools.partial(bench.fbank, edit=with_silence)
+    mfcc = Mfcc(MfccConfig(num_filters=40, num_ceps=40))
+    cases["40 MFCCs"] = functools.partial(bench.extract, mfcc)
     figures = {}
     for label, extract in cases.items():
-        arrays = extract()
-        stored = {name: store(bench.folder / label / name, name, arrays) for name in (*MAIN_PEERS, "chunkstore")}
-        figures[label] = race({name: reading(cuts) for name, cuts in stored.items()}, rounds)
+        arrays, folder = extract(), bench.folder / label
+        stored = {name: store(folder / name, name, arrays) for name in (*LOSSY, *MAIN_PEERS)}
+        figures[label] = {
+            "bits_per_value": {name: bits_per_value(folder / name, arrays) for name in stored},
+            "whole read": race({name: reading(cuts) for name, cuts in stored.items()}, rounds),
+        }
     return figures
 
 
-def long_array(bench: Bench, arrays: list[np.ndarray], short: list[MonoCut], rounds: int) -> Result:
-    """Only the ratio is kept, since ``reads`` gives the time of an utterance's window."""
+def long_array(bench: Bench, arrays: list[np.ndarray], stored: Stored, rounds: int) -> Result:
+    """Only the ratios are kept, since ``reads`` gives the time of an utterance's window."""
     announce("windows of a long array")
     matrix = np.resize(np.concatenate(arrays), (bench.scaled(TEN_HOURS_OF_FRAMES), 80))
-    (long,) = store(bench.folder / "long", "chunkstore", [matrix])
-    spent = race({"short": reading(windows(short)), "long": reading(windows([long] * len(short)))}, rounds)
-    return {"hours": long.duration / 3600, "window_time_ratio": spent["long"] / spent["short"]}
+    ratios = {}
+    for name in LOSSY:
+        (long,) = store(bench.folder / f"long-{name}", name, [matrix])
+        short = stored[name]
+        spent = race({"short": reading(windows(short)), "long": reading(windows([long] * len(short)))}, rounds)
+        ratios[name] = spent["long"] / spent["short"]
+    return {"hours": long.duration / 3600, "window_time_ratio": ratios}
 
 
 def _read_ten_times(cuts: list[MonoCut]) -> None:
