@@ -1,7 +1,6 @@
 """Writer classes with another default tick, which pickle can find again in any process."""
 
 import functools
-from typing import Any
 
 from ..storage.locations import StrPath
 
@@ -10,13 +9,14 @@ from ..storage.locations import StrPath
 def variant_of(base: type, default_tick_power: int) -> type:
     """``base`` has a ``Variants`` as its ``_tick_powers``."""
 
-    class Variant(base):  # type: ignore[misc]
+    class Variant(base):
         __doc__ = base.__doc__
 
         def __init__(
-            self, storage_path: StrPath, tick_power: int = default_tick_power, *args: Any, **kwargs: Any
+            self, storage_path: StrPath, tick_power: int = default_tick_power, mode: str = "w", **kwargs: object
         ) -> None:
-            super().__init__(storage_path, tick_power, *args, **kwargs)
+            # By name, as a user's subclass may take them in another order.
+            super().__init__(storage_path, tick_power=tick_power, mode=mode, **kwargs)
 
     # A class is pickled as its module and the attributes that lead to it.
     Variant.__module__, Variant.__name__ = base.__module__, base.__name__

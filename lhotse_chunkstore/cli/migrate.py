@@ -20,7 +20,7 @@ from .output import ExitStatus, complain, say, size_text
 @click.option(
     "--codec",
     type=click.Choice(list(BY_NAME)),
-    help="With --recompress, the codec for floats. Rice is the smallest and fastest.  [default: lilcom]",
+    help="With --recompress, the codec for floats. Rice is the smallest and fastest on speech.  [default: lilcom]",
 )
 @click.option(
     "--tick-power",

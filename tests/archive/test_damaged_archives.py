@@ -88,7 +88,7 @@ def small(tmp_path, codec):
     mixed = np.tile(np.float32([1, 1, 1, 4]), (24 if codec is LILCOM else 72, 40))
     mixed[-4, 0] = np.nan
     mixed[:16] = 0
-    longer = logmel(30, 64) if codec is LILCOM else logmel(192, 64) / 100  # of three chunks
+    longer = logmel(30, 64) if codec is LILCOM else logmel(192, 64) / 70  # of three chunks
     return Stored(tmp_path / "a.lcs", [mixed, np.arange(40), longer], codec)
 
 

@@ -28,7 +28,8 @@ WRITERS = pytest.mark.parametrize("base", [ChunkStoreWriter, RiceChunkStoreWrite
 
 
 class OwnWriter(RiceChunkStoreWriter):
-    pass
+    def __init__(self, storage_path, mode="w", **options):
+        super().__init__(storage_path, mode=mode, **options)
 
 
 def test_rice_from_extraction_to_a_batch_and_the_commands(tmp_path):
@@ -79,6 +80,11 @@ def test_with_precision_is_a_writer_class_with_another_default(tmp_path, base):
         with writer() as opened:
             opened.write("name", logmel(9))
     assert [record.tick_power for record in Archive(tmp_path / "a")] == [-10, -10, -7, -8, -5]
+
+
+def test_with_precision_reaches_through_a_users_own_constructor(tmp_path):
+    with OwnWriter.with_precision(-9)(tmp_path / "a") as writer:
+        assert isinstance(writer, OwnWriter) and writer.tick_power == -9
 
 
 @pytest.mark.parametrize("tick_power", [-21, 0.5, "-5", None])

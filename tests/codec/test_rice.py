@@ -164,6 +164,8 @@ def payload_with(raw_bits=0, up=0, repeats=(), widths=b"\0", rest=b"\x0f"):
         ({"rest": b"\x07" + bytes(7) + b"\x20"}, [0, 0, 0, 1]),  # 66 zeros count as 2
         ({"repeats": [(1, 2)], "rest": b"\x0c"}, [1, 1, 1, 0]),
         ({"widths": b"\x0f", "rest": b"\xff\x7f" + bytes(30) + b"\x1e"}, [-32768, 0, 0, 0]),
+        ({"widths": b"\x0f", "rest": b"\x01\0" + b"\0" * 6 + b"\xff" * 24 + b"\x3c"}, [-1, 0, 0, 0]),  # over 16 bits
+        ({"repeats": [(4, 0)]}, [0, 0, 0, 0]),
         ({"raw_bits": 17, "rest": bytes(64) + b"\x0f"}, None),
         ({"up": -32768}, None),
         ({"repeats": [(0, 1)], "rest": b"\x07"}, None),
