@@ -76,9 +76,10 @@ INLINE vshort load_bytes(const uint8_t *bytes) {
     return (vshort)_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)bytes));
 }
 
-INLINE void store_bytes(uint8_t *bytes, vshort x) {
-    _mm_storeu_si128((void *)bytes,
-                     _mm_packus_epi16(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
+/* Packing stays within each block of 128 bits, so the middle two words come out swapped. */
+INLINE void store_bytes(uint8_t *bytes, vshort a, vshort b) {
+    __m256i packed = _mm256_packus_epi16((__m256i)a, (__m256i)b);
+    store_shorts(bytes, (vshort)_mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0)));
 }
 
 /* lcs_kernel.supported. */

@@ -86,7 +86,9 @@ INLINE vshort zip_low(vshort a, vshort b) { return (vshort)vzip1q_u16((uint16x8_
 INLINE vshort zip_high(vshort a, vshort b) { return (vshort)vzip2q_u16((uint16x8_t)a, (uint16x8_t)b); }
 INLINE vshort load_parts(const uint16_t *values, __attribute__((unused)) size_t gap) { return load_shorts(values); }
 INLINE vshort load_bytes(const uint8_t *bytes) { return (vshort)vmovl_u8(vld1_u8(bytes)); }
-INLINE void store_bytes(uint8_t *bytes, vshort x) { vst1_u8(bytes, vmovn_u16((uint16x8_t)x)); }
+INLINE void store_bytes(uint8_t *bytes, vshort a, vshort b) {
+    vst1q_u8(bytes, vuzp1q_u8((uint8x16_t)a, (uint8x16_t)b));
+}
 
 /* lcs_kernel.supported. */
 static bool supported(void) {

@@ -59,9 +59,9 @@ INLINE vshort load_bytes(const uint8_t *bytes) {
     return __builtin_convertvector(x, vshort);
 }
 
-INLINE void store_bytes(uint8_t *bytes, vshort x) {
-    vbyte narrowed = __builtin_convertvector(x, vbyte);
-    memcpy(bytes, &narrowed, sizeof narrowed);
+INLINE void store_bytes(uint8_t *bytes, vshort a, vshort b) {
+    vbyte narrowed[] = {__builtin_convertvector(a, vbyte), __builtin_convertvector(b, vbyte)};
+    memcpy(bytes, narrowed, sizeof narrowed);
 }
 
 /* lcs_kernel.supported. */

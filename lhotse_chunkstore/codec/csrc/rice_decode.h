@@ -86,6 +86,7 @@ FUNCTION void write_rows(const rice_job *job, stored_values from, size_t stored_
         for (size_t i = 0; i < count; i++) out[i] = ticks_at(from, first + i, from.raw) * (double)tick;
     } else {
         float *out = (float *)job->out + (row - job->start) * job->cols;
+#pragma GCC unroll 4
         for (size_t i = 0; i < count; i++) out[i] = (float)ticks_at(from, first + i, from.raw) * tick;
     }
 }

@@ -20,6 +20,7 @@ INLINE bool round_small_floats(const encode_job *job, unsigned shift, uint16_t *
     } rounder = {power_of_two(job->tick_power) * ROUNDING_TICKS}, sum;
     const float *values = job->values;
     int32_t least = INT32_MAX, most = INT32_MIN;
+#pragma GCC unroll 2
     for (size_t i = 0, count = job->rows * job->cols; i < count; i++) {
         sum.value = values[i] + rounder.value;
         /* The rounder's low 22 bits are 0, so with no shift there is nothing to subtract. */
@@ -125,6 +126,7 @@ INLINE void predict(level_columns from, rice_header header, uint16_t *numbers) {
         vshort has_above = rows_within(row, 1, from.rows);
         vshort previous[PER_COLUMN] = {0};
         const uint16_t *column = from.levels + row;
+#pragma GCC unroll 4
         for (size_t col = 0; col < from.cols; col++, column += from.stride, numbers += height) {
 #pragma GCC unroll 2
             for (size_t k = 0; k < PER_COLUMN; k++) {

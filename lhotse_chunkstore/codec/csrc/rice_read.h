@@ -96,6 +96,7 @@ INLINE bool read_highs(const rice_parts *parts, size_t count, uint8_t *highs) {
     uint8_t last_word[WORD_SIZE] = {0};
     memcpy(last_word, bytes, parts->unary_size % WORD_SIZE);
     if (list_ones(last_word, out) != expected_end) return false;
+#pragma GCC unroll 4
     for (size_t i = 0; i < count; i++) highs[i] = (uint8_t)(highs[i + 1] - highs[i] - 1) % (1 << HIGH_BITS);
     return true;
 }

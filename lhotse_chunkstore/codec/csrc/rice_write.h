@@ -44,71 +44,75 @@ INLINE void pack(unsigned bits, const uint16_t *values, uint8_t *lines) {
     }
 }
 
-/* Reads GROUP_VALUES numbers. Writes `width` lines, and the GROUP_VALUES lengths that they have in unary. */
-INLINE void split_group(unsigned width, const uint16_t *numbers, uint8_t *lines, uint8_t *lengths) {
+/* Reads GROUP_VALUES numbers. Writes `width` lines, and their GROUP_VALUES high parts. */
+INLINE void split_group(unsigned width, const uint16_t *numbers, uint8_t *lines, uint8_t *highs) {
     pack(width, numbers, lines);
-#pragma GCC unroll 4
-    for (size_t i = 0; i < GROUP_VALUES; i += SHORT_LANES) {
-        store_bytes(lengths + i, (load_shorts(numbers + i) >> width) + 1);
+#pragma GCC unroll 8
+    for (size_t i = 0; i < GROUP_VALUES; i += 2 * SHORT_LANES) {
+        store_bytes(highs + i, load_shorts(numbers + i) >> width, load_shorts(numbers + i + SHORT_LANES) >> width);
     }
 }
 
-/* The bits of eight lengths that show one of 32 or more. Without them the eight add up to less than 256. */
-#define LONG_LENGTHS 0x6060606060606060
 #define EIGHTS (GROUP_VALUES / 8)
+#define HALF_WORD_BITS 32
 
+typedef uint32_t vhalves __attribute__((vector_size(sizeof(vshort))));
 typedef uint64_t vwords __attribute__((vector_size(sizeof(vshort))));
 
-/* Reads GROUP_VALUES lengths. For each eight, writes their bits in unary, and the count of those bits. Both are right
- * if the count is below 64. */
-INLINE void join_eights(const uint8_t *lengths, uint64_t *bits, uint64_t *counts) {
+/* Reads GROUP_VALUES high parts. For each eight, writes their bits in unary, and the count of those bits. If four take
+ * more than a half word, the count is over 255 instead, and the bits are anything. */
+INLINE void join_eights(const uint8_t *highs, uint64_t *bits, uint64_t *counts) {
+#pragma GCC unroll 2
     for (size_t i = 0; i < EIGHTS; i += sizeof(vwords) / WORD_SIZE) {
-        vwords eight = (vwords)load_shorts(lengths + 8 * i), ones = {0}, one = ones + 1;
-        /* Each byte becomes the sum of those up to it. */
-        vwords ends = eight + (eight << 8);
-        ends += ends << 16;
-        ends += ends << 32;
-#pragma GCC unroll 8
-        for (int k = 0; k < 8; k++) ones |= one << (ends >> (8 * k) & 63);
-        store_shorts(bits + i, (vshort)(ones >> 1));
-        store_shorts(counts + i, (vshort)((ends >> 56) + (eight & LONG_LENGTHS)));
+        vhalves four = (vhalves)load_shorts(highs + 8 * i), ones = {0}, one = ones + 1;
+        /* Each byte becomes the place of its 1: the sum of the bytes up to it, and the count of those before it. */
+        vhalves places = four + (four << 8);
+        places += (places << 16) + 0x03020100;
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++) ones |= one << (places >> (8 * k) & (HALF_WORD_BITS - 1));
+        vwords lasts = (vwords)(places >> 24), too_long = (vwords)(places & 0xE0000000);
+        vwords first_count = (lasts & (HALF_WORD_BITS - 1)) + 1;
+        vwords joined = ((vwords)ones & UINT32_MAX) | (vwords)ones >> HALF_WORD_BITS << first_count;
+        store_shorts(bits + i, (vshort)joined);
+        store_shorts(counts + i, (vshort)(first_count + (lasts >> HALF_WORD_BITS) + 1 + (too_long >> 2)));
     }
 }
 
-/* Reads `count` lengths of 1 to 2^HIGH_BITS, and appends each as zeros and a final 1. */
-INLINE void put_one_by_one(stream_writer *out, const uint8_t *lengths, size_t count) {
+/* Reads `count` high parts, each below 2^HIGH_BITS, and appends each as zeros and a final 1. */
+INLINE void put_one_by_one(stream_writer *out, const uint8_t *highs, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        uint32_t half = lengths[i] / 2u, rest = lengths[i] - half; /* the whole can be over MAX_PUT_BITS */
+        uint32_t half = highs[i] / 2u, rest = highs[i] + 1 - half; /* the whole can be over MAX_PUT_BITS */
         put_bits(out, 0, half);
         put_bits(out, (uint64_t)1 << (rest - 1), rest);
     }
 }
 
-/* Reads `count` lengths, with slack up to a whole group. Writes them in unary, with WORD_SIZE bytes of slack, and
+/* Reads `count` high parts, with slack up to a whole group. Writes them in unary, with WORD_SIZE bytes of slack, and
  * returns the end. Sixteen take 34 bits on average, so they nearly always go at once. */
-FUNCTION uint8_t *write_unary(const uint8_t *lengths, size_t count, uint8_t *bytes) {
+FUNCTION uint8_t *write_unary(const uint8_t *highs, size_t count, uint8_t *bytes) {
     stream_writer out = {.next = bytes};
-    for (size_t first = 0; first < count; first += GROUP_VALUES, lengths += GROUP_VALUES) {
+    for (size_t first = 0; first < count; first += GROUP_VALUES, highs += GROUP_VALUES) {
         uint64_t bits[EIGHTS], counts[EIGHTS];
-        join_eights(lengths, bits, counts);
+        join_eights(highs, bits, counts);
         size_t in_group = MIN(GROUP_VALUES, count - first), eights = in_group / 16 * 2;
+#pragma GCC unroll 2
         for (size_t i = 0; i < eights; i += 2) {
             if (LIKELY(counts[i] + counts[i + 1] <= MAX_PUT_BITS)) {
                 put_bits(&out, bits[i] | bits[i + 1] << counts[i], (uint32_t)(counts[i] + counts[i + 1]));
             } else {
-                put_one_by_one(&out, lengths + 8 * i, 16);
+                put_one_by_one(&out, highs + 8 * i, 16);
             }
         }
-        put_one_by_one(&out, lengths + 8 * eights, in_group - 8 * eights);
+        put_one_by_one(&out, highs + 8 * eights, in_group - 8 * eights);
     }
     return bytes + end_stream(&out, bytes);
 }
 
 /* Writes the widths, the raw bits, the low bits and the unary part for `count` values, and returns their end. Needs
  * RICE_SLACK bytes of slack there. `numbers` and `raw` have zeros after their `count` values up to a whole
- * group, and `lengths` is scratch of as many bytes. */
+ * group, and `highs` is scratch of as many bytes. */
 FUNCTION uint8_t *write_parts(const uint16_t *numbers, const uint16_t *raw, unsigned raw_bits, size_t count,
-                              uint8_t *lengths, uint8_t *out) {
+                              uint8_t *highs, uint8_t *out) {
     uint8_t *widths = memset(out, 0, widths_size(count));
     out += widths_size(count);
     for (size_t i = 0; raw_bits > 0 && i < count; i += GROUP_VALUES) {
@@ -119,8 +123,8 @@ FUNCTION uint8_t *write_parts(const uint16_t *numbers, const uint16_t *raw, unsi
         size_t group = i / GROUP_VALUES, in_group = MIN(GROUP_VALUES, count - i);
         unsigned width = choose_width(numbers + i, in_group);
         widths[group / 2] |= (uint8_t)(width << (group % 2 * WIDTH_BITS));
-        WITH_CONSTANT_WIDTH(width, split_group, numbers + i, out, lengths + i)
+        WITH_CONSTANT_WIDTH(width, split_group, numbers + i, out, highs + i)
         out += packed_size(in_group, width);
     }
-    return write_unary(lengths, count, out);
+    return write_unary(highs, count, out);
 }

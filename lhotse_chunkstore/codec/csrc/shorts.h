@@ -23,8 +23,8 @@ INLINE vshort zip_high(vshort a, vshort b);
 INLINE vshort load_parts(const uint16_t *values, size_t gap);
 /* Reads exactly SHORT_LANES bytes, one for each lane. */
 INLINE vshort load_bytes(const uint8_t *bytes);
-/* Writes exactly SHORT_LANES bytes, one from each lane. No lane is over 255. */
-INLINE void store_bytes(uint8_t *bytes, vshort x);
+/* Writes exactly 2 * SHORT_LANES bytes, one from each lane of a and then of b. No lane is over 255. */
+INLINE void store_bytes(uint8_t *bytes, vshort a, vshort b);
 
 /* x in every lane. */
 INLINE vshort splat_short(uint16_t x) { return (vshort){0} + x; }
