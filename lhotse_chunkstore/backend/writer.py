@@ -199,6 +199,8 @@ class RiceChunkStoreWriter(ChunkStoreWriter):
 
 
 def _as_array(value: Any) -> Array:
+    if type(value) is np.ndarray:
+        return value
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         value = value.detach().cpu().resolve_conj().resolve_neg()

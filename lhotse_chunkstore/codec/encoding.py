@@ -58,7 +58,7 @@ def encode_block(layout: Layout, block: Array, on_refused: OnRefused | None = No
     """A lossy chunk goes to the lossless codec if its own refused it, or made it smaller than a reader accepts."""
     slab = layout.codec.encode(layout, block)
     rows = layout.chunk_rows
-    smallest = block[:rows].nbytes / MAX_EXPANSION
+    smallest = min(rows, len(block)) * layout.cols * block.itemsize / MAX_EXPANSION
     if not layout.codec.lossy or min(slab.sizes) >= smallest:
         return slab
     mended: list[Bytes] = []

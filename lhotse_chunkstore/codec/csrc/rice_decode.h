@@ -122,7 +122,7 @@ FUNCTION lcs_status rice_decode(const rice_job *job) {
     if (!residuals) return LCS_NO_MEMORY;
     uint16_t *levels = residuals + length, *raw = parts.header.raw_bits ? levels + length : NULL;
 
-    bool valid = read_highs(&parts, count, (uint8_t *)levels);
+    bool valid = read_highs(job, &parts, count, (uint8_t *)levels);
     if (valid) {
         read_residuals(&parts, count, wanted, (uint8_t *)levels, residuals);
         size_t last_block = (blocks - 1) * BLOCK_ROWS;

@@ -83,13 +83,24 @@ INLINE uint8_t *list_ones(const uint8_t *bytes, uint8_t *out) {
     return out;
 }
 
+/* To the second-level cache, as the first holds the scratch. */
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+
 /* Reads the unary part, with no slack, and writes the high parts of `count` numbers to `highs`, which has
- * 1 + MAX_ONES bytes of slack. Returns false if it holds another count of numbers. */
-INLINE bool read_highs(const rice_parts *parts, size_t count, uint8_t *highs) {
+ * 1 + MAX_ONES bytes of slack. Returns false if it holds another count of numbers.
+ *
+ * It leaves the memory idle, so it also prefetches the job's output. A word has about 30 numbers, or two cache lines of
+ * floats. */
+INLINE bool read_highs(const rice_job *job, const rice_parts *parts, size_t count, uint8_t *highs) {
     const uint8_t *bytes = parts->unary, *words_end = bytes + parts->unary_size / WORD_SIZE * WORD_SIZE;
     highs[0] = UINT8_MAX; /* the position before the first bit */
     uint8_t *out = highs + 1, *expected_end = out + count;
-    for (; bytes < words_end; bytes += WORD_SIZE) {
+    size_t prefetched = 0, out_size = (job->stop - job->start) * job->cols * sizeof(float);
+    for (; bytes < words_end; bytes += WORD_SIZE, prefetched += 2 * CACHE_LINE) {
+        if (prefetched + CACHE_LINE < out_size) {
+            PREFETCH((const uint8_t *)job->out + prefetched);
+            PREFETCH((const uint8_t *)job->out + prefetched + CACHE_LINE);
+        }
         out = list_ones(bytes, out);
         if (out > expected_end) return false;
     }
