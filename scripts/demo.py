@@ -43,7 +43,8 @@ def demo(audio: CutSet, folder: Path) -> None:
     print("\n3. Comparing with two of Lhotse's backends.\n")
     arrays = [cut.compute_features(Fbank()) for cut in audio]
     values = sum(array.size for array in arrays)
-    stored = {name: store(folder / name, name, arrays) for name in ("chunkstore", "lilcom_chunky", "numpy_files")}
+    backends = "chunkstore_rice", "chunkstore", "lilcom_chunky", "numpy_files"
+    stored = {name: store(folder / name, name, arrays) for name in backends}
     microseconds = race({name: reading(each) for name, each in stored.items()}, rounds=5)
     lines = [[name, f"{size_of(folder / name) * 8 / values:.2f}", f"{microseconds[name]:,.0f}"] for name in stored]
     print(table(["backend", "bits per value", "microseconds to read a cut"], lines))

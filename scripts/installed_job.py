@@ -28,6 +28,9 @@ def main(folder: Path, compiled: bool) -> None:
         cuts = audio.compute_and_store_features(Fbank(), folder / "feats", storage_type=writer, progress_bar=False)
     assert sum("without its C codec" in str(each.message) for each in caught) == (0 if compiled else 1)
     assert all(np.abs(cut.load_features() - cut.compute_features(Fbank())).max() <= 1 / 64 for cut in cuts)
+    rice_writer = get_writer("chunkstore_rice")
+    rice = audio.compute_and_store_features(Fbank(), folder / "rice", storage_type=rice_writer, progress_bar=False)
+    assert all(np.array_equal(cut.load_features(), np.rint(cut.compute_features(Fbank()) * 32) / 32) for cut in rice)
     batch = K2SpeechRecognitionDataset(input_strategy=lhotse_chunkstore.PrecomputedWithFallback())[cuts]
     assert batch["inputs"].shape == (3, max(cut.num_frames for cut in cuts), 80)
 
@@ -41,7 +44,7 @@ def main(folder: Path, compiled: bool) -> None:
     new = CutSet.from_file(folder / "new.jsonl")
     assert all(np.array_equal(a.load_features(), b.load_features()) for a, b in zip(old, new, strict=True))
     info = json.loads(subprocess.check_output(["lhotse-chunkstore", "info", "--json", folder]))
-    assert info["arrays"] == 6 and (info["kernel"] != "lilcom") == compiled
+    assert info["arrays"] == 9 and (info["kernel"] != "lilcom") == compiled
 
 
 if __name__ == "__main__":

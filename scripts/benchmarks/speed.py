@@ -32,7 +32,7 @@ BACKENDS = [*LOSSY, "chunkstore_lossless", *LILCOM, "numpy_files", "numpy_hdf5",
 MAIN_PEERS = ["lilcom_chunky", "numpy_files"]
 BATCH_SIZE = 14
 #: The rounds of a full run's races.
-ROUNDS = {"read": 21, "write": 11, "write and close": 5, "long array": 101}
+ROUNDS = {"read": 21, "write": 21, "write and close": 5, "long array": 101}
 #: Each backend's cuts.
 Stored = dict[str, list[MonoCut]]
 

@@ -74,7 +74,7 @@ FUNCTION uint32_t decode_lanes(const decode_job *jobs, size_t count) {
     }
     for (size_t lane = count; lane < LANES; lane++) mirror_first_lane(&decoder, lane);
     void *memory;
-    decoder.above = allocate_aligned((cols) * sizeof(vint), &memory);
+    decoder.above = allocate_aligned(cols * sizeof(vint), &memory);
     if (!decoder.above) return 0;
     memset(decoder.above, 0, cols * sizeof(vfloat));
 

@@ -1,6 +1,5 @@
 /* Kernel.read_step: from a key to an array, for a sound lossy record, with no Python between the checks. It does no
- * I/O, and asks its caller for each range of the file. Each call starts afresh, which costs less than keeping a state.
- */
+ * I/O, and asks its caller for each range of the file. It keeps no state, so each call starts afresh. */
 #include "module.h"
 
 #include "record.h"

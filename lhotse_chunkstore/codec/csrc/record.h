@@ -95,8 +95,7 @@ static inline bool find_format(record_descriptor descriptor, lcs_format *format)
 }
 
 /* Reads the `size` bytes of `head`, with no slack. Returns whether they start the record that the key names, and it is
- * one for find_format, has values, is within the limits, and has room for its index. If not, *record must not be used.
- */
+ * one for find_format, has values, is within the limits, and has room for its index. If not, *record is anything. */
 static inline bool parse_head(const lcs_kernel *kernel, const uint8_t *head, size_t size, record_key key,
                               lossy_record *record) {
     record_descriptor descriptor;

@@ -72,8 +72,7 @@ INLINE void sum_products(level_columns from, unsigned shift, double sums[NEIGHBO
     }
 }
 
-/* The best coefficient for the neighbour `near`, ABOVE or BEFORE, when `far`, the other, has the coefficient `fixed`.
- */
+/* The best coefficient for the neighbour `near`, ABOVE or BEFORE, when that of `far`, the other, is `fixed`. */
 INLINE double best_coefficient(double sums[NEIGHBOURS][NEIGHBOURS], int near, int far, double fixed) {
     double pull = sums[HERE][near] - fixed * (sums[HERE][DIAGONAL] + sums[far][near] - fixed * sums[far][DIAGONAL]);
     double curve = sums[near][near] - fixed * (2 * sums[near][DIAGONAL] - fixed * sums[DIAGONAL][DIAGONAL]);
