@@ -127,7 +127,7 @@ def long(tmp_path, codec):
 
 #: Each has two chunks. The early window finds its part of the index in the first read, and the late one does not.
 LONG_WINDOWS = pytest.mark.parametrize(
-    ("window", "read_count"), [((60, 70), 2), ((-70, -60), 3)], ids=["two reads", "three reads"]
+    ("window", "read_count"), [((60, 70), 2), ((-74, -60), 3)], ids=["two reads", "three reads"]
 )
 
 
