@@ -57,7 +57,7 @@ def migrate(
         raise MigrationError(
             f"{folder}: migrate into a mounted folder, upload it, then run `lhotse-chunkstore relocate`."
         )
-    check_tick_power(tick_power)
+    tick_power = check_tick_power(tick_power)
     job = Migration(folder, CopyOptions(BY_NAME[codec].id if recompress else None, tick_power, _IS_FUSED[arithmetic]))
     options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
 

@@ -81,6 +81,12 @@ def test_each_codec_has_its_own_copies_in_a_folder(tmp_path):
     assert "0 copied" in cli(*command).stdout
 
 
+def test_a_tick_given_as_a_whole_float_is_that_integer(tmp_path, run):
+    cuts = feature_cuts(tmp_path / "old/feats", "numpy_files", [70])
+    assert run(cuts, recompress=True, tick_power=-9.0).copied == 1
+    assert run(recompress=True, tick_power=-9).reused == 1
+
+
 def test_a_codec_that_would_be_ignored_is_refused(tmp_path, run):
     for options, message in [({"codec": "rice"}, "goes with recompress"), ({"codec": "zip"}, "one of lilcom, rice")]:
         with pytest.raises(ValueError, match=message):
