@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from benchmarks.harness import race, reading, size_of, store
+from benchmarks.harness import bits_per_value, race, reading, store
 from benchmarks.tables import table
 from lhotse import CutSet, Fbank
 from lhotse.dataset import K2SpeechRecognitionDataset, SimpleCutSampler
@@ -42,11 +42,10 @@ def demo(audio: CutSet, folder: Path) -> None:
 
     print("\n3. Comparing with two of Lhotse's backends.\n")
     arrays = [cut.compute_features(Fbank()) for cut in audio]
-    values = sum(array.size for array in arrays)
     backends = "chunkstore_rice", "chunkstore", "lilcom_chunky", "numpy_files"
     stored = {name: store(folder / name, name, arrays) for name in backends}
     microseconds = race({name: reading(each) for name, each in stored.items()}, rounds=5)
-    lines = [[name, f"{size_of(folder / name) * 8 / values:.2f}", f"{microseconds[name]:,.0f}"] for name in stored]
+    lines = [[name, f"{bits_per_value(folder / name, arrays):.2f}", f"{microseconds[name]:,.0f}"] for name in stored]
     print(table(["backend", "bits per value", "microseconds to read a cut"], lines))
 
     print("\n4. Migrating the same features from HDF5.")

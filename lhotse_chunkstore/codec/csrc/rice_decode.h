@@ -16,9 +16,6 @@ INLINE void spread_block(uint16_t *block, size_t rows, size_t cols) {
 
 /* Adds the prediction from the left to `count` whole blocks, in place. `count` is at most BLOCKS_AT_ONCE. */
 INLINE void add_left(uint16_t *blocks, size_t count, size_t cols, vshort left) {
-    enum {
-        PER_COLUMN = BLOCK_ROWS / SHORT_LANES
-    };
     vshort previous[BLOCKS_AT_ONCE * PER_COLUMN] = {0};
     for (size_t col = 0; col < cols; col++) {
 #pragma GCC unroll 8
@@ -112,7 +109,7 @@ FUNCTION lcs_status rice_decode(const rice_job *job) {
     if (!find_parts(job, &parts)) return LCS_BAD_STREAM;
     size_t cols = job->cols, count = parts.stored_rows * cols;
     /* A window needs the blocks up to its end. */
-    size_t blocks = round_up(MIN(parts.stored_rows, job->stop), BLOCK_ROWS) / BLOCK_ROWS;
+    size_t blocks = divide_up(MIN(parts.stored_rows, job->stop), BLOCK_ROWS);
     size_t wanted = MIN(count, blocks * BLOCK_ROWS * cols);
 
     /* Three arrays with a group of slack each. The second holds the high parts until the levels need it. */

@@ -117,9 +117,6 @@ INLINE void make_columns(const uint16_t *values, uint16_t centre, level_columns 
 /* Writes the number of each level, in the payload's order, with BLOCK_ROWS of slack. In a short block, a column's
  * vector runs over into the next column, which then puts that right. */
 INLINE void predict(level_columns from, rice_header header, uint16_t *numbers) {
-    enum {
-        PER_COLUMN = BLOCK_ROWS / SHORT_LANES
-    };
     vshort up = splat_short((uint16_t)header.up), left = splat_short((uint16_t)header.left);
     for (size_t row = 0; row < from.rows; row += BLOCK_ROWS) {
         size_t height = MIN(BLOCK_ROWS, from.rows - row);

@@ -42,8 +42,8 @@ INLINE vshort rows_within(size_t row, size_t start, size_t stop) {
 
 /* Reads a sample of the levels, shifted right by `shift`. Writes the sum of the products of each two neighbours. */
 INLINE void sum_products(level_columns from, unsigned shift, double sums[NEIGHBOURS][NEIGHBOURS]) {
-    size_t step = MAX(SAMPLE_STEP, round_up(from.cols, MAX_SAMPLE_COLS) / MAX_SAMPLE_COLS);
-    size_t rows = MIN(from.rows, MAX_SAMPLE_VALUES / (round_up(from.cols, step) / step));
+    size_t step = MAX(SAMPLE_STEP, divide_up(from.cols, MAX_SAMPLE_COLS));
+    size_t rows = MIN(from.rows, MAX_SAMPLE_VALUES / divide_up(from.cols, step));
     vpairs products[NEIGHBOURS][NEIGHBOURS] = {0};
     for (size_t row = 0; row < rows; row += SHORT_LANES) {
         vshort is_there = rows_within(row, 0, rows), has_above = rows_within(row, 1, rows);

@@ -2,6 +2,8 @@
  * number, group, width, low bits and high part. */
 
 #define BLOCK_ROWS 16
+/* The vectors that a column of a block fills. */
+#define PER_COLUMN (BLOCK_ROWS / SHORT_LANES)
 #define GROUP_VALUES 256
 /* Low bits and raw bits are packed into this many 16-bit words side by side, which make a *line*. */
 #define LINE_WORDS 16
@@ -26,15 +28,16 @@ typedef struct __attribute__((packed)) {
     uint16_t first, count;
 } rice_repeat;
 
-INLINE size_t round_up(size_t x, size_t step) { return (x + step - 1) / step * step; }
+INLINE size_t divide_up(size_t x, size_t step) { return (x + step - 1) / step; }
+INLINE size_t round_up(size_t x, size_t step) { return divide_up(x, step) * step; }
 
 /* The bytes that the widths of so many numbers take. */
-INLINE size_t widths_size(size_t count) { return round_up(count, 2 * GROUP_VALUES) / (2 * GROUP_VALUES); }
+INLINE size_t widths_size(size_t count) { return divide_up(count, 2 * GROUP_VALUES); }
 
 /* The bytes that `count` fields of `bits` bits take. A word holds the fields of every LINE_WORDS-th value. */
 INLINE size_t packed_size(size_t count, size_t bits) {
-    size_t bits_down = round_up(count, LINE_WORDS) / LINE_WORDS * bits;
-    return round_up(bits_down, 16) / 16 * LINE_SIZE;
+    size_t bits_down = divide_up(count, LINE_WORDS) * bits;
+    return divide_up(bits_down, 16) * LINE_SIZE;
 }
 
 /* Reads the byte of `widths` that holds the width of this group. */
