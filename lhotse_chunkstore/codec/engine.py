@@ -2,11 +2,14 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from ..errors import ChunkStoreWarning
 from .chunks import ByteRange, Bytes
 from .layout import Allocator, Array
+from .lilcom_stream import LooseStream
+from .powers import Term
 
 #: The name of the kernel that needs no compiler.
 FALLBACK = "lilcom"
@@ -88,6 +91,24 @@ class Kernel(Protocol):
 
         Returns the range that it needs next, or the array. Returns None, and leaves the read to Python, unless
         the record is sound, lossy, and of a dtype and chunks that the kernel decodes alone.
+        """
+
+    def stream_header(self, stream: Bytes, /) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        """The fields of a lilcom stream's ``StreamHeader``. Raises ValueError if it has none."""
+
+    def decode_streams(self, streams: Sequence[LooseStream], cols: int, fused: bool, /) -> list[float | None]:
+        """Decodes each lilcom stream whole, and writes its window.
+
+        Returns the largest magnitude in each, which is NaN if any value is, or None for a stream that is invalid.
+        """
+
+    def exponentiate(self, values: Array, /) -> float:
+        """Replaces float32 values by their exponentials, and returns the sum of those."""
+
+    def log_of_sum(self, terms: Sequence[Term], least: float, out: Array, /) -> None:
+        """Fills float32 ``out`` with the logarithm of the terms' sum, which is raised to ``least`` after the second.
+
+        What a term has past the end is left out. ``out`` may be the powers of a term whose offset is 0.
         """
 
 

@@ -2,14 +2,14 @@
 
 import math
 import struct
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import google_crc32c
 import lilcom
 import lilcom_extension
 import numpy as np
 
-from . import lilcom_stream, rice_numpy
+from . import lilcom_stream, powers, rice_numpy
 from .chunks import (
     CHECKSUM_SIZE,
     CHUNK_OVERHEAD,
@@ -28,6 +28,10 @@ from .layout import Allocator, Array, copy_overlap
 #: Values stay under this many ticks, so that a code, which is the difference of two, is far inside 32 bits.
 _LARGEST_TICKS = 2**27
 _MIN_WEIGHTED_COLS = 12
+
+stream_header = lilcom_stream.read_header
+exponentiate = powers.exponentiate
+log_of_sum = powers.log_of_sum
 
 
 def crc32c(data: Bytes) -> int:
@@ -123,6 +127,23 @@ def _decode_run(
 
 def _decode_chunk(chunk: memoryview, rows: int, cols: int) -> Array:
     stream, fused = lilcom_stream.from_chunk(chunk, rows * cols)
+    return _decode_stream(stream, rows, cols, fused)
+
+
+def decode_streams(streams: Sequence[lilcom_stream.LooseStream], cols: int, fused: bool) -> list[float | None]:
+    peaks: list[float | None] = []
+    for data, rows, start, stop, out in streams:
+        try:
+            values = _decode_stream(bytes(data), rows, cols, fused).reshape(rows, cols)
+        except ValueError:
+            peaks.append(None)
+        else:
+            out.reshape(-1, cols)[:] = values[start:stop]
+            peaks.append(float(np.abs(values).max()))
+    return peaks
+
+
+def _decode_stream(stream: bytes, rows: int, cols: int, fused: bool) -> Array:
     shape = lilcom_stream.read_header(stream).shape
     if (shape[0], math.prod(shape[1:])) != (rows, cols):
         raise ValueError

@@ -56,6 +56,17 @@ class StreamHeader(NamedTuple):
         return len(self.shape) == 1 or sum(map(abs, self.coefficients)) <= 256
 
 
+class LooseStream(NamedTuple):
+    """A stream that is in no chunk, as in another backend's file, and the rows of it that are wanted."""
+
+    data: Bytes
+    rows: int
+    start: int
+    stop: int
+    #: Float32, for rows [start, stop).
+    out: Array
+
+
 class _Numbers:
     """The signed numbers in a stream, from its start."""
 

@@ -96,6 +96,16 @@ lcs_status lcs_seal(const lcs_kernel *kernel, const lcs_run *run, uint8_t *data,
 lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape shape, size_t start, size_t stop,
                       float *out, size_t *bad_position);
 
+/* No magnitude is negative. */
+#define INVALID_STREAM_PEAK -1.0f
+
+/* Decodes `count` loose streams: those that are in no chunk, as in another backend's file. The jobs share their columns
+ * and arithmetic, have a `peak`, and have no restarts. Reads each stream, with no slack. Writes each job's `out` and
+ * `peak`, and reorders `jobs`. An invalid stream gets INVALID_STREAM_PEAK, and its `out` holds anything.
+ *
+ * On LCS_NO_MEMORY, every `out` and `peak` holds anything. */
+lcs_status lcs_decode_loose(const lcs_kernel *kernel, decode_job **jobs, size_t count);
+
 /* Reads the method byte of the chunk at `position`, below run->count, in a run that passed lcs_check. The byte may be
  * none of the methods above. */
 static inline uint8_t lcs_method(const lcs_run *run, size_t position) { return run->data[chunk_start(run, position)]; }

@@ -1,5 +1,5 @@
 /* What a kernel provides: one implementation of both lossy codecs and of CRC32C for one kind of processor. Every kernel
- * writes the same bytes and decodes to the same bits.
+ * writes the same bytes and decodes to the same bits. It also mixes, and there kernels differ in the last bits.
  *
  * The words used in this folder (docs/format.md and docs/lilcom.md have the details, and docs/rice.md has Rice's):
  *   chunk     what is stored for some rows: a method byte, a payload and a checksum
@@ -94,6 +94,14 @@ typedef enum {
     LCS_NO_MEMORY = 4,    /* scratch memory could not be allocated */
 } lcs_status;
 
+/* What a stream says of itself. The arrays have `axes` elements in use. */
+typedef struct {
+    int axes;
+    size_t shape[MAX_AXES];
+    float coefficient[MAX_AXES];
+    float tick;
+} stream_header;
+
 /* One stream to decode. Its bytes are not trusted; the other fields are. */
 typedef struct {
     const uint8_t *bytes; /* `size` bytes */
@@ -103,6 +111,9 @@ typedef struct {
     float *out;         /* (stop - start) * cols floats */
     bool fused;         /* the arithmetic: fused or plain */
     bool has_restarts;  /* the restart table is at bytes + size, and at least LANE_SLACK bytes are readable there */
+    /* If it is not NULL, all the rows are decoded, and it is raised to their largest_magnitude. The window may then be
+     * empty. */
+    float *peak;
 } decode_job;
 
 /* One Rice payload to decode. Its bytes are not trusted; the other fields are. */
@@ -126,6 +137,14 @@ typedef struct {
     size_t size;       /* comes back as the payload's size, or 0 if the codec cannot hold the values */
 } encode_job;
 
+/* One of the things that a mix adds up. */
+typedef struct {
+    const float *powers; /* `count` floats */
+    size_t count;
+    size_t offset; /* the position in the mix of the first; offset + count does not overflow */
+    float gain;
+} mix_term;
+
 typedef struct {
     const char *name;
 
@@ -135,6 +154,10 @@ typedef struct {
     /* Advances raw (not inverted) CRC32C states: states[k] over the sizes[k] bytes at bytes[k]. Each of the three
      * arrays has CRC_CHAINS elements. Needs no slack. The inputs may overlap, and one of size 0 may be NULL. */
     void (*crc)(uint32_t *states, const uint8_t *const *bytes, const size_t *sizes);
+
+    /* Reads the header at the start of a stream of `size` bytes, with no slack. Returns false if it is invalid, and
+     * *header then holds anything. */
+    bool (*read_header)(const uint8_t *bytes, size_t size, stream_header *header);
 
     /* Reads the job's stream and writes its window to job->out. Needs no slack unless the job has restarts. Damage
      * after the window can go unnoticed. On LCS_BAD_STREAM or LCS_NO_MEMORY, job->out may be partly written. */
@@ -154,6 +177,14 @@ typedef struct {
 
     /* As `encode`, but writes a Rice payload, and job->out has RICE_SLACK bytes more. */
     lcs_status (*rice_encode)(encode_job *job);
+
+    /* Replaces each of `count` floats by its exponential, and returns their sum. */
+    double (*exponentiate)(float *values, size_t count);
+
+    /* Writes `count` floats to `out`: at each position, the logarithm of the sum of the terms that cover it, each times
+     * its gain. After the second term, a sum is raised to `least`. What a term has past `count` is not read. `out` may
+     * be the powers of a term whose offset is 0. */
+    void (*log_of_sum)(const mix_term *terms, size_t term_count, float least, float *out, size_t count);
 
     /* With 1 lane, the two functions below are NULL. They take 1 to `lanes` jobs, within MAX_LANE_VALUES and
      * MAX_LANE_COLS, and return a mask with bit k set if they finished job k. The caller gives the other jobs to
@@ -204,9 +235,36 @@ static inline void *allocate_aligned(size_t size, void **memory) {
     return bytes ? bytes + -(uintptr_t)bytes % CACHE_LINE : NULL;
 }
 
+/* Whether the kernel has lanes that take streams of this shape. */
+static inline bool fits_lanes(const lcs_kernel *kernel, size_t rows, size_t cols) {
+    return kernel->lanes > 1 && cols <= MAX_LANE_COLS && rows * cols <= MAX_LANE_VALUES;
+}
+
+/* The rows that have to be decoded for a job. */
+static inline size_t rows_to_decode(const decode_job *job) { return job->peak ? job->rows : job->stop; }
+
+/* The functions below are always inlined, so that they get the instruction set of the kernel that calls them. */
+#define SHARED_INLINE static inline __attribute__((always_inline))
+
+SHARED_INLINE uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* The largest of `so_far`, which has no sign, and the magnitudes of `count` values. NaN counts as larger than any
+ * number. Floats with no sign are in the order of their bits, and a loop over those can go in vectors. */
+SHARED_INLINE float largest_magnitude(float so_far, const float *values, size_t count) {
+    int32_t largest = (int32_t)bits_of(so_far);
+    for (size_t i = 0; i < count; i++) largest = MAX(largest, (int32_t)(bits_of(values[i]) & INT32_MAX));
+    memcpy(&so_far, &largest, sizeof so_far);
+    return so_far;
+}
+
 /* `values` holds `count` floats: a chunk's values [first, first + count), in C order. Copies those that lie in the
- * job's window to their positions in job->out. */
-static inline void deliver(const decode_job *job, const float *values, size_t first, size_t count) {
+ * job's window to their positions in job->out, and raises its peak. */
+SHARED_INLINE void deliver(const decode_job *job, const float *values, size_t first, size_t count) {
+    if (job->peak) *job->peak = largest_magnitude(*job->peak, values, count);
     size_t window_start = job->start * job->cols;
     size_t from = MAX(first, window_start);
     size_t to = MIN(first + count, job->stop * job->cols);

@@ -26,6 +26,8 @@
 #include "lanes_encode.h"
 #endif
 
+#include "mixing.h"
+
 #ifdef SHORT_LANES
 #include "rice_format.h"
 #include "shorts.h"
@@ -67,6 +69,6 @@ FUNCTION void crc_chains(uint32_t *states, const uint8_t *const *bytes, const si
 }
 
 /* The initialiser of this file's lcs_kernel. */
-#define KERNEL(name, lanes, decode_lanes, encode_lanes)                                 \
-    {name,        supported,   crc_chains, decode_scalar, encode_scalar, find_restarts, \
-     rice_decode, rice_encode, lanes,      decode_lanes,  encode_lanes}
+#define KERNEL(name, lanes, decode_lanes, encode_lanes)                                                \
+    {name,        supported,   crc_chains,   read_header, decode_scalar, encode_scalar, find_restarts, \
+     rice_decode, rice_encode, exponentiate, log_of_sum,  lanes,         decode_lanes,  encode_lanes}

@@ -1,11 +1,6 @@
 /* Deals the chunks of a run to the lanes of a lilcom kernel. chunks.h has the contracts of the lcs_ functions. */
 #include "chunks.h"
 
-/* Whether the kernel has lanes that take chunks of this shape. */
-static bool fits_lanes(const lcs_kernel *kernel, lcs_shape shape) {
-    return kernel->lanes > 1 && shape.cols <= MAX_LANE_COLS && shape.chunk_rows * shape.cols <= MAX_LANE_VALUES;
-}
-
 /* Whether the lanes are quicker than decoding job by job, which would go through `scalar_rows` rows in all. Reads only
  * the fields of `first`, the first job.
  *
@@ -58,7 +53,8 @@ lcs_status lcs_decode(const lcs_kernel *kernel, const lcs_run *run, lcs_shape sh
         /* A chunk too near the end of the data has no slack for the lanes. */
         size_t in_lanes = count;
         while (in_lanes > 0 && checksum_start(run, positions[in_lanes - 1]) + LANE_SLACK > run->size) in_lanes--;
-        bool use_lanes = in_lanes > 1 && fits_lanes(kernel, shape) && lanes_pay_off(kernel, &jobs[0], scalar_rows);
+        bool use_lanes = in_lanes > 1 && fits_lanes(kernel, shape.chunk_rows, shape.cols) &&
+                         lanes_pay_off(kernel, &jobs[0], scalar_rows);
         uint32_t finished = use_lanes ? kernel->decode_lanes(jobs, in_lanes) : 0;
 
         for (size_t k = 0; k < count; k++) {
@@ -96,7 +92,7 @@ lcs_status lcs_encode(const lcs_kernel *kernel, const void *values, bool is_doub
             if (jobs[k].rows == shape.chunk_rows) full_chunks++;
         }
 
-        bool use_lanes = full_chunks > 1 && !is_double && fits_lanes(kernel, shape);
+        bool use_lanes = full_chunks > 1 && !is_double && fits_lanes(kernel, shape.chunk_rows, shape.cols);
         uint32_t finished = use_lanes ? kernel->encode_lanes(jobs, full_chunks) : 0;
 
         /* Encode what the lanes left, and close the gaps between the slots. */

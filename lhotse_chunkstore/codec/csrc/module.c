@@ -23,8 +23,7 @@ static PyObject *raise_status(lcs_status status, const lcs_run *run, size_t bad_
     return NULL;
 }
 
-/* Returns the condition, and raises TypeError if it is false. */
-static bool require(bool condition, const char *message) {
+bool require(bool condition, const char *message) {
     if (!condition) PyErr_SetString(PyExc_TypeError, message);
     return condition;
 }
@@ -50,9 +49,7 @@ static bool make_shape(Py_ssize_t rows, Py_ssize_t cols, Py_ssize_t chunk_rows, 
     return require(positive && shape->chunk_rows <= MAX_CHUNK_VALUES / shape->cols, "the shape is out of range");
 }
 
-/* Raises and returns false unless the buffer, which it does not read, is exactly rows * cols aligned items. `cols` is
- * from make_shape, so a row's size cannot overflow. */
-static bool require_array(const Py_buffer *buffer, size_t rows, size_t cols, size_t item_size) {
+bool require_array(const Py_buffer *buffer, size_t rows, size_t cols, size_t item_size) {
     size_t size;
     bool overflows = __builtin_mul_overflow(rows, cols * item_size, &size);
     bool matches = !overflows && size == (size_t)buffer->len;
@@ -290,6 +287,10 @@ static PyMethodDef methods[] = {
     {"rice_encode", py_rice_encode, METH_VARARGS, NULL},
     {"sizes_in_ticks", py_sizes_in_ticks, METH_VARARGS, NULL},
     {"read_step", (PyCFunction)(void (*)(void))py_read_step, METH_FASTCALL, NULL},
+    {"stream_header", py_stream_header, METH_O, NULL},
+    {"decode_streams", py_decode_streams, METH_VARARGS, NULL},
+    {"exponentiate", py_exponentiate, METH_VARARGS, NULL},
+    {"log_of_sum", py_log_of_sum, METH_VARARGS, NULL},
     {"crc32c", py_crc32c, METH_O, NULL},
     {"kernels", py_kernels, METH_NOARGS, NULL},
     {"use_kernel", py_use_kernel, METH_VARARGS, NULL},

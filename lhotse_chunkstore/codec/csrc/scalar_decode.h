@@ -60,7 +60,7 @@ FUNCTION lcs_status decode_matrix(const decode_job *job, stream_reader *in, cons
         .in = *in,
         .table = job->bytes + job->size,
         .entries = job->has_restarts ? restart_entries(job->rows * cols) : 0,
-        .total = job->stop * cols,
+        .total = rows_to_decode(job) * cols,
         .buffer = (int32_t *)(block + block_values),
     };
     float up = header->coefficient[0];
@@ -68,8 +68,8 @@ FUNCTION lcs_status decode_matrix(const decode_job *job, stream_reader *in, cons
     float tick = header->tick;
     memset(above, 0, cols * sizeof(float));
     bool valid = true;
-    for (size_t row = 0; row < job->stop; row += SKEWED_ROWS) {
-        size_t rows = MIN(job->stop - row, SKEWED_ROWS);
+    for (size_t row = 0; row < rows_to_decode(job); row += SKEWED_ROWS) {
+        size_t rows = MIN(rows_to_decode(job) - row, SKEWED_ROWS);
         size_t count = rows * cols;
         const int32_t *codes = next_codes(&supply, count);
         valid = codes != NULL;
@@ -87,13 +87,13 @@ FUNCTION lcs_status decode_matrix(const decode_job *job, stream_reader *in, cons
     free(above);
     if (!valid) return LCS_BAD_STREAM;
     /* A stream must end with its last row. */
-    return job->stop < job->rows || at_end(&supply.in) ? LCS_OK : LCS_BAD_STREAM;
+    return rows_to_decode(job) < job->rows || at_end(&supply.in) ? LCS_OK : LCS_BAD_STREAM;
 }
 
 /* decode_scalar for a stream with any axes, given `in` and `header` from open_stream. Advances `in`, and ignores a
  * restart table. Allocates and frees scratch for all the values up to the end of the window. */
 FUNCTION lcs_status decode_any_axes(const decode_job *job, stream_reader *in, const stream_header *header) {
-    size_t total = job->stop * job->cols;
+    size_t total = rows_to_decode(job) * job->cols;
     size_t index[MAX_AXES] = {0}; /* of value i, on each axis */
     size_t stride[MAX_AXES];
     int last_axis = header->axes - 1;
@@ -126,7 +126,7 @@ FUNCTION lcs_status decode_any_axes(const decode_job *job, stream_reader *in, co
     free(values);
     if (!valid) return LCS_BAD_STREAM;
     /* A stream must end with its last row. */
-    return job->stop < job->rows || at_end(in) ? LCS_OK : LCS_BAD_STREAM;
+    return rows_to_decode(job) < job->rows || at_end(in) ? LCS_OK : LCS_BAD_STREAM;
 }
 
 /* lcs_kernel.decode; kernel.h has the contract. */

@@ -10,13 +10,6 @@ typedef struct {
     uint32_t fell;       /* 1 when the number before it was wider, or else 0 */
 } stream_reader;
 
-typedef struct {
-    int axes;
-    size_t shape[MAX_AXES];
-    float coefficient[MAX_AXES];
-    float tick;
-} stream_header;
-
 /* A word that is loaded from the byte of the next bit starts with at most 7 bits that were read already. */
 #define PEEK_BITS (64 - 7)
 
@@ -122,14 +115,14 @@ FUNCTION bool read_numbers(stream_reader *reader, int32_t *out, size_t count) {
 /* Whether nothing but the last byte's padding is left. Reads none of the bytes. */
 INLINE bool at_end(const stream_reader *in) { return (in->bit + 7) / 8 == in->size; }
 
-/* Reads the header of the job's stream into *header, and sets *in to the first code. Uses only the job's bytes, size,
- * rows and cols. Returns false if the header is invalid or has another shape, and both then hold anything. */
-FUNCTION bool open_stream(const decode_job *job, stream_reader *in, stream_header *header) {
-    if (job->size <= STREAM_PREFIX_SIZE || job->bytes[0] != STREAM_MARKER || job->bytes[1] != 0) return false;
-    *in = (stream_reader){.bytes = job->bytes, .size = job->size, .bit = 8 * STREAM_PREFIX_SIZE + FIRST_WIDTH_BITS};
-    in->width = job->bytes[STREAM_PREFIX_SIZE] & FIRST_WIDTH_ESCAPE;
+/* Reads the header of a stream of `size` bytes into *header, and sets *in to the first code. Returns false if the
+ * header is invalid, and both then hold anything. */
+FUNCTION bool take_header(const uint8_t *bytes, size_t size, stream_reader *in, stream_header *header) {
+    if (size <= STREAM_PREFIX_SIZE || bytes[0] != STREAM_MARKER || bytes[1] != 0) return false;
+    *in = (stream_reader){.bytes = bytes, .size = size, .bit = 8 * STREAM_PREFIX_SIZE + FIRST_WIDTH_BITS};
+    in->width = bytes[STREAM_PREFIX_SIZE] & FIRST_WIDTH_ESCAPE;
     if (in->width == FIRST_WIDTH_ESCAPE) {
-        in->width += (job->bytes[STREAM_PREFIX_SIZE] >> FIRST_WIDTH_BITS) & 1;
+        in->width += (bytes[STREAM_PREFIX_SIZE] >> FIRST_WIDTH_BITS) & 1;
         in->bit++;
     }
 
@@ -142,14 +135,28 @@ FUNCTION bool open_stream(const decode_job *job, stream_reader *in, stream_heade
     header->tick = power_of_two(fields[1]);
 
     if (!read_numbers(in, fields, 2 * (size_t)header->axes)) return false;
-    size_t cols = 1;
     for (int axis = 0; axis < header->axes; axis++) {
         int32_t length = fields[2 * axis];
         int32_t coefficient = fields[2 * axis + 1];
         if (length < 1 || coefficient < -COEFFICIENT_SCALE || coefficient > COEFFICIENT_SCALE) return false;
         header->shape[axis] = (size_t)length;
         header->coefficient[axis] = (float)coefficient / COEFFICIENT_SCALE;
-        if (axis != 0 && __builtin_mul_overflow(cols, (size_t)length, &cols)) return false;
+    }
+    return true;
+}
+
+/* lcs_kernel.read_header; kernel.h has the contract. */
+FUNCTION bool read_header(const uint8_t *bytes, size_t size, stream_header *header) {
+    stream_reader in;
+    return take_header(bytes, size, &in, header);
+}
+
+/* take_header for a job's stream, which must also have the job's shape. Uses only its bytes, size, rows and cols. */
+FUNCTION bool open_stream(const decode_job *job, stream_reader *in, stream_header *header) {
+    if (!take_header(job->bytes, job->size, in, header)) return false;
+    size_t cols = 1;
+    for (int axis = 1; axis < header->axes; axis++) {
+        if (__builtin_mul_overflow(cols, header->shape[axis], &cols)) return false;
     }
     return header->shape[0] == job->rows && cols == job->cols;
 }
