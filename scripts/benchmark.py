@@ -13,6 +13,7 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS
 ROOT = Path(__file__).resolve().parents[1]
 BENCHMARKS = {
     "speed": "size, error and speed, beside Lhotse's backends",
+    "loading": "batches and a whole loader, beside Lhotse's input strategy, also on slow storage",
     "migration": "`lhotse-chunkstore migrate`, beside `lhotse copy-feats`",
     "soak": "memory and file descriptors over a long run of reads",
     "precision": "what each tick does to Whisper's output",

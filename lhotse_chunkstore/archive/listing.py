@@ -1,6 +1,7 @@
 """An archive's contents, without a manifest."""
 
 import operator
+import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 from ..codec.layout import Array, Layout
 from ..errors import ChunkStoreWarning, CorruptArchiveError, StaleKeyError, UpgradeNeededError
 from ..storage.locations import PathSource, StrPath, open_source
+from ..storage.path_map import path_to_read
 from . import diagnosis, format
 from .keys import Key, parse_key
 from .paths import existing_archive
@@ -109,7 +111,7 @@ class Archive:
     """
 
     def __init__(self, path: StrPath) -> None:
-        self.path = existing_archive(path)
+        self.path = existing_archive(path_to_read(os.fspath(path)))
         next(scan(PathSource(self.path)), None)  # fails now if this is not an archive
 
     def __repr__(self) -> str:

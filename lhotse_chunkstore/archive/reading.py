@@ -36,10 +36,10 @@ def read_array(
             step = read_step(key, start, stop, fetched, allocate)
         if step is not None:
             return step
-        return _read_in_python(_PartlyFetched(source, fetched), key, start, stop, allocate)
+        return read_in_python(PartlyFetched(source, fetched), key, start, stop, allocate)
 
 
-def _read_in_python(source: Source, key: object, start: int | None, stop: int | None, allocate: Allocator) -> Array:
+def read_in_python(source: Source, key: object, start: int | None, stop: int | None, allocate: Allocator) -> Array:
     """Reads any record, and says what is wrong with one that it cannot."""
     parsed = checked_key(source.path, key)
     low, high, _ = slice(start, stop).indices(parsed.rows)
@@ -50,7 +50,7 @@ def _read_in_python(source: Source, key: object, start: int | None, stop: int | 
     return record.rows(low, high, allocate)
 
 
-class _PartlyFetched:
+class PartlyFetched:
     """A source that does not ask again for the ranges that have been read."""
 
     def __init__(self, source: Source, fetched: dict[ByteRange, bytes]) -> None:
@@ -61,7 +61,8 @@ class _PartlyFetched:
         return self._source.size()
 
     def read(self, offset: int, count: int) -> bytes:
-        return self._fetched.get((offset, count)) or self._source.read(offset, count)
+        data = self._fetched.get((offset, count))
+        return self._source.read(offset, count) if data is None else data
 
 
 def checked_key(path: str, key: object) -> Key:

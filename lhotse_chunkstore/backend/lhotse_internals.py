@@ -4,11 +4,15 @@ Each name here has a test against the installed Lhotse, in ``tests/backend/test_
 them fails on a new release of Lhotse, this is the module to change.
 """
 
+import contextlib
 import inspect
 import math
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
+import torch
+from lhotse.augmentation import torchaudio as lhotse_resampling
 from lhotse.cut import PaddingCut
 from lhotse.utils import compute_num_frames
 
@@ -75,6 +79,11 @@ def copy_frames(values: Array, out: Array) -> bool:
     return True
 
 
+def is_lhotses_own(reader: type) -> bool:
+    """A user can register another reader under the name of one of Lhotse's backends."""
+    return reader.__module__.startswith("lhotse.")
+
+
 def may_be_off_the_frame_grid(storage_type: str) -> bool:
     """In moving a trimmed cut to memory or to Shar, Lhotse forgets where between two frames it started."""
     return storage_type.startswith(("memory", "shar"))
@@ -94,6 +103,48 @@ def leaves_features_stale(transforms: Iterable[object]) -> bool:
         if name in _TRANSFORMS_THAT_KEEP_FEATURES:
             return True
     return False
+
+
+#: Enough for the usual speeds at a few sampling rates. Those take under a megabyte each.
+MOST_RESAMPLERS = 16
+#: A random speed factor can take gigabytes. The latest resampler is kept whatever its size.
+MOST_RESAMPLER_BYTES = 1 << 25
+_Rates = tuple[int, int]
+
+
+class _Resamplers(OrderedDict[_Rates, torch.nn.Module]):
+    """Stands in for Lhotse's dict. It takes no lock, so any step may find that another thread has dropped an entry."""
+
+    def __getitem__(self, rates: _Rates) -> torch.nn.Module:
+        with contextlib.suppress(KeyError):
+            self.move_to_end(rates)
+        return super().__getitem__(rates)
+
+    def __missing__(self, rates: _Rates) -> torch.nn.Module:
+        resampler: torch.nn.Module = lhotse_resampling.get_or_create_resampler(*rates)
+        return resampler
+
+    def __setitem__(self, rates: _Rates, resampler: torch.nn.Module) -> None:
+        """First drops the least recently used, and then the largest, so that a huge one does not drive out the rest."""
+        for oldest in list(self)[: 1 - MOST_RESAMPLERS]:
+            self.pop(oldest, None)
+        sizes = {each: _bytes_in(self.get(each)) for each in list(self)}
+        while sum(sizes.values()) > MOST_RESAMPLER_BYTES:
+            largest = max(sizes, key=sizes.__getitem__)
+            del sizes[largest]
+            self.pop(largest, None)
+        super().__setitem__(rates, resampler)
+
+
+def _bytes_in(resampler: torch.nn.Module | None) -> int:
+    return sum(kernel.numel() * kernel.element_size() for kernel in resampler.buffers()) if resampler else 0
+
+
+def bound_the_resampler_cache() -> None:
+    """Call it before loading audio. Lhotse keeps a resampler for each pair of rates, for ever."""
+    kept = lhotse_resampling._precompiled_resamplers
+    if not isinstance(kept, _Resamplers):
+        lhotse_resampling._precompiled_resamplers = _Resamplers(kept)
 
 
 # Mixing

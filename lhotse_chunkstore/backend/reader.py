@@ -8,6 +8,7 @@ from .. import storage_types
 from ..archive.reading import read_array
 from ..codec.layout import Array
 from ..storage.locations import StrPath
+from ..storage.path_map import path_to_read
 
 
 def first_row(left_offset_frames: int) -> int:
@@ -25,7 +26,7 @@ class ChunkStoreReader(FeaturesReader):
 
     def read(self, key: str, left_offset_frames: int = 0, right_offset_frames: int | None = None) -> Array:
         """Returns ``array[left_offset_frames:right_offset_frames]``, as a new writable array."""
-        return read_array(self.storage_path, key, first_row(left_offset_frames), right_offset_frames)
+        return read_array(path_to_read(self.storage_path), key, first_row(left_offset_frames), right_offset_frames)
 
 
 class LosslessChunkStoreReader(ChunkStoreReader):

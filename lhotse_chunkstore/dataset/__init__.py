@@ -1,7 +1,7 @@
 """The input strategy for recipes: fast batches, with a fallback to the audio.
 
-``precomputed`` takes a batch through ``planning``, ``filling`` and ``proving``, and reports to ``monitor``. To fill a
-cut's slot, ``filling`` calls on ``reading``, ``recomputing`` and ``mixing``. The words used here:
+``precomputed`` takes a batch through ``planning``, ``filling`` and ``proving``, and reports to ``monitor``. For its
+stages, ``filling`` calls on ``slots``, ``backends``, ``recomputing`` and ``mixing``. The words used here:
 
 - A *slot* is the part of a batch that holds one cut: frames by bins, with its padding.
 - A *track* is a cut with features or audio of its own: a plain cut, or one inside a mix. Tracks are what is counted.

@@ -1,27 +1,25 @@
-"""Fills one cut's slot in a batch, track by track, from storage or from the audio."""
+"""Fills the slots of a batch in stages: lay them out, fetch all their bytes, decode, recompute what failed, mix."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import NamedTuple, TypeVar
 
-import numpy as np
 from lhotse.audio.utils import AudioLoadingError, DurationMismatchError
-from lhotse.features.io import MemoryRawWriter
-from lhotse.utils import LOG_EPSILON
 
-from ..backend.lhotse_internals import audible_tracks, copy_frames, trailing_padding_value
+from ..backend.lhotse_internals import copy_frames
 from ..codec.layout import Array
-from ..errors import ChunkStoreError, FeaturesUnavailableError
+from ..errors import FeaturesUnavailableError
 from ..storage.patience import Patience
+from .backends import decode, fetch
 from .extractors import Extractors, WrongExtractor, fallback_refused
 from .kinds import FeatureGroup
-from .lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, fastcopy
-from .mixing import log_mel_reference, mix_log_mel
-from .outcomes import Cause, FallbackReason, NoFeaturesOrAudio, Outcome
-from .planning import tracks_of
-from .reading import FailedRead, read_stored, reason_not_to_read
+from .lhotse_types import Cut
+from .outcomes import Cause, NoFeaturesOrAudio, Outcome
+from .reading import FailedRead, TrackRead
 from .recomputing import compute_features, load_audio
+from .slots import Computation, SlotLayout
 
-_MIX_IS_TRANSFORMED = FallbackReason(Cause.STALE, "a transform applies to its whole mix")
+_Item = TypeVar("_Item")
 
 
 class SlotResult(NamedTuple):
@@ -40,127 +38,90 @@ class SlotFiller(NamedTuple):
     pad_direction: str
     patience: Patience
 
-    def fill(self, cut: Cut, slot: Array) -> SlotResult:
-        filler = _CutFiller(cut.id, self.extractors, self.strict, self.recompute_stale)
-        try:
-            filler.fill_padded(cut, slot, self.pad_direction)
-        except NoFeaturesOrAudio as error:
-            return SlotResult(filler.outcomes, error)
-        return SlotResult(filler.outcomes)
+    def fill(self, cuts: Sequence[Cut], slots: Array) -> list[SlotResult]:
+        layouts, reads = self._lay_out_and_fetch(cuts, slots)
+        decode(reads)
+        return list(map(self._finish, layouts))
 
-    def fill_on_worker(self, cut: Cut, slot: Array) -> SlotResult:
-        """For another thread or process, whose reads do not yet share the batch's patience with a store."""
+    def fill_on_threads(self, cuts: Sequence[Cut], slots: Array, threads: Executor, count: int) -> list[SlotResult]:
+        layouts, reads = self._lay_out_and_fetch(cuts, slots)
+        list(threads.map(decode, shares_of([read for read in reads if read.window], count)))
+        return list(threads.map(self._finish_on_thread, layouts))
+
+    def _lay_out_and_fetch(self, cuts: Sequence[Cut], slots: Array) -> tuple[list[SlotLayout], list[TrackRead]]:
+        pairs = zip(cuts, slots, strict=True)
+        layouts = [SlotLayout(cut, slot, self.pad_direction, self.recompute_stale) for cut, slot in pairs]
+        reads = [source for layout in layouts for source in layout.sources if not isinstance(source, Computation)]
+        fetch(reads)
+        return layouts, reads
+
+    def _finish_on_thread(self, layout: SlotLayout) -> SlotResult:
         with self.patience.shared():
-            return self.fill(cut, slot)
+            return self._finish(layout)
 
+    def _finish(self, layout: SlotLayout) -> SlotResult:
+        outcomes = []
+        for source in layout.sources:
+            computation = source if isinstance(source, Computation) else self._finish_read(source, layout.cut_id)
+            outcomes.append(_outcome_of(computation, layout.cut_id))
+            if computation is not None:
+                try:
+                    self._compute(computation, layout.cut_id)
+                except NoFeaturesOrAudio as error:
+                    return SlotResult(outcomes, error)
+        for mix in layout.mixes:
+            mix()
+        return SlotResult(outcomes)
 
-@dataclass
-class _CutFiller:
-    """Serves one cut on one thread. Each ``out`` has as many frames as the cut or track that goes in it."""
+    def _finish_read(self, read: TrackRead, cut_id: str) -> Computation | None:
+        """Returns what has to stand in for it, if it fails."""
+        try:
+            read.finish()
+        except FailedRead as failure:
+            if self.strict:
+                cause, detail = failure.reason
+                message = f"{_name_in_message(read.track, cut_id)} has {cause.value} features: {detail}"
+                raise failure.strict_class(message) from failure.__cause__
+            return Computation(read.track, read.track.features, read.out, failure.reason)
+        return None
 
-    cut_id: str
-    extractors: Extractors
-    strict: bool
-    recompute_stale: bool
-    outcomes: list[Outcome] = field(default_factory=list)
-
-    def fill_padded(self, cut: Cut, slot: Array, pad_direction: str) -> None:
-        if isinstance(cut, (MixedCut, PaddingCut)) or pad_direction != "right":
-            # Padding joins the mix, so Lhotse has to lay it out for the values to be Lhotse's.
-            self._fill(cut.pad(num_frames=len(slot), direction=pad_direction), slot)
-        else:
-            frames = cut.num_frames
-            self._fill_track(cut, slot[:frames])
-            slot[frames:] = LOG_EPSILON
-
-    def _fill(self, cut: Cut, out: Array) -> None:
-        if isinstance(cut, PaddingCut):
-            out[:] = cut.feat_value
-        elif not isinstance(cut, MixedCut):
-            self._fill_track(cut, out)
-        elif cut.transforms and cut.has_recording:
-            self._recompute(cut, tracks_of(cut)[0].features, out, _MIX_IS_TRANSFORMED)
-        else:
-            self._fill_mix(cut, out)
-
-    def _fill_mix(self, cut: MixedCut, out: Array) -> None:
-        audible = audible_tracks(cut.tracks)
-        padding_value = trailing_padding_value(audible)
-        if padding_value is not None:
-            padded = audible[0].cut
-            frames = padded.num_frames
-            self._fill(padded, out[:frames])
-            out[frames:] = padding_value
-        elif (reference := log_mel_reference(cut)) is not None:
-            mix_log_mel(cut, reference, out, self._fill, self.cut_id)
-        else:
-            tracks = [fastcopy(track, cut=self._with_features_in_memory(track.cut)) for track in cut.tracks]
-            out[:] = fastcopy(cut, tracks=tracks).load_features()
-
-    def _with_features_in_memory(self, cut: Cut) -> Cut:
-        """A cut of the same length that holds its features, for Lhotse to mix."""
-        if isinstance(cut, PaddingCut):
-            return cut
-        values = np.empty((cut.num_frames, cut.num_features), np.float32)
-        self._fill(cut, values)
-        tracks = tracks_of(cut)
-        if not tracks:
-            return cut
-        template = tracks[0]
-        writer = MemoryRawWriter()
-        key = writer.write("", values)
-        features = fastcopy(
-            template.features, storage_type=writer.name, storage_key=key, start=0, duration=cut.duration
-        )
-        return fastcopy(template, features=features, start=0, duration=cut.duration)
-
-    def _fill_track(self, track: DataCut, out: Array) -> None:
-        reason = reason_not_to_read(track, self.recompute_stale)
-        if reason is None:
-            try:
-                read_stored(track, out)
-            except FailedRead as failure:
-                if self.strict:
-                    raise self._strict_error(track, failure) from failure.__cause__
-                reason = failure.reason
-            else:
-                self.outcomes.append(Outcome(Cause.STORED, self.cut_id))
-                return
-        self._recompute(track, track.features, out, reason)
-
-    def _strict_error(self, track: DataCut, failure: FailedRead) -> ChunkStoreError:
-        """One of our own errors keeps its class."""
-        original = failure.__cause__
-        error_class = type(original) if isinstance(original, ChunkStoreError) else FeaturesUnavailableError
-        cause, detail = failure.reason
-        return error_class(f"{self._name_in_message(track)} has {cause.value} features: {detail}")
-
-    def _recompute(self, cut: DataCut | MixedCut, features: Features, out: Array, reason: FallbackReason) -> None:
-        """Fills ``out`` from the audio, with features of the kind that ``features`` describes."""
-        group = FeatureGroup.of(features)
-        which_track = "" if cut.id == self.cut_id else f"track {cut.id!r}: "
-        self.outcomes.append(Outcome(reason.cause, self.cut_id, which_track + reason.detail, group))
+    def _compute(self, computation: Computation, cut_id: str) -> None:
+        cut, features, out, reason = computation
+        kind, name = FeatureGroup.of(features).kind, _name_in_message(cut, cut_id)
         try:
             audio = load_audio(cut)
         except (AudioLoadingError, DurationMismatchError, OSError) as error:
             first_line = str(error).partition("\n")[0]
             raise NoFeaturesOrAudio(
-                f"{self._name_in_message(cut)} has no usable features ({reason.cause.value}: {reason.detail}) "
+                f"{name} has no usable features ({reason.cause.value}: {reason.detail}) "
                 f"and no usable audio ({first_line}). Restore either, or pass fault_tolerant=True to drop such cuts."
             ) from error
         try:
-            extractor = self.extractors.for_kind(group.kind)
+            extractor = self.extractors.for_kind(kind)
         except WrongExtractor as wrong:
-            raise fallback_refused(self.cut_id, group.kind, str(wrong)) from None
+            raise fallback_refused(cut_id, kind, str(wrong)) from None
         values = compute_features(extractor, audio, len(out))
         if not copy_frames(values, out):
             raise FeaturesUnavailableError(
-                f"{self._name_in_message(cut)} needs features of shape {out.shape}, and the {extractor.name} extractor "
+                f"{name} needs features of shape {out.shape}, and the {extractor.name} extractor "
                 f"gave {values.shape}. Pass the extractor that made the stored features, and one that keeps "
                 "Lhotse's frame count (snip_edges=False)."
             )
 
-    def _name_in_message(self, track: Cut) -> str:
-        if track.id == self.cut_id:
-            return f"Cut {self.cut_id!r}"
-        return f"Cut {self.cut_id!r} (track {track.id!r})"
+
+def shares_of(items: Sequence[_Item], count: int) -> list[Sequence[_Item]]:
+    """At most ``count`` consecutive parts of about one size, none of them empty."""
+    size = max(1, -(-len(items) // count))
+    return [items[first : first + size] for first in range(0, len(items), size)]
+
+
+def _outcome_of(computation: Computation | None, cut_id: str) -> Outcome:
+    if computation is None:
+        return Outcome(Cause.STORED, cut_id)
+    cut, features, _, reason = computation
+    which_track = "" if cut.id == cut_id else f"track {cut.id!r}: "
+    return Outcome(reason.cause, cut_id, which_track + reason.detail, FeatureGroup.of(features))
+
+
+def _name_in_message(track: Cut, cut_id: str) -> str:
+    return f"Cut {cut_id!r}" if track.id == cut_id else f"Cut {cut_id!r} (track {track.id!r})"

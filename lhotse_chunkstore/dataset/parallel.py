@@ -1,7 +1,7 @@
 """Spreads the filling of a batch's slots over the strategy's workers."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import lru_cache, partial
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..codec.layout import Array
-from .filling import SlotFiller, SlotResult
+from .filling import SlotFiller, SlotResult, shares_of
 from .lhotse_types import Cut
 
 #: A class such as ``ThreadPoolExecutor``, or a function that makes an executor. It is called with ``max_workers=``.
@@ -21,18 +21,17 @@ def fill_slots(
 ) -> list[SlotResult]:
     """Fills ``batch[i]`` with ``cuts[i]``."""
     if workers <= 1:
-        return list(map(filler.fill, cuts, batch))
+        return filler.fill(cuts, batch)
     if _makes_threads(executor_type):
         # A pool that outlived the batch would lose its threads in a fork.
         with executor_type(max_workers=workers) as threads:
-            return list(threads.map(filler.fill_on_worker, cuts, batch))
+            return filler.fill_on_threads(cuts, batch, threads, workers)
     pid = os.getpid()
     processes = _lasting_pool(executor_type, workers, pid)
-    answers = processes.map(partial(_fill_new_array, filler, batch.shape[1:], pid), cuts)
-    results = []
-    for slot, (values, result) in zip(batch, answers, strict=True):
-        slot[:] = values
-        results.append(result)
+    results: list[SlotResult] = []
+    for slots, share in processes.map(partial(_fill_new_slots, filler, batch.shape[1:], pid), shares_of(cuts, workers)):
+        batch[len(results) : len(results) + len(share)] = slots
+        results += share
     return results
 
 
@@ -46,9 +45,12 @@ def _lasting_pool(executor_type: ExecutorType, workers: int, pid: int) -> Execut
     return executor_type(max_workers=workers)
 
 
-def _fill_new_array(filler: SlotFiller, shape: tuple[int, ...], parent_pid: int, cut: Cut) -> tuple[Array, SlotResult]:
+def _fill_new_slots(
+    filler: SlotFiller, shape: tuple[int, ...], parent_pid: int, cuts: Sequence[Cut]
+) -> tuple[Array, list[SlotResult]]:
     """Runs in a process that cannot see the batch."""
     if os.getpid() != parent_pid:
         torch.set_num_threads(1)  # OpenMP hangs in a child that was forked after it had been used
-    values = np.empty(shape, np.float32)
-    return values, filler.fill_on_worker(cut, values)
+    slots = np.empty((len(cuts), *shape), np.float32)
+    with filler.patience.shared():
+        return slots, filler.fill(cuts, slots)

@@ -5,7 +5,7 @@ A *try* loads one track's audio, computes its features, and compares them with t
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,11 +14,13 @@ import torch
 
 from ..backend.lhotse_internals import copy_frames, may_be_off_the_frame_grid
 from ..codec.layout import Array
+from ..storage.interfaces import MOST_IN_FLIGHT
+from .backends import decode, fetch, start_read
 from .comparing import FEWEST_FRAMES, Difference, NothingToCompare, find_difference
 from .extractors import PASS_THE_EXTRACTOR, Extractors, WrongExtractor, fallback_refused
 from .kinds import FeatureGroup, FeatureKind
 from .lhotse_types import DataCut, fastcopy
-from .reading import NOTHING_STORED, declared_storage_error, read_stored, reason_not_to_read
+from .reading import NOTHING_STORED, TrackRead, reason_not_to_read
 from .recomputing import compute_features, load_audio
 
 #: Tries for a group in one batch, before any track needs the fallback: enough for two tracks to outvote one.
@@ -142,13 +144,13 @@ class Prover:
         evidence = self._evidence[group]
         last_try = evidence.tries + most_tries
         already_warned = evidence.objection is not None
-        for track in candidates:
-            if evidence.settled or evidence.tries >= last_try:
-                break
+        reads = _sample_reads(candidates)
+        while not evidence.settled and evidence.tries < last_try and (read := next(reads, None)):
+            track = read.track
             if track.id in evidence.agreeing or track.id in evidence.differing:
                 continue
             try:
-                difference = self._try(track, evidence)
+                difference = self._try(read, evidence)
             except WrongExtractor as wrong:
                 evidence.veto = _Objection(str(wrong))
             except Exception:  # Whatever a batch really needs will fail again there, with its own error.
@@ -169,11 +171,10 @@ class Prover:
                 PASS_THE_EXTRACTOR,
             )
 
-    def _try(self, track: DataCut, evidence: _Evidence) -> Difference | None:
+    def _try(self, read: TrackRead, evidence: _Evidence) -> Difference | None:
         """It counts as a try once the stored features have been read, since the audio is what costs."""
-        track = fastcopy(track, duration=min(track.duration, _LONGEST_SAMPLE_SECONDS))
-        stored = np.empty((track.num_frames, track.num_features), np.float32)
-        read_stored(track, stored)
+        track, stored = read.track, read.out
+        read.finish()
         evidence.tries += 1
         extractor = self.extractors.for_kind(FeatureKind.of(track.features))
         audio = load_audio(track)
@@ -190,11 +191,23 @@ class Prover:
         with torch.random.fork_rng(devices=[]):  # dither must not disturb a seeded run
             computed = compute()
             aligned = not may_be_off_the_frame_grid(track.features.storage_type)
-            storage_error = declared_storage_error(track.features)
+            storage_error = read.storage_error()
             if find_difference(stored, computed, computed, storage_error, aligned) is None:
                 return None
             # Only now is a second extraction worth its cost: it shows how much of the difference is dither.
             return find_difference(stored, computed, compute(), storage_error, aligned)
+
+
+def _sample_reads(tracks: list[DataCut]) -> Iterator[TrackRead]:
+    """Reads of the tracks' starts, fetched as they are needed: enough for a usual proof, and then many at a time."""
+    first, count = 0, _TRIES_IN_ADVANCE
+    while group := tracks[first : first + count]:
+        samples = [fastcopy(track, duration=min(track.duration, _LONGEST_SAMPLE_SECONDS)) for track in group]
+        reads = [start_read(each, np.empty((each.num_frames, each.num_features), np.float32)) for each in samples]
+        fetch(reads)
+        decode(reads)
+        yield from reads
+        first, count = first + count, MOST_IN_FLIGHT
 
 
 def _drawbacks(track: DataCut) -> tuple[bool, bool]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from lhotse.audio.utils import AudioLoadingError
 
-from ..backend.lhotse_internals import first_frame, starts_too_early
+from ..backend.lhotse_internals import bound_the_resampler_cache, first_frame, starts_too_early
 from ..codec.layout import Array
 from .kinds import FeatureKind
 from .lhotse_types import DataCut, Extractor, MixedCut, fastcopy
@@ -31,6 +31,7 @@ def load_audio(cut: DataCut | MixedCut) -> Audio:
     """A trimmed cut gets audio that starts on a stored frame, and surrounds it as the stored span did."""
     if not cut.has_recording:
         raise AudioLoadingError("it has no recording")
+    bound_the_resampler_cache()
     rate = cut.sampling_rate
     if isinstance(cut, MixedCut) or starts_too_early(cut.features, cut.start):
         return Audio(cut.load_audio(), rate)

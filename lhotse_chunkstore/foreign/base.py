@@ -1,14 +1,17 @@
 """What every backend's format can do, and the two forms in which it gives an array."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..archive.reading import StoredArray
+from ..codec.chunks import Bytes
 from ..codec.encoding import RowReader, rows_of
 from ..codec.layout import Array
 from ..manifests.problems import Problem
+from ..storage.fetching import Request
 from ..storage.locations import locate
 from .files import FileState, Links, LookAt, OpenFile
 
@@ -88,6 +91,36 @@ class Format(ABC):
     def find_reader(self) -> Problem | None:
         """Call it before ``open`` and before pickling. It says why this process cannot read the format."""
         return None
+
+
+class WindowStreams(NamedTuple):
+    """The streams that hold some rows of an array."""
+
+    streams: Sequence[Bytes]
+    #: The rows of the first that come before those.
+    skipped: int
+
+
+#: As a ``Fetching``, with a result.
+FetchingStreams = Generator[Request, bytes, WindowStreams]
+
+
+class LilcomFormat(Format):
+    """A backend that keeps lilcom streams, which a batch can read in place."""
+
+    #: Whether any row costs the reading of the whole array.
+    is_one_stream = False
+
+    @abstractmethod
+    def open(self, path: str, key: str, open_file: OpenFile) -> LilcomStreams: ...
+
+    @abstractmethod
+    def fetch_window(self, path: str, key: str, start: int, stop: int) -> FetchingStreams:
+        """Fetches the streams that Lhotse would decode for rows [start, stop). Either may lie past the end."""
+
+
+def streams_of_window(start: int, stop: int, chunk_rows: int) -> slice:
+    return slice(start // chunk_rows, -(-stop // chunk_rows))
 
 
 def is_command(path: str) -> bool:

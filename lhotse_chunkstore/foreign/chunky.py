@@ -4,8 +4,12 @@ import os
 from itertools import accumulate, pairwise
 from typing import BinaryIO
 
-from .base import Format, LilcomStreams
+from ..storage.fetching import FileRange
+from .base import FetchingStreams, LilcomFormat, LilcomStreams, WindowStreams, streams_of_window
 from .files import OpenFile
+
+#: The rows in each stream but the last. The file does not say.
+CHUNK_ROWS = 500
 
 
 class _Streams:
@@ -24,12 +28,30 @@ class _Streams:
         return self._offsets[-1] - self._offsets[0]
 
 
-class LilcomChunky(Format):
+class LilcomChunky(LilcomFormat):
     def open(self, path: str, key: str, open_file: OpenFile) -> LilcomStreams:
         file = open_file.get(path, lambda: open(path, "rb", buffering=0))  # noqa: SIM115
-        numbers = [int(number) for number in key.split(",")]
-        offsets = list(accumulate(numbers))
+        offsets = _offsets(key)
         size = os.fstat(file.fileno()).st_size
-        if min(numbers) < 0 or offsets[-1] > size:
+        if offsets[-1] > size:
             raise EOFError(f"the file ends at byte {size}, and the array at byte {offsets[-1]}")
         return _Streams(file, offsets)
+
+    def fetch_window(self, path: str, key: str, start: int, stop: int) -> FetchingStreams:
+        wanted = streams_of_window(start, stop, CHUNK_ROWS)
+        offsets = _offsets(key)[wanted.start : wanted.stop + 1]
+        if len(offsets) < 2:
+            return WindowStreams([], 0)
+        first, end = offsets[0], offsets[-1]
+        data = memoryview((yield FileRange(path, first, end - first)))
+        if len(data) < end - first:
+            raise EOFError(f"the file ends before byte {end}, where the array's rows do")
+        return WindowStreams([data[low - first : high - first] for low, high in pairwise(offsets)], start % CHUNK_ROWS)
+
+
+def _offsets(key: str) -> list[int]:
+    """Where each stream starts, and where the last ends."""
+    numbers = list(map(int, key.split(",")))
+    if min(numbers) < 0:
+        raise ValueError(f"the key {key[:80]!r} has a negative number")
+    return list(accumulate(numbers))

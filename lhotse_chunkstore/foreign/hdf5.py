@@ -4,12 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from .base import SMALL_ARRAY, Format, HeldStreams, LilcomStreams, Values
+from ..codec.layout import Array
+from .base import (
+    SMALL_ARRAY,
+    FetchingStreams,
+    Format,
+    HeldStreams,
+    LilcomFormat,
+    LilcomStreams,
+    Values,
+    WindowStreams,
+    streams_of_window,
+)
 from .files import Links, OpenFile
 from .hdf5_links import stamp_links
+from .hdf5_pool import pooled_hdf5
 
 #: Each request to h5py is slow, so this many streams, four minutes of speech, are fetched in one.
 _FEW_STREAMS = 256
+#: The dataset in which ``chunked_lilcom_hdf5`` keeps the rows of each stream but the last.
+CHUNK_ROWS_KEY = "__LHOTSE_INTERNAL_CHUNK_SIZE__"
 
 
 class _Hdf5(Format):
@@ -20,14 +34,21 @@ class _Hdf5(Format):
         return stamp_links(_open(path, open_file), key, self._may_be_virtual)
 
 
-class LilcomHdf5(_Hdf5):
+class LilcomHdf5(_Hdf5, LilcomFormat):
     """A dataset is one stream."""
+
+    is_one_stream = True
 
     def open(self, path: str, key: str, open_file: OpenFile) -> LilcomStreams:
         return HeldStreams([_opaque_bytes(_open(path, open_file), key)])
 
+    def fetch_window(self, path: str, key: str, start: int, stop: int) -> FetchingStreams:
+        yield from ()  # h5py makes one read at a time, so it has no requests to share
+        with pooled_hdf5(path) as file:
+            return WindowStreams([_opaque_bytes(file, key)], start)
 
-class ChunkedLilcomHdf5(_Hdf5):
+
+class ChunkedLilcomHdf5(_Hdf5, LilcomFormat):
     """A dataset has a stream in each row."""
 
     def open(self, path: str, key: str, open_file: OpenFile) -> LilcomStreams:
@@ -35,6 +56,13 @@ class ChunkedLilcomHdf5(_Hdf5):
         if len(dataset) <= _FEW_STREAMS:
             return HeldStreams([row.tobytes() for row in dataset[()]])
         return _DatasetStreams(dataset)
+
+    def fetch_window(self, path: str, key: str, start: int, stop: int) -> FetchingStreams:
+        yield from ()
+        with pooled_hdf5(path) as file:
+            chunk_rows = int(file[CHUNK_ROWS_KEY][()])
+            rows = file[key][streams_of_window(start, stop, chunk_rows)]
+        return WindowStreams([row.tobytes() for row in rows], start % chunk_rows)
 
 
 class NumpyHdf5(_Hdf5):
@@ -45,6 +73,12 @@ class NumpyHdf5(_Hdf5):
         if dataset.nbytes <= SMALL_ARRAY:
             return Values.of(np.asarray(dataset[()]))
         return Values(dataset.dtype, dataset.shape, lambda start, stop: dataset[start:stop], dataset.nbytes)
+
+
+def read_rows(path: str, key: str, start: int, stop: int) -> Array:
+    """Some rows of a ``numpy_hdf5`` array, through the pool."""
+    with pooled_hdf5(path) as file:
+        return np.asarray(file[key][start:stop])
 
 
 class _DatasetStreams:

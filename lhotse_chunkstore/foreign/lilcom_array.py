@@ -19,7 +19,7 @@ from .base import LilcomStreams
 #: Streams of up to this many values, as the 100 frames of ``chunked_lilcom_hdf5`` are, fill lanes without a table.
 _SHORT_STREAM = 1 << 13
 #: No logarithm of an energy is this large, so larger values are looked at closely.
-_ORDINARY_PEAK = 1000
+ORDINARY_PEAK = 1000
 #: They have blown up if they are this many times their codes.
 _BLOWN_UP = 200
 #: An error grows down a stream, so its last rows show it.
@@ -95,7 +95,7 @@ class LilcomArray:
 
     def _is_sound(self, streams: list[_Stream], first: int, fused: bool) -> bool:
         peak = _peak(self._decode(streams, first, fused, _LAST_ROWS))
-        if peak <= _ORDINARY_PEAK:
+        if peak <= ORDINARY_PEAK:
             return True
         if peak == math.inf:
             return False

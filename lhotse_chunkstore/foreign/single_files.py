@@ -8,7 +8,7 @@ import numpy as np
 
 from ..codec.layout import Array
 from ..storage.locations import locate
-from .base import SMALL_ARRAY, Format, HeldStreams, LilcomStreams, Values
+from .base import SMALL_ARRAY, FetchingStreams, Format, HeldStreams, LilcomFormat, LilcomStreams, Values, WindowStreams
 from .files import OpenFile
 
 
@@ -19,11 +19,18 @@ class _SingleFiles(Format):
         return f"{path.rstrip('/')}/{key.removeprefix('/')}"
 
 
-class LilcomFiles(_SingleFiles):
+class LilcomFiles(_SingleFiles, LilcomFormat):
     """``lilcom_files`` and ``lilcom_url``: a file is one stream."""
+
+    is_one_stream = True
 
     def open(self, path: str, key: str, open_file: OpenFile) -> LilcomStreams:
         return HeldStreams([_read_whole(self.file_of(path, key))])
+
+    def fetch_window(self, path: str, key: str, start: int, stop: int) -> FetchingStreams:
+        streams: list[bytes] = []
+        yield lambda: streams.append(_read_whole(self.file_of(path, key)))
+        return WindowStreams(streams, start)
 
 
 class NumpyFiles(_SingleFiles):
@@ -46,7 +53,8 @@ class NumpyFiles(_SingleFiles):
 def _read_whole(file: str) -> bytes:
     """A URL is opened by Lhotse, whose settings and credentials wrote it."""
     opener: Any = open
-    if locate(file).mounted_path is None:
+    mounted_path = locate(file).mounted_path
+    if mounted_path is None:
         from lhotse.serialization import open_best as opener  # type: ignore[no-redef]
-    with opener(file, "rb") as stream:
+    with opener(mounted_path or file, "rb") as stream:
         return bytes(stream.read())

@@ -4,6 +4,7 @@ import re
 import threading
 
 from ..errors import UnsupportedFormatError
+from .interfaces import MOST_IN_FLIGHT
 from .oserrors import restate
 from .pool import POOL, Handle
 
@@ -30,7 +31,11 @@ class Client(Handle):
         if single_try:
             # s3fs retries, and so does botocore beneath it. The session is not made until the first request.
             self.filesystem.retries = 1
-            self.filesystem.config_kwargs = {**self.filesystem.config_kwargs, "retries": {"total_max_attempts": 1}}
+            self.filesystem.config_kwargs = {
+                "max_pool_connections": MOST_IN_FLIGHT,  # botocore's own default is 10
+                **self.filesystem.config_kwargs,
+                "retries": {"total_max_attempts": 1},
+            }
 
     def close(self) -> None:
         self.filesystem = None  # fsspec closes a client's connections when it is collected

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 Buffer = bytes | bytearray | memoryview
+#: The most requests that a batch has under way. Each takes a thread, and a descriptor or a connection.
+MOST_IN_FLIGHT = 64
 
 
 class Source(Protocol):

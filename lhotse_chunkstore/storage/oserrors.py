@@ -1,9 +1,11 @@
 """Restates a failure of the system as an error that names the file and the remedy."""
 
 import errno
+import os
 
 from ..errors import ArchiveIOError, MissingArchiveError
 
+PATH_MAP_VARIABLE = "LHOTSE_CHUNKSTORE_PATH_MAP"
 _FULL = "Free some space, and run the job again."
 _REMEDIES = {
     errno.ENOSPC: _FULL,
@@ -20,9 +22,10 @@ def restate(error: Exception, action: str, path: str) -> ArchiveIOError:
         return error
     number = getattr(error, "errno", None)
     if isinstance(error, FileNotFoundError):
+        path_map = f" {PATH_MAP_VARIABLE} is set, so check that too." if os.environ.get(PATH_MAP_VARIABLE) else ""
         restated: ArchiveIOError = MissingArchiveError(
             f"{path}: cannot {action}: no such file. Check the mount and the working directory; if the "
-            "data has moved, run `lhotse-chunkstore relocate` on the manifest."
+            f"data has moved, run `lhotse-chunkstore relocate` on the manifest.{path_map}"
         )
         number = errno.ENOENT
     else:

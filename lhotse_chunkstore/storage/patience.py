@@ -20,6 +20,7 @@ class Patience:
     def __init__(self, token: bytes = b"") -> None:
         self._token, self._lock = token, threading.Lock()
         self._seconds_lost: defaultdict[str, float] = defaultdict(float)
+        self._lost_until: dict[str, float] = {}
         self._failures: dict[str, Exception] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -27,9 +28,12 @@ class Patience:
         self._token = self._token or secrets.token_bytes(8)
         return _received, (self._token,)
 
-    def lose(self, bucket: str, seconds: float, error: Exception) -> None:
+    def lose(self, bucket: str, since: float, until: float, error: Exception) -> None:
+        """The times are from ``time.monotonic``. What several requests lose at the same time counts once."""
         with self._lock:
-            self._seconds_lost[bucket] += seconds
+            since = max(since, self._lost_until.get(bucket, since))
+            self._lost_until[bucket] = max(since, until)
+            self._seconds_lost[bucket] += max(0, until - since)
             if self._seconds_lost[bucket] >= PATIENCE_SECONDS:
                 self._failures[bucket] = error
 

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 import threading
 from collections import OrderedDict
 from typing import NamedTuple, TypeVar
@@ -13,6 +14,11 @@ DEFAULT_LIMIT = 64
 #: The pool takes at most one in this many of the process's descriptors, and leaves the rest to the program.
 _DESCRIPTOR_SHARE = 4
 _VARIABLE = "LHOTSE_CHUNKSTORE_MAX_OPEN_FILES"
+
+
+def descriptor_share() -> int:
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if descriptors == resource.RLIM_INFINITY else descriptors // _DESCRIPTOR_SHARE
 
 
 class HandleStats(NamedTuple):
@@ -68,10 +74,7 @@ class HandlePool:
             if not text.isdecimal():
                 raise ChunkStoreError(f"{_VARIABLE} is {text!r}. Set it to a whole number, 0 or more.")
             requested = int(text)
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if descriptors == resource.RLIM_INFINITY:
-            return requested
-        return min(requested, descriptors // _DESCRIPTOR_SHARE)
+        return min(requested, descriptor_share())
 
     def borrow(self, name: str, identity: object) -> Handle | None:
         """The pooled handle, if it is still the right one. Give it back with ``release``."""

@@ -52,7 +52,7 @@ class _RemoteFile:
                 delay = next(delays, None)
                 if delay is None:
                     patience.give_up(self.path, error)
-                patience.lose(bucket, time.monotonic() - started + (delay or 0), error)
+                patience.lose(bucket, started, time.monotonic() + (delay or 0), error)
             if delay and not patience.earlier_failure(bucket, self.path):
                 time.sleep(delay)
         raise restate(failure, action, self.path) from failure

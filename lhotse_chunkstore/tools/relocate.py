@@ -17,6 +17,7 @@ from ..manifests.references import Address, all_references
 from ..manifests.writing import check_outputs, write_manifest
 from ..progress import progress_bar
 from ..storage.locations import locate, open_source
+from ..storage.path_map import with_new_prefix
 
 
 def relocate(
@@ -39,7 +40,7 @@ def relocate(
                 address = reference.address
                 total += 1
                 first_path = first_path or address.path
-                path = _moved(address.path, old, new)
+                path = with_new_prefix(address.path, old, new)
                 if path is None:
                     continue
                 moved += 1
@@ -62,19 +63,7 @@ def _is_earlier_output(output: str, source: str, new: str) -> bool:
     if same_cuts(output, source, ("storage_path",)):
         return True
     paths = (reference.path_text for entry in read_manifest(output) for reference in all_references(entry.item))
-    return any(_moved(path, new, new) for path in paths) and overlap(output, source, KEPT_FIELDS)
-
-
-def _moved(path: str, old: str, new: str) -> str | None:
-    """Matches whole parts of the path. A prefix of "." matches every relative one."""
-    is_relative = locate(path).is_relative()
-    path, old = locate(path).normalised(), locate(old).normalised()
-    if old == ".":
-        return os.path.join(new, path) if is_relative else None
-    if path == old.rstrip("/"):
-        return new
-    prefix = old.rstrip("/") + "/"
-    return os.path.join(new, path.removeprefix(prefix)) if path.startswith(prefix) else None
+    return any(with_new_prefix(path, new, new) for path in paths) and overlap(output, source, KEPT_FIELDS)
 
 
 class _AddressChecker:

@@ -14,7 +14,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 from lhotse import CutSet, Fbank, FbankConfig, Features, MonoCut
-from lhotse.features.io import get_writer
+from lhotse.features.io import close_cached_file_handles, get_writer
+
+from lhotse_chunkstore import close_handles
 
 from . import kernels
 from .results import Result
@@ -24,6 +26,7 @@ _Edit = Callable[[np.ndarray], np.ndarray]
 #: Does some work, and returns the seconds that one item of it took.
 Trial = Callable[[], float]
 TEN_HOURS_OF_FRAMES = 3_600_000
+BATCH_SIZE = 14
 
 
 @dataclass
@@ -114,6 +117,35 @@ def reading(cuts: Sequence[Any]) -> Trial:
         return (time.perf_counter() - started) / len(cuts)
 
     return trial
+
+
+def buckets(cuts: Iterable[Any]) -> list[CutSet]:
+    """Batches of cuts of similar length."""
+    ordered = sorted(cuts, key=lambda cut: cut.duration)
+    return [CutSet.from_cuts(ordered[i : i + BATCH_SIZE]) for i in range(0, len(ordered), BATCH_SIZE)]
+
+
+def batching(strategy: Any, batches: Sequence[CutSet]) -> Trial:
+    """A trial that gives the seconds for each cut."""
+    count = sum(map(len, batches))
+
+    def trial() -> float:
+        started = time.perf_counter()
+        for batch in batches:
+            strategy(batch)
+        return (time.perf_counter() - started) / count
+
+    return trial
+
+
+def forget_files(folder: Path) -> None:
+    """Closes the folder's files, and drops them from the page cache."""
+    close_cached_file_handles()
+    close_handles()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def race(trials: Mapping[_Key, Trial], rounds: int) -> dict[_Key, float]:

@@ -13,24 +13,36 @@ import sys
 import time
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from lhotse import CutSet, Mfcc, MfccConfig, MonoCut
 from lhotse.dataset import PrecomputedFeatures
-from lhotse.features.io import close_cached_file_handles, get_writer
+from lhotse.features.io import get_writer
 
-from lhotse_chunkstore import PrecomputedWithFallback, close_handles, migrate
+from lhotse_chunkstore import migrate
 
 from . import kernels
-from .harness import TEN_HOURS_OF_FRAMES, Bench, Trial, announce, bits_per_value, race, reading, store, windows
+from .harness import (
+    BATCH_SIZE,
+    TEN_HOURS_OF_FRAMES,
+    Bench,
+    Trial,
+    announce,
+    batching,
+    bits_per_value,
+    buckets,
+    forget_files,
+    race,
+    reading,
+    store,
+    windows,
+)
 from .results import Result
 
 LILCOM = ["lilcom_chunky", "lilcom_files", "lilcom_hdf5", "chunked_lilcom_hdf5"]
 LOSSY = ["chunkstore_rice", "chunkstore"]
 BACKENDS = [*LOSSY, "chunkstore_lossless", *LILCOM, "numpy_files", "numpy_hdf5", "kaldiio"]
 MAIN_PEERS = ["lilcom_chunky", "numpy_files"]
-BATCH_SIZE = 14
 #: The rounds of a full run's races.
 ROUNDS = {"read": 21, "write": 21, "write and close": 5, "long array": 101}
 #: Each backend's cuts.
@@ -95,26 +107,8 @@ def reading_cold(folder: Path, cuts: list[MonoCut]) -> Trial:
     """In shuffled order, with the files closed and dropped from the page cache."""
 
     def trial() -> float:
-        close_cached_file_handles()
-        close_handles()
-        for path in filter(Path.is_file, folder.rglob("*")):
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        forget_files(folder)
         return reading([cuts[i] for i in np.random.default_rng(0).permutation(len(cuts))])()
-
-    return trial
-
-
-def batching(strategy: Any, cuts: list[Any]) -> Trial:
-    ordered = sorted(cuts, key=lambda cut: cut.duration)
-    buckets = [CutSet.from_cuts(ordered[i : i + BATCH_SIZE]) for i in range(0, len(ordered), BATCH_SIZE)]
-
-    def trial() -> float:
-        started = time.perf_counter()
-        for bucket in buckets:
-            strategy(bucket)
-        return (time.perf_counter() - started) / len(cuts)
 
     return trial
 
@@ -159,24 +153,9 @@ def reads(bench: Bench, stored: Stored, rounds: int) -> Result:
     return {quantity: race(trials, rounds) for quantity, trials in races.items()}
 
 
-def half_mixed(cuts: list[MonoCut]) -> list[Any]:
-    noise = max(cuts, key=lambda cut: cut.duration)
-    return [cut.mix(noise.truncate(duration=cut.duration), snr=15) if i % 2 else cut for i, cut in enumerate(cuts)]
-
-
 def batches(stored: Stored, rounds: int) -> Result:
-    """A backend's name stands for Lhotse's strategy on it."""
-
-    def trials(cuts: Stored, peers: list[str]) -> dict[str, Trial]:
-        return (
-            {name: batching(PrecomputedFeatures(), cuts[name]) for name in peers}
-            | {f"our strategy, {name}": batching(PrecomputedWithFallback(), cuts[name]) for name in LOSSY}
-            | {"our strategy, 2 threads": batching(PrecomputedWithFallback(num_workers=2), cuts["chunkstore"])}
-        )
-
     announce("batches")
-    mixed = {name: half_mixed(stored[name]) for name in (*MAIN_PEERS, *LOSSY)}
-    return {"plain": race(trials(stored, BACKENDS), rounds), "mixed": race(trials(mixed, MAIN_PEERS), rounds)}
+    return race({name: batching(PrecomputedFeatures(), buckets(cuts)) for name, cuts in stored.items()}, rounds)
 
 
 def other_features(bench: Bench, rounds: int) -> Result:

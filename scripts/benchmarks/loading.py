@@ -1,0 +1,164 @@
+"""What a trainer waits for: batches from each input strategy, a whole loader, and both on slow storage.
+
+An entrant is named "STRATEGY, BACKEND".
+"""
+
+import contextlib
+import os
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from lhotse import CutSet, MonoCut, SupervisionSegment, load_manifest_lazy
+from lhotse.dataset import CutMix, DynamicBucketingSampler, K2SpeechRecognitionDataset, PrecomputedFeatures, SpecAugment
+from lhotse.utils import fastcopy
+from torch.utils.data import DataLoader
+
+from lhotse_chunkstore import PrecomputedWithFallback
+
+from .harness import BATCH_SIZE, Bench, Trial, announce, batching, buckets, forget_files, race, store, windows
+from .results import Result
+
+STRATEGIES: dict[str, Callable[[], Any]] = {
+    "Lhotse": PrecomputedFeatures,
+    "ours": PrecomputedWithFallback,
+    "ours with 2 threads": lambda: PrecomputedWithFallback(num_workers=2),
+}
+OLD_BACKENDS = ["lilcom_chunky", "lilcom_files", "lilcom_hdf5", "numpy_files"]
+BACKENDS = ["chunkstore_rice", "chunkstore", *OLD_BACKENDS]
+BATCH_ENTRANTS = [
+    *((strategy, backend) for backend in OLD_BACKENDS for strategy in ("Lhotse", "ours")),
+    ("ours", "chunkstore"),
+    ("ours", "chunkstore_rice"),
+    ("ours with 2 threads", "chunkstore_rice"),
+]
+LOADER_ENTRANTS = [
+    ("Lhotse", "lilcom_chunky"),
+    ("ours", "lilcom_chunky"),
+    ("ours", "chunkstore"),
+    ("ours", "chunkstore_rice"),
+]
+SLOW_ENTRANTS = [("Lhotse", "chunkstore_rice"), ("ours", "chunkstore_rice"), ("ours", "lilcom_chunky")]
+ROUNDS = {"batches": 41, "loader": 7, "slow storage": 5}
+#: As in icefall's recipes, whose noise is cut into windows of this length.
+NOISE_SECONDS, WORKERS, BATCH_SECONDS = 10, 2, 200
+#: The speech is stored this many times for a loader's epoch, and for windows that lie far apart.
+COPIES = 20
+WINDOWS, LATENCY_SECONDS = 64, 0.05
+
+
+def run(bench: Bench) -> Result:
+    rounds = {name: bench.scaled(count) for name, count in ROUNDS.items()}
+    arrays = bench.fbank()
+    stored = {name: store(bench.folder / name, name, arrays) for name in BACKENDS}
+    corpus = {
+        name: store(bench.folder / f"corpus-{name}", name, arrays * bench.scaled(COPIES))
+        for _, name in LOADER_ENTRANTS[1:]
+    }
+    return {
+        "rounds": rounds,
+        "batch_size": BATCH_SIZE,
+        "batches": batches(bench, stored, rounds["batches"]),
+        "loader": whole_loader(bench, corpus, stored, rounds["loader"]),
+        "slow_storage": slow_storage(corpus, rounds["slow storage"]),
+    }
+
+
+def cut_mix(cuts: list[MonoCut]) -> CutMix:
+    """With the same seed, each backend gets the same mixes."""
+    noise = CutSet.from_cuts(cut.truncate(duration=min(cut.duration, NOISE_SECONDS)) for cut in cuts)
+    return CutMix(noise, p=0.5, snr=(10, 20), preserve_id=True)
+
+
+def cold(folder: Path, trial: Trial) -> Trial:
+    def cold_trial() -> float:
+        forget_files(folder)
+        return trial()
+
+    return cold_trial
+
+
+def batches(bench: Bench, stored: dict[str, list[MonoCut]], rounds: int) -> Result:
+    announce("batches")
+    races: dict[str, dict[str, Trial]] = {"plain": {}, "CutMix": {}, "cold": {}}
+    for strategy, backend in BATCH_ENTRANTS:
+        name, cuts = f"{strategy}, {backend}", stored[backend]
+        races["plain"][name] = batching(STRATEGIES[strategy](), buckets(cuts))
+        races["CutMix"][name] = batching(STRATEGIES[strategy](), list(map(cut_mix(cuts), buckets(cuts))))
+        races["cold"][name] = cold(bench.folder / backend, races["plain"][name])
+    if not hasattr(os, "posix_fadvise"):
+        del races["cold"]
+    return {kind: race(trials, rounds) for kind, trials in races.items()}
+
+
+def loading_an_epoch(manifest: Path, noise: list[MonoCut], strategy: Any) -> Trial:
+    augment = SpecAugment(time_warp_factor=80, num_frame_masks=10, features_mask_size=27, frames_mask_size=100)
+    dataset = K2SpeechRecognitionDataset(
+        input_strategy=strategy, cut_transforms=[cut_mix(noise)], input_transforms=[augment]
+    )
+    sampler = DynamicBucketingSampler(
+        load_manifest_lazy(manifest), max_duration=BATCH_SECONDS, num_buckets=5, shuffle=True
+    )
+    loader = DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=WORKERS, persistent_workers=True)
+
+    def trial() -> float:
+        started = time.perf_counter()
+        cuts = sum(len(batch["inputs"]) for batch in loader)
+        return (time.perf_counter() - started) / cuts
+
+    return trial
+
+
+def whole_loader(
+    bench: Bench, corpus: dict[str, list[MonoCut]], noise: dict[str, list[MonoCut]], rounds: int
+) -> Result:
+    announce("a whole loader")
+    for backend, cuts in corpus.items():
+        supervised = (
+            fastcopy(cut, supervisions=[SupervisionSegment(cut.id, cut.id, 0, cut.duration, text="TEXT")])
+            for cut in cuts
+        )
+        CutSet.from_cuts(supervised).to_file(bench.folder / f"{backend}.jsonl.gz")
+    trials = {
+        f"{strategy}, {backend}": loading_an_epoch(
+            bench.folder / f"{backend}.jsonl.gz", noise[backend], STRATEGIES[strategy]()
+        )
+        for strategy, backend in LOADER_ENTRANTS
+    }
+    return {
+        "workers": WORKERS,
+        "batch_seconds": BATCH_SECONDS,
+        "cuts": len(cuts),
+        "cuts_per_second": {name: 1e6 / spent for name, spent in race(trials, rounds).items()},
+    }
+
+
+@contextlib.contextmanager
+def served_slowly(cuts: list[MonoCut]) -> Iterator[CutSet]:
+    """The cuts, which share one file, with its URL. The server is another process, so it shares no GIL."""
+    file = Path(cuts[0].features.storage_path)
+    command = [sys.executable, Path(__file__).with_name("slow_server.py"), file.parent, str(LATENCY_SECONDS)]
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout is not None
+            url = f"http://127.0.0.1:{int(server.stdout.readline())}/{file.name}"
+            yield CutSet.from_cuts(fastcopy(cut, features=fastcopy(cut.features, storage_path=url)) for cut in cuts)
+        finally:
+            server.terminate()
+
+
+def slow_storage(corpus: dict[str, list[MonoCut]], rounds: int) -> Result:
+    announce("slow storage")
+    trials = {}
+    with contextlib.ExitStack() as servers:
+        for strategy, backend in SLOW_ENTRANTS:
+            candidates = windows(corpus[backend])
+            cuts = random.Random(0).sample(candidates, min(WINDOWS, len(candidates)))
+            batch = servers.enter_context(served_slowly(cuts))
+            trials[f"{strategy}, {backend}"] = batching(STRATEGIES[strategy](), [batch])
+        seconds = {name: spent * len(cuts) / 1e6 for name, spent in race(trials, rounds).items()}
+    return {"windows": len(cuts), "latency_seconds": LATENCY_SECONDS, "seconds": seconds}
