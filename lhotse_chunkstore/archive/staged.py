@@ -15,10 +15,7 @@ _MOST_RANGES = 3
 
 
 class _Stop(Exception):
-    """Ends a rehearsal of the read. It carries the range that was missing, if one was."""
-
-    def __init__(self, wanted: ByteRange | None = None) -> None:
-        self.wanted = wanted
+    """Ends a rehearsal of the read. Its arguments are the range that was missing, if one was."""
 
 
 class _NoFile:
@@ -31,7 +28,7 @@ class _NoFile:
         raise _Stop
 
     def read(self, offset: int, count: int) -> bytes:
-        raise _Stop((offset, count))
+        raise _Stop(offset, count)
 
 
 def _stop_before_decoding(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -74,7 +71,7 @@ class StagedRead:
             source = PartlyFetched(_NoFile(self._path), self._fetched)
             read_in_python(source, self._key, self._start, self._stop, _stop_before_decoding)
         except _Stop as stop:
-            return stop.wanted
+            return stop.args or None
         except ChunkStoreError:  # decode raises it again
             pass
         return None

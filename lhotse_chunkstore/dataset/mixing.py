@@ -6,7 +6,6 @@ Each track is turned from logarithms to powers, scaled to its SNR and added. The
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 from lhotse.utils import EPSILON
 
 from ..backend.lhotse_internals import MOST_FRAMES_MENDED, audible_tracks, snr_reference_track
@@ -14,6 +13,7 @@ from ..codec import powers
 from ..codec.engine import ENGINE
 from ..codec.layout import Array
 from ..errors import FeaturesUnavailableError
+from .arrays import empty_features
 from .kinds import LOG_MEL_TYPES
 from .lhotse_types import Cut, MixedCut, MixTrack, PaddingCut, compute_num_frames
 
@@ -45,7 +45,7 @@ class LogMelMix:
 
     def __init__(self, cut: MixedCut, reference: MixTrack, out: Array, place: Place, cut_id: str) -> None:
         def layer_of(track: MixTrack, frames: int, first_frame: int, into: Array | None = None) -> _Layer:
-            values = np.empty((frames, out.shape[1]), np.float32) if into is None else into
+            values = empty_features(frames, out.shape[1]) if into is None else into
             place(track.cut, values)
             return _Layer(track, values, first_frame)
 

@@ -12,6 +12,7 @@ from lhotse.dataset import PrecomputedFeatures
 
 from ..errors import FeaturesUnavailableError
 from ..storage.patience import Patience
+from .arrays import empty_features
 from .extractors import Extractors, default_extractor
 from .filling import SlotFiller, SlotResult
 from .kinds import FeatureGroup
@@ -178,9 +179,9 @@ class PrecomputedWithFallback(PrecomputedFeatures):
                     f"{cut.planned.num_features}. Batch them apart."
                 )
         longest = max(cut.num_frames for cut in batch_cuts)
-        features = torch.empty((len(batch_cuts), longest, width), dtype=torch.float32, device="cpu")
+        features = empty_features(len(batch_cuts), longest, width)
         planned = [cut.planned for cut in batch_cuts]
-        return features, fill_slots(filler, planned, features.numpy(), self.num_workers, self._pool_type)
+        return torch.from_numpy(features), fill_slots(filler, planned, features, self.num_workers, self._pool_type)
 
     def _check_computed(self, results: list[SlotResult], tracks: TracksByGroup) -> list[Outcome]:
         """Returns the outcomes, marking what an unproven extractor computed. Raises if a wrong one computed any."""

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from lhotse.features.io import MemoryRawWriter
 from lhotse.utils import LOG_EPSILON
 
 from ..backend.lhotse_internals import audible_tracks, trailing_padding_value
 from ..codec.layout import Array
+from .arrays import empty_features
 from .backends import start_read
 from .lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, fastcopy
 from .mixing import LogMelMix, log_mel_reference
@@ -78,7 +78,7 @@ class SlotLayout:
     def _place_aside(self, cut: Cut) -> Array | None:
         if isinstance(cut, PaddingCut):
             return None
-        values = np.empty((cut.num_frames, cut.num_features), np.float32)
+        values = empty_features(cut.num_frames, cut.num_features)
         self._place(cut, values)
         return values
 

@@ -1,12 +1,13 @@
 """Makes the requests of many reads together, so that their waits overlap.
 
-Requests are made one after another on the calling thread until one of them has to wait for its storage. Only then are
-threads started. So a warm cache pays for none, and a store that is down is found out by one request.
+The reads are served one after another on the calling thread until one has to wait for its storage. So a warm cache
+pays for nothing more, and a store that is down is found out by one request. After a short wait, as from a cold SSD,
+the system is told of all the ranges that will be read. After a long one, they are joined and given to threads.
 """
 
-import contextlib
 import resource
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,12 +15,14 @@ from typing import NamedTuple
 
 from ..errors import ArchiveIOError, MissingArchiveError
 from .interfaces import MOST_IN_FLIGHT
-from .locations import open_source
+from .locations import locate, open_source
 from .patience import Patience, current_patience
 from .pool import descriptor_share
 
 #: Threads cost more than they save on a wait shorter than this.
-_SLOW_SECONDS = 0.0005
+_LONG_WAIT_SECONDS = 0.0005
+#: No disk answers sooner.
+_SHORTEST_WAIT_SECONDS = 0.00003
 #: Ranges of a file this near each other are read as one. The bytes between them cost less than a request.
 _LARGEST_GAP = 1 << 15
 #: Ranges are joined up to this many bytes, since a store sends several responses faster than one long one.
@@ -41,60 +44,96 @@ Fetching = Generator[Request, bytes, None]
 _Answer = bytes | Exception
 
 
-def fetch_together(fetchings: Sequence[Fetching]) -> list[Exception | None]:
-    """Takes the reads to their ends, in rounds of one request from each. Returns what stopped each, if anything did."""
-    errors: list[Exception | None] = [None] * len(fetchings)
-    answers: dict[int, _Answer | None] = dict.fromkeys(range(len(fetchings)))
-    with contextlib.closing(_Fetcher()) as fetcher:
-        while answers:
-            requests = {}
-            for number, answer in answers.items():
-                try:
-                    requests[number] = _resume(fetchings[number], answer)
-                except StopIteration:
-                    pass
-                except Exception as error:
-                    errors[number] = error
-            answers = dict(zip(requests, fetcher.answer(list(requests.values())), strict=True))
-    return errors
+class _Read:
+    """A ``Fetching`` under way."""
+
+    __slots__ = ("_fetching", "error", "request")
+
+    def __init__(self, fetching: Fetching) -> None:
+        self._fetching = fetching
+        self.error: Exception | None = None
+        #: What it waits for. None once it has ended.
+        self.request: Request | None = None
+        self.take(None)
+
+    def take(self, answer: _Answer | None) -> None:
+        """None starts it."""
+        self.request = None
+        if isinstance(answer, Exception):
+            self.error = answer
+            return
+        try:
+            self.request = next(self._fetching) if answer is None else self._fetching.send(answer)
+        except StopIteration:
+            pass
+        except Exception as error:
+            self.error = error
 
 
-def _resume(fetching: Fetching, answer: _Answer | None) -> Request:
-    if answer is None:
-        return next(fetching)
-    return fetching.throw(answer) if isinstance(answer, Exception) else fetching.send(answer)
-
-
-class _Fetcher:
-    """Its threads end with it, so a fork between two batches finds none."""
+class _Waits:
+    """Those of this thread. A long copy takes time too, and so does losing the processor, but only a wait sleeps."""
 
     def __init__(self) -> None:
-        self._threads: ThreadPoolExecutor | None = None
+        #: In seconds.
+        self.longest = 0.0
+        self._sleeps = _count_sleeps()
 
-    def close(self) -> None:
-        if self._threads is not None:
-            self._threads.shutdown(cancel_futures=True)
-
-    def answer(self, requests: list[Request]) -> list[_Answer]:
-        answers = list(self._answer_until_slow(requests)) if self._threads is None and requests else []
-        if self._threads is not None:
-            answers += _answer_on_threads(self._threads, requests[len(answers) :])
-        return answers
-
-    def _answer_until_slow(self, requests: list[Request]) -> Iterator[_Answer]:
-        """A long copy takes time too, and so does losing the processor. Only a wait puts the thread to sleep."""
-        sleeps = _count_sleeps()
-        for request in requests:
-            started = time.perf_counter()
-            yield _answer(request)
-            if time.perf_counter() - started > _SLOW_SECONDS and _count_sleeps() > sleeps:
-                # It starts a thread only when it has no idle one, so storage that is not very slow gets few.
-                self._threads = ThreadPoolExecutor(max(1, min(MOST_IN_FLIGHT, descriptor_share())), "chunkstore-fetch")
-                return
+    def note(self, started: float) -> None:
+        seconds = time.perf_counter() - started
+        if seconds > _SHORTEST_WAIT_SECONDS and (sleeps := _count_sleeps()) > self._sleeps:
+            self._sleeps, self.longest = sleeps, max(self.longest, seconds)
 
 
 def _count_sleeps() -> int:
     return resource.getrusage(_THIS_THREAD).ru_nvcsw
+
+
+def fetch_together(fetchings: Sequence[Fetching]) -> list[Exception | None]:
+    """Takes the reads to their ends. Returns what stopped each, if anything did."""
+    reads = list(map(_Read, fetchings))
+    waits = _Waits()
+    for read in reads:
+        while read.request is not None and not waits.longest:
+            _serve(read, read.request, waits)
+    if waits.longest:
+        _serve_in_rounds(reads, waits)
+    return [read.error for read in reads]
+
+
+def _serve(read: _Read, request: Request, waits: _Waits) -> None:
+    """Answers the read's request, and those that follow in the same file for as long as nothing has had to wait."""
+    started = time.perf_counter()
+    if not isinstance(request, FileRange):
+        read.take(_answer(request))
+        waits.note(started)
+        return
+    try:
+        with open_source(request.path) as source:
+            while True:
+                read.take(source.read(request.offset, request.size))
+                waits.note(started)
+                if waits.longest or not isinstance(read.request, FileRange) or read.request.path != request.path:
+                    return
+                request = read.request
+    except Exception as error:
+        read.take(error)
+        waits.note(started)
+
+
+def _serve_in_rounds(reads: list[_Read], waits: _Waits) -> None:
+    """Each round answers one request of every read. The threads end with the call, so a later fork finds none."""
+    # It starts a thread only for a request that finds no idle one.
+    with ThreadPoolExecutor(max(1, min(MOST_IN_FLIGHT, descriptor_share())), "chunkstore-fetch") as threads:
+        while waiting := deque((read, read.request) for read in reads if read.request is not None):
+            if waits.longest < _LONG_WAIT_SECONDS:
+                for _, request in waiting:
+                    if isinstance(request, FileRange):
+                        locate(request.path).expect_read(request.offset, request.size)
+            while waiting and waits.longest < _LONG_WAIT_SECONDS:
+                _serve(*waiting.popleft(), waits)
+            answers = _answer_on_threads(threads, [request for _, request in waiting])
+            for (read, _), answer in zip(waiting, answers, strict=True):
+                read.take(answer)
 
 
 def _answer(request: Request) -> _Answer:
@@ -109,9 +148,8 @@ def _answer(request: Request) -> _Answer:
 
 
 def _answer_on_threads(threads: ThreadPoolExecutor, requests: list[Request]) -> list[_Answer]:
-    groups = list(_groups(requests))
     answers: dict[int, _Answer] = {}
-    for answered in threads.map(partial(_answer_group, current_patience(), requests), groups):
+    for answered in threads.map(partial(_answer_group, current_patience(), requests), _groups(requests)):
         answers.update(answered)
     return [answers[number] for number in range(len(requests))]
 

@@ -5,8 +5,7 @@ import errno
 import os
 import stat
 
-from ..errors import ArchiveIOError
-from .interfaces import Source
+from ..errors import ArchiveIOError, ChunkStoreError
 from .oserrors import restate
 from .pool import POOL, Handle
 
@@ -48,7 +47,7 @@ class LocalFile:
 
 
 class _PooledFile(LocalFile, Handle):
-    def __enter__(self) -> Source:
+    def __enter__(self) -> "_PooledFile":
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -70,6 +69,13 @@ def open_local(path: str) -> _PooledFile:
     except OSError as error:
         POOL.discard(path)
         raise restate(error, "open it", path) from error
+
+
+def start_reading(path: str, offset: int, count: int) -> None:
+    """Asks the system to bring the bytes into its cache, and does not wait. The read itself will report any fault."""
+    if hasattr(os, "posix_fadvise"):  # macOS has none
+        with contextlib.suppress(ChunkStoreError, OSError, OverflowError), open_local(path) as file:
+            os.posix_fadvise(file.descriptor, offset, count, os.POSIX_FADV_WILLNEED)
 
 
 def _open_anew(path: str, status: os.stat_result) -> _PooledFile:

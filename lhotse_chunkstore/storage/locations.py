@@ -8,7 +8,7 @@ from typing import Protocol
 
 from .interfaces import Sink, Source
 from .local_sink import LocalSink
-from .local_source import open_local
+from .local_source import open_local, start_reading
 from .remote_sink import RemoteSink
 from .remote_source import open_remote
 
@@ -29,6 +29,9 @@ class Location(Protocol):
     def open_source(self) -> AbstractContextManager[Source]: ...
 
     def open_sink(self) -> Sink: ...
+
+    def expect_read(self, offset: int, count: int) -> None:
+        """A hint that the disk may start on these bytes. It promises nothing, and never fails."""
 
     def canonical(self) -> str:
         """One spelling for each file, which holds in any working directory."""
@@ -62,6 +65,9 @@ class _LocalPath:
     def open_sink(self) -> Sink:
         return LocalSink(self._path)
 
+    def expect_read(self, offset: int, count: int) -> None:
+        start_reading(self._path, offset, count)
+
     def canonical(self) -> str:
         return os.path.realpath(self._path)
 
@@ -93,6 +99,9 @@ class _Url:
 
     def open_sink(self) -> Sink:
         return RemoteSink(self._url)
+
+    def expect_read(self, offset: int, count: int) -> None:
+        pass
 
     def canonical(self) -> str:
         return self._url
