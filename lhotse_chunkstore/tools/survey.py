@@ -12,6 +12,7 @@ from ..manifests.problems import CutOff
 from ..manifests.reading import Entry, read_manifest
 from ..manifests.references import Address, array_references
 from ..storage.locations import PathSource
+from ..storage.path_map import path_to_read
 from ..storage.patience import Patience
 from .checking import Verdict
 from .findings import Finding, FindingKind, dead_link, finding_for
@@ -133,6 +134,7 @@ class _Surveyor:
         return findings
 
     def _add_array(self, address: Address, cut: str) -> Verdict:
+        address = address._replace(path=path_to_read(address.path))
         archive = self.ledger.archive_id(address.path)
         if verdict := self.ledger.verdict(archive, address.key):
             return verdict

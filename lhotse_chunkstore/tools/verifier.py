@@ -17,6 +17,7 @@ from ..manifests.problems import CutOff, Fault, NotAList, name_line
 from ..manifests.reading import Entry, Item, read_manifest
 from ..manifests.references import Address, Reference, array_references
 from ..progress import ProgressBar
+from ..storage.path_map import path_to_read
 from .checking import Verdict, check_keys, check_stretches
 from .findings import Finding, FindingKind, Tally, dead_link, finding_for
 from .inputs import Input, Inputs
@@ -43,6 +44,7 @@ class _Note(Enum):
         "{count} archives were looked for in the folder, and not at the paths that its manifests give, which "
         "`lhotse-chunkstore relocate` can change"
     )
+    MAPPED = "{count} archives were looked for where LHOTSE_CHUNKSTORE_PATH_MAP leads"
     OUTSIDE = "{count} archives are not in the folder, and were looked for at the paths that its manifests give"
 
 
@@ -149,7 +151,11 @@ class Verifier:
     def _archive_for(self, manifest: Input, folder: FolderArchives | None, address: Address) -> int:
         path = address.path
         if folder is None:
-            return self.ledger.archive_id(path)
+            mapped = path_to_read(path)
+            archive_id = self.ledger.archive_id(mapped)
+            if mapped != path and self.ledger.first_sight(archive_id):
+                self._notes[_Note.MAPPED].add(mapped)
+            return archive_id
         archive = self.ledger.resolved(path)
         if archive is None:
             found = folder.resolve(manifest, path, address.key)
