@@ -1,9 +1,6 @@
 """Against a small HTTP server on loopback."""
 
 import os
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -24,46 +21,18 @@ from lhotse_chunkstore.storage import patience, remote_source
 
 from ..support.archives import store
 from ..support.cuts import audio_cuts
+from ..support.http import serving
 from ..support.processes import python
 
 pytest.importorskip("aiohttp")
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server = self.server
-        server.requests.append(self.path)
-        file = server.folder / self.path.partition("?")[0].lstrip("/")
-        status = server.failures.pop() if server.failures else 200 if file.exists() else 404
-        if status == "hang":
-            server.ending.wait()
-            return
-        body = file.read_bytes() if status == 200 else b""
-        if body and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            body = body[int(span[1]) : int(span[2]) + 1]
-            status = 206 if body else 416
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setattr(remote_source, "RETRY_DELAYS", (0, 0, 0))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.requests, server.failures, server.ending = tmp_path, [], [], threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}"
+    with serving(tmp_path) as server:
         (server.key,) = store(tmp_path / "a.lcs", [np.arange(3)])
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
-        server.ending.set()
-        server.shutdown()
 
 
 @pytest.mark.parametrize("failures", [1, 2, 3])

@@ -17,12 +17,15 @@ from lhotse import (
     Spectrogram,
     SpectrogramConfig,
 )
+from lhotse.augmentation import torchaudio as lhotse_resampling
 from lhotse.cut import MixedCut, MixTrack, PaddingCut
+from lhotse.features import io as lhotse_io
 from lhotse.features.base import FEATURE_EXTRACTORS
 from lhotse.features.io import NumpyFilesWriter
 from lhotse.utils import EPSILON, fastcopy
 
 from lhotse_chunkstore.backend import lhotse_internals as internals
+from lhotse_chunkstore.foreign import chunky, hdf5
 
 from ..support.cuts import audio_cuts, feature_cut
 from ..support.data import logmel
@@ -181,6 +184,49 @@ def test_lhotse_has_no_transform_that_is_not_tried_above():
         if hasattr(MonoCut, name) and {"transforms", "append", "fastcopy"} <= names_used:
             found.add(name)
     assert "perturb_speed" in found and found <= set(TRANSFORMS)
+
+
+@pytest.fixture
+def resamplers(monkeypatch):
+    """Lhotse's own cache, empty. Calling the result gives whatever stands there now."""
+    assert isinstance(lhotse_resampling._precompiled_resamplers, dict)
+    monkeypatch.setattr(lhotse_resampling, "_precompiled_resamplers", {})
+    return lambda: lhotse_resampling._precompiled_resamplers
+
+
+def test_lhotse_keeps_every_resampler_until_the_cache_is_bounded(extracted, resamplers):
+    cuts = [extracted.truncate(duration=0.1).perturb_speed(1 + step / 100) for step in range(1, 21)]
+    expected = [cut.load_audio() for cut in cuts]
+    assert len(resamplers()) == len(cuts)
+    internals.bound_the_resampler_cache()
+    for cut, audio in zip(cuts, expected, strict=True):
+        assert np.array_equal(cut.load_audio(), audio)
+        assert len(resamplers()) == internals.MOST_RESAMPLERS
+
+
+def test_a_usual_resampler_outlasts_many_others_and_large_ones(resamplers, monkeypatch):
+    monkeypatch.setattr(internals, "MOST_RESAMPLER_BYTES", 50_000)
+    internals.bound_the_resampler_cache()
+    usual = lhotse_resampling.get_or_create_resampler(17600, 16000)
+    for rate in [*range(101, 131), *range(3, 40)]:
+        latest = lhotse_resampling.get_or_create_resampler(rate, 100 if rate > 100 else 2)
+        assert lhotse_resampling.get_or_create_resampler(17600, 16000) is usual
+        assert sum(each.kernel.nbytes for each in list(resamplers().values()) if each is not latest) <= 50_000
+
+
+def test_a_resampler_that_another_thread_has_just_dropped_is_made_again(resamplers):
+    internals.bound_the_resampler_cache()
+    assert resamplers()[3, 2].orig_freq == 3
+
+
+# Other backends' files
+
+
+def test_the_chunks_of_lhotses_lilcom_backends():
+    assert lhotse_io.LilcomChunkyReader.CHUNK_SIZE == lhotse_io.LilcomChunkyWriter.CHUNK_SIZE == chunky.CHUNK_ROWS
+    assert lhotse_io.CHUNK_SIZE_KEY == hdf5.CHUNK_ROWS_KEY
+    assert internals.is_lhotses_own(lhotse_io.get_reader("lilcom_chunky"))
+    assert not internals.is_lhotses_own(type("Mine", (lhotse_io.LilcomChunkyReader,), {}))
 
 
 # Mixing

@@ -10,6 +10,7 @@ import threading
 import numpy as np
 import pytest
 from lhotse import Fbank
+from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import (
     Archive,
@@ -30,6 +31,7 @@ from lhotse_chunkstore.storage import remote_sink, remote_source
 from ..support.cuts import audio_cuts, feature_cut
 from ..support.data import assert_within_half_tick, logmel
 from ..support.manifests import cli
+from ..support.rounds import Rounds
 
 pytestmark = pytest.mark.slow
 
@@ -271,6 +273,15 @@ def test_clients_are_bounded_and_survive_a_fork(server):
         assert child.exitcode == 0
     read_all()
     assert_within_half_tick(before.load_features(), logmel(9))
+
+
+def test_a_batch_has_more_requests_under_way_than_botocore_allows_by_default(server, bucket, monkeypatch):
+    arrays = [logmel(30, seed=seed) for seed in range(13)]
+    cuts = [fastcopy(stored(f"{bucket}/{i}", array), id=str(i)) for i, array in enumerate(arrays)]
+    rounds, app = Rounds(1, 12), server.app
+    monkeypatch.setattr(server, "app", lambda *request: rounds.wait() or app(*request))
+    assert_within_half_tick(PrecomputedWithFallback()(cuts)[0].numpy(), np.stack(arrays))
+    assert rounds.all_met()
 
 
 def test_other_urls(tmp_path):

@@ -15,6 +15,9 @@ enum {
     RESTARTS = 5,
     RICE_DECODE = 6,
     RICE_ENCODE = 7,
+    LOOSE = 8,
+    EXPONENTIATE = 9,
+    LOG_OF_SUM = 10,
 };
 
 enum {
@@ -57,7 +60,52 @@ static const lcs_kernel *find_kernel(const char *name) {
     return NULL;
 }
 
-/* Carries out a request, and writes the reply. `data` and `index` have the sizes that it states. SEAL writes `data`. */
+/* For LOOSE. The index has one for each stream, and the data has the streams end to end. */
+typedef struct {
+    uint64_t size, rows, start, stop;
+} stream_entry;
+
+/* Decodes the streams, in the fused arithmetic if the request has a tag. Returns their peaks and then their windows, in
+ * *size bytes for the caller to free. */
+static uint8_t *decode_loose(const lcs_kernel *kernel, const request *in, const uint8_t *data,
+                             const stream_entry *entries, size_t *size) {
+    size_t count = in->index_size / sizeof *entries, floats = count;
+    for (size_t k = 0; k < count; k++) floats += (entries[k].stop - entries[k].start) * in->cols;
+    *size = floats * sizeof(float);
+    float *peaks = (float *)allocate(*size), *out = peaks + count;
+    decode_job jobs[count + 1], *pointers[count + 1];
+    for (size_t k = 0; k < count; k++) {
+        stream_entry each = entries[k];
+        jobs[k] =
+            (decode_job){data, each.size, each.rows, in->cols, each.start, each.stop, out, in->tag, false, &peaks[k]};
+        pointers[k] = &jobs[k];
+        data += each.size;
+        out += (each.stop - each.start) * in->cols;
+    }
+    if (lcs_decode_loose(kernel, pointers, count) != LCS_OK) exit(EXIT_NO_BUFFER);
+    return (uint8_t *)peaks;
+}
+
+/* For LOG_OF_SUM. The index has one for each term, and the data has the floor and then the terms' powers. */
+typedef struct {
+    uint64_t count, offset;
+    double gain;
+} term_entry;
+
+/* Writes the request's `rows` floats to `out`. */
+static void mix(const lcs_kernel *kernel, const request *in, const float *data, const term_entry *entries, float *out) {
+    size_t count = in->index_size / sizeof *entries;
+    mix_term terms[count + 1];
+    const float *powers = data + 1;
+    for (size_t k = 0; k < count; k++) {
+        terms[k] = (mix_term){powers, entries[k].count, entries[k].offset, (float)entries[k].gain};
+        powers += entries[k].count;
+    }
+    kernel->log_of_sum(terms, count, data[0], out, in->rows);
+}
+
+/* Carries out a request, and writes the reply. `data` and `index` have the sizes that it states. SEAL and EXPONENTIATE
+ * write `data`. */
 static void serve(const lcs_kernel *kernel, const request *in, uint8_t *data, const uint8_t *index) {
     lcs_run run = {data, in->data_size, index, in->index_size / INDEX_ENTRY_SIZE - 1, in->tag, in->first};
     lcs_shape shape = {in->rows, in->cols, MIN(in->chunk_rows, in->rows)};
@@ -96,6 +144,23 @@ static void serve(const lcs_kernel *kernel, const request *in, uint8_t *data, co
             kernel, data, format.is_double, shape, format.tick_power, out + chunks_offset, (uint64_t *)out);
         break;
     }
+    case LOOSE:
+        out = decode_loose(kernel, in, data, (const stream_entry *)index, &size);
+        break;
+    case EXPONENTIATE: {
+        /* The output is the sum, and then the powers. */
+        double total = kernel->exponentiate((float *)data, in->data_size / sizeof(float));
+        size = sizeof total + in->data_size;
+        out = allocate(size);
+        memcpy(out, &total, sizeof total);
+        memcpy(out + sizeof total, data, in->data_size);
+        break;
+    }
+    case LOG_OF_SUM:
+        size = in->rows * sizeof(float);
+        out = allocate(size);
+        mix(kernel, in, (const float *)data, (const term_entry *)index, (float *)out);
+        break;
     case RESTARTS: {
         decode_job job = {.bytes = data, .size = in->data_size, .rows = in->rows, .cols = in->cols};
         size = restart_entries(in->rows * in->cols) * RESTART_ENTRY_SIZE;

@@ -82,3 +82,22 @@ class EmulatedCodec:
 
     def restart_table(self, stream, rows, cols):
         return self._ask(5, stream, shape=(rows, cols, rows))[1]
+
+    def decode_streams(self, streams, cols, fused):
+        index = b"".join(struct.pack("<4Q", len(each.data), each.rows, each.start, each.stop) for each in streams)
+        out = self._ask(8, b"".join(each.data for each in streams), index, fused, shape=(0, cols, 0))[1]
+        sizes = [len(streams), *(each.out.size for each in streams)]
+        peaks, *windows, _ = np.split(np.frombuffer(out, "f4"), np.cumsum(sizes))
+        for each, window in zip(streams, windows, strict=True):
+            each.out[:] = window.reshape(each.out.shape)
+        return [None if peak < 0 else peak for peak in peaks.tolist()]
+
+    def exponentiate(self, values):
+        out = self._ask(9, values.tobytes())[1]
+        values.flat = np.frombuffer(out, "f4", offset=8)
+        return struct.unpack_from("<d", out)[0]
+
+    def log_of_sum(self, terms, least, out):
+        index = b"".join(struct.pack("<2Qd", each.powers.size, each.offset, each.gain) for each in terms)
+        data = struct.pack("<f", least) + b"".join(each.powers.tobytes() for each in terms)
+        out.flat = np.frombuffer(self._ask(10, data, index, shape=(out.size, 0, 0))[1], "f4")

@@ -231,8 +231,18 @@ def test_a_rate_at_which_10_ms_is_not_whole_samples(tmp_path):
     assert lengths.tolist() == [1103, 802]
 
 
-def test_a_wrong_setting_is_not_taken_for_damage(extract, monkeypatch):
-    cuts = extract()
+def test_random_speeds_do_not_fill_lhotses_cache_of_resamplers(tmp_path, monkeypatch):
+    from lhotse.augmentation import torchaudio as resampling
+
+    monkeypatch.setattr(resampling, "_precompiled_resamplers", {})
+    (cut,) = audio_cuts(tmp_path, 1, seconds=(0.3, 0.3))
+    batch(PrecomputedWithFallback(), *(cut.perturb_speed(1 + step / 100) for step in range(1, 25)))
+    assert len(resampling._precompiled_resamplers) == 16
+
+
+@pytest.mark.parametrize("backend", ["chunkstore", "lilcom_chunky", "lilcom_hdf5", "numpy_hdf5"])
+def test_a_wrong_setting_is_not_taken_for_damage(extract, monkeypatch, backend):
+    cuts = extract(writer=lhotse_io.get_writer(backend))
     monkeypatch.setattr(POOL, "requested_limit", None)
     monkeypatch.setenv("LHOTSE_CHUNKSTORE_MAX_OPEN_FILES", "1k")
     with pytest.raises(Exception, match="MAX_OPEN_FILES is '1k'"):

@@ -13,6 +13,7 @@
 #define MAX_COLS 48
 #define MAX_CHUNK_ROWS 12
 #define MAX_EDITS 7
+#define MAX_LOOSE_STREAMS 20
 /* Rice chunks have this many times the rows, to reach several blocks. */
 #define RICE_ROW_FACTOR 9
 
@@ -246,6 +247,72 @@ static void fuzz_any_stream(const fuzz_case *test) {
     free(chunk);
 }
 
+/* Decodes the job alone with the portable kernel, and requires the same of `actual`, its twin, which has been decoded.
+ */
+static void check_loose_stream(decode_job job, const decode_job *actual) {
+    size_t count = (job.stop - job.start) * job.cols;
+    float peak = 0;
+    job.out = malloc(count * sizeof(float));
+    job.peak = &peak;
+    bool valid = lcs_portable.decode(&job) == LCS_OK;
+    assert(valid ? *actual->peak == peak || (isnan(peak) && isnan(*actual->peak))
+                 : *actual->peak == INVALID_STREAM_PEAK);
+    for (size_t i = 0; valid && i < count; i++) {
+        assert(job.out[i] == actual->out[i] || (isnan(job.out[i]) && isnan(actual->out[i])));
+    }
+    free(job.out);
+}
+
+/* Reads rows * cols values. Makes loose streams of several lengths from them, edits some, and decodes them together. */
+static void fuzz_loose_streams(const fuzz_case *test, const float *values) {
+    decode_job jobs[MAX_LOOSE_STREAMS], *pointers[MAX_LOOSE_STREAMS];
+    float peaks[MAX_LOOSE_STREAMS];
+    size_t count = 0, cols = test->shape.cols;
+    for (size_t k = 0; k < MIN(MAX_LOOSE_STREAMS, test->content_size); k++) {
+        uint8_t choice = test->content[k];
+        size_t rows = 1 + choice % MIN(test->shape.rows, MAX_CHUNK_ROWS);
+        uint8_t *bytes = malloc(encoded_bound(rows * cols));
+        encode_job encoding = {values, false, rows, cols, test->format.tick_power, bytes, 0};
+        assert(lcs_portable.encode(&encoding) == LCS_OK);
+        bytes = realloc(bytes, MAX(encoding.size, 1));
+        if (encoding.size > 0 && k < test->edits) bytes[choice * 7u % encoding.size] ^= choice | 1;
+        size_t start = MIN(test->start, rows), stop = MIN(test->stop, rows);
+        float *out = malloc((stop - start) * cols * sizeof(float));
+        jobs[count] =
+            (decode_job){bytes, encoding.size, rows, cols, start, stop, out, test->slack & 1, false, &peaks[count]};
+        pointers[count] = &jobs[count];
+        count++;
+    }
+    for (const lcs_kernel *const *each = lcs_kernels; *each != &lcs_portable; each++) {
+        if (!(*each)->supported()) continue;
+        assert(lcs_decode_loose(*each, pointers, count) == LCS_OK);
+        for (size_t k = 0; k < count; k++) check_loose_stream(jobs[k], &jobs[k]);
+    }
+    for (size_t k = 0; k < count; k++) {
+        free((void *)jobs[k].bytes);
+        free(jobs[k].out);
+    }
+}
+
+/* Reads rows * cols values, and mixes them with themselves in every kernel. The result must be close to libm's. */
+static void fuzz_mixing(const fuzz_case *test, const float *values) {
+    size_t count = test->shape.rows * test->shape.cols, offset = test->start * test->shape.cols;
+    float *powers = malloc(count * sizeof(float)), *out = malloc(count * sizeof(float)), least = 1e-10f;
+    mix_term terms[] = {{powers, count, 0, 1}, {powers, count, offset, 0.25f}};
+    for (const lcs_kernel *const *each = lcs_kernels; *each; each++) {
+        if (!(*each)->supported()) continue;
+        (*each)->exponentiate(memcpy(powers, values, count * sizeof(float)), count);
+        (*each)->log_of_sum(terms, 2, least, out, count);
+        for (size_t i = 0; i < count; i++) {
+            float sum = expf(values[i]) + (i < offset ? 0 : 0.25f * expf(values[i - offset]));
+            float expected = logf(sum < least ? least : sum);
+            assert(out[i] == expected || fabsf(out[i] - expected) < 1e-4f || (isnan(out[i]) && isnan(expected)));
+        }
+    }
+    free(powers);
+    free(out);
+}
+
 /* Decodes the content itself as a Rice payload, of a shape small enough for it. */
 static void fuzz_any_payload(fuzz_case test) {
     test.shape.cols = 1 + test.shape.cols % 4;
@@ -284,6 +351,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     fuzz_short_chunks(&test, values);
     fuzz_long_chunk(&test, values);
     fuzz_any_stream(&test);
+    fuzz_loose_streams(&test, values);
+    fuzz_mixing(&test, values);
     fuzz_rice(test, values);
     free(values);
     return 0;
