@@ -64,3 +64,10 @@ class ChunkStoreWarning(UserWarning):
 def is_setup_fault(error: ChunkStoreError) -> bool:
     """Whether it is a wrong setting or a missing package, and so says nothing of the data."""
     return type(error) is ChunkStoreError or isinstance(error.__cause__, ImportError)
+
+
+def forget_traceback(error: BaseException | None) -> None:
+    """For an error that is kept or handled. Its frames, and their arrays, would wait for the garbage collector."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

@@ -1,5 +1,6 @@
 """How a track is read from each backend, and the two stages that take many reads at once."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,7 +46,7 @@ def start_read(track: DataCut, out: Array) -> TrackRead:
     form = BUILT_IN.get(features.storage_type)
     if isinstance(form, LilcomFormat):
         is_long = form.is_one_stream and _is_large(features)
-        return (_LongLilcomRead if is_long else _LilcomRead)(track, out, form)
+        return _LongLilcomRead(track, out, form) if is_long else _LilcomRead(track, out, form)
     if isinstance(form, NumpyHdf5):
         return _NumpyHdf5Read(track, out)
     if isinstance(form, NumpyFiles) and not _is_large(features):
@@ -60,7 +61,7 @@ def fetch(reads: Sequence[TrackRead]) -> None:
 
 def decode(reads: Sequence[TrackRead]) -> None:
     """For reads of one width. Lilcom's own streams are long, so it takes those of many arrays to fill the lanes."""
-    decode_windows([read.window for read in reads if read.window is not None and read.window.fits])
+    decode_windows([window for read in reads for window in (read.window, read.witness) if window and window.fits])
 
 
 def _is_large(features: Features) -> bool:
@@ -112,7 +113,11 @@ class _LilcomRead(TrackRead):
 
     def fetch(self) -> Fetching:
         streams = yield from self._form.fetch_window(self._path, self._key, self._start, self._stop)
-        self.window = LilcomWindow(self._form, self._path, self._key, streams, self.out)
+        self.window = LilcomWindow(self._path, streams, self.out)
+        if self.window.wants_a_witness(self._start):
+            streams = yield from self._form.fetch_window(self._path, self._key, 0, 1)
+            with contextlib.suppress(ValueError):  # damage there is no fault of these rows
+                self.witness = LilcomWindow(self._path, streams, np.empty_like(self.out[:0]))
 
     def _values(self) -> Array:
         assert self.window is not None  # or fetching has failed
@@ -120,18 +125,16 @@ class _LilcomRead(TrackRead):
 
 
 class _LongLilcomRead(_LilcomRead):
-    """Goes through all the stages by itself, and then lets go of its stream."""
+    """Goes through all the stages by itself, in its turn, and then lets go of its stream."""
 
     def fetch(self) -> Fetching:
         yield from ()
 
-    def _values(self) -> Array:
+    def finish(self) -> None:
         alone = _LilcomRead(self.track, self.out, self._form)
         fetch([alone])
-        if alone.error is not None:
-            raise alone.error
         decode([alone])
-        return alone._values()
+        alone.finish()
 
 
 class _NumpyHdf5Read(TrackRead):

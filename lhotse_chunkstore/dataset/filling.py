@@ -8,7 +8,7 @@ from lhotse.audio.utils import AudioLoadingError, DurationMismatchError
 
 from ..backend.lhotse_internals import copy_frames
 from ..codec.layout import Array
-from ..errors import FeaturesUnavailableError
+from ..errors import FeaturesUnavailableError, forget_traceback
 from ..storage.patience import Patience
 from .backends import decode, fetch
 from .extractors import Extractors, WrongExtractor, fallback_refused
@@ -82,6 +82,7 @@ class SlotFiller(NamedTuple):
                 cause, detail = failure.reason
                 message = f"{_name_in_message(read.track, cut_id)} has {cause.value} features: {detail}"
                 raise failure.strict_class(message) from failure.__cause__
+            forget_traceback(failure)
             return Computation(read.track, read.track.features, read.out, failure.reason)
         return None
 

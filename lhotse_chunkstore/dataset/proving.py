@@ -14,6 +14,7 @@ import torch
 
 from ..backend.lhotse_internals import copy_frames, may_be_off_the_frame_grid
 from ..codec.layout import Array
+from ..errors import forget_traceback
 from ..storage.interfaces import MOST_IN_FLIGHT
 from .backends import decode, fetch, start_read
 from .comparing import FEWEST_FRAMES, Difference, NothingToCompare, find_difference
@@ -153,8 +154,8 @@ class Prover:
                 difference = self._try(read, evidence)
             except WrongExtractor as wrong:
                 evidence.veto = _Objection(str(wrong))
-            except Exception:  # Whatever a batch really needs will fail again there, with its own error.
-                pass
+            except Exception as error:  # Whatever a batch really needs will fail again there, with its own error.
+                forget_traceback(error)
             else:
                 if difference is None:
                     evidence.agreeing.add(track.id)

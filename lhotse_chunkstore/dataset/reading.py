@@ -58,6 +58,8 @@ class TrackRead(ABC):
     error: Exception | None = None
     #: Lilcom streams that it has fetched, to be decoded beside those of other reads.
     window: LilcomWindow | None = None
+    #: The start of the same array, if that has to show which arithmetic wrote it.
+    witness: LilcomWindow | None = None
 
     def __init__(self, track: DataCut, out: Array) -> None:
         self.track, self.out = track, out

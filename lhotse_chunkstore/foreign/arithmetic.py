@@ -32,55 +32,34 @@ class Arithmetic(NamedTuple):
     doubtful: bool = False
 
 
-class Tally:
-    """The evidence so far from the arrays of one source."""
-
-    def __init__(self) -> None:
-        self.total = 0.0
-
-    def hear(self, evidence: float) -> None:
-        self.total = _clipped(self.total + _clipped(evidence, _CONVINCING), _SETTLED)
-
-    def hear_proof(self, fused: bool) -> None:
-        self.hear(math.inf if fused else -math.inf)
-
-    @property
-    def settled(self) -> bool:
-        return abs(self.total) == _SETTLED
-
-    @property
-    def convinced(self) -> bool:
-        return abs(self.total) >= _CONVINCING
-
-    @property
-    def fused(self) -> bool:
-        """The arithmetic to use for an array that cannot speak for itself."""
-        return self.total > 0 if self.convinced else machine_is_fused()
-
-
 class ArithmeticJudge:
     """Serves one source. ``witnesses`` are other arrays of it, opened only if one cannot speak for itself."""
 
     def __init__(self, witnesses: Iterator[LilcomArray]) -> None:
         self._witnesses = witnesses
-        self._tally = Tally()
+        self._tally = 0.0
 
     def judge(self, array: LilcomArray) -> Arithmetic:
-        tally = self._tally
-        if tally.settled and would_blow_up(array.head) and array.starts_sound(tally.fused):
-            return Arithmetic(tally.fused)  # the usual case, in one decoding
-        own, difference = examine(array)
-        tally.hear(own)
+        leaning = self._tally > 0
+        if abs(self._tally) == _SETTLED and would_blow_up(array.head) and array.starts_sound(leaning):
+            return Arithmetic(leaning)  # the usual case, in one decoding
+        own, difference = _examine(array)
+        self._hear(own)
         if math.isinf(own):
             return Arithmetic(own > 0)
-        while difference and not tally.settled and (witness := next(self._witnesses, None)):
+        while difference and abs(self._tally) < _SETTLED and (witness := next(self._witnesses, None)):
             try:
-                tally.hear(examine(witness)[0])
+                self._hear(_examine(witness)[0])
             except Exception:  # reported when the witness's own turn comes
                 continue
         matters = difference > 2.0**array.head.tick_power
-        objects_strongly = own == -math.copysign(_LARGEST_VOTE, tally.total)
-        return Arithmetic(tally.fused, matters and (objects_strongly or not tally.convinced))
+        if abs(self._tally) < _CONVINCING:
+            return Arithmetic(machine_is_fused(), matters)
+        objects_strongly = own == -math.copysign(_LARGEST_VOTE, self._tally)
+        return Arithmetic(self._tally > 0, matters and objects_strongly)
+
+    def _hear(self, evidence: float) -> None:
+        self._tally = _clipped(self._tally + _clipped(evidence, _CONVINCING), _SETTLED)
 
 
 def would_blow_up(header: StreamHeader) -> bool:
@@ -88,7 +67,7 @@ def would_blow_up(header: StreamHeader) -> bool:
     return _growth(header) > _CERTAIN_GROWTH
 
 
-def examine(array: LilcomArray) -> tuple[float, float]:
+def _examine(array: LilcomArray) -> tuple[float, float]:
     """The array's vote, or infinity for a blow-up, and the largest difference between its two readings."""
     plain_is_sound, fused_is_sound = array.starts_sound(fused=False), array.starts_sound(fused=True)
     if plain_is_sound != fused_is_sound:

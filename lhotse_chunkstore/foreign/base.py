@@ -112,9 +112,6 @@ class LilcomFormat(Format):
     is_one_stream = False
 
     @abstractmethod
-    def open(self, path: str, key: str, open_file: OpenFile) -> LilcomStreams: ...
-
-    @abstractmethod
     def fetch_window(self, path: str, key: str, start: int, stop: int) -> FetchingStreams:
         """Fetches the streams that Lhotse would decode for rows [start, stop). Either may lie past the end."""
 

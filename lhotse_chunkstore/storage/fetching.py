@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
-from ..errors import ArchiveIOError, MissingArchiveError
+from ..errors import ArchiveIOError, MissingArchiveError, forget_traceback
 from .interfaces import MOST_IN_FLIGHT
 from .locations import locate, open_source
 from .patience import Patience, current_patience
@@ -97,7 +97,10 @@ def fetch_together(fetchings: Sequence[Fetching]) -> list[Exception | None]:
             _serve(read, read.request, waits)
     if waits.longest:
         _serve_in_rounds(reads, waits)
-    return [read.error for read in reads]
+    errors = [read.error for read in reads]
+    for error in filter(None, errors):
+        forget_traceback(error)
+    return errors
 
 
 def _serve(read: _Read, request: Request, waits: _Waits) -> None:
@@ -149,7 +152,12 @@ def _answer(request: Request) -> _Answer:
 
 def _answer_on_threads(threads: ThreadPoolExecutor, requests: list[Request]) -> list[_Answer]:
     answers: dict[int, _Answer] = {}
-    for answered in threads.map(partial(_answer_group, current_patience(), requests), _groups(requests)):
+    answer_group, groups = partial(_answer_group, current_patience(), requests), list(_groups(requests))
+    try:
+        results = threads.map(answer_group, groups)
+    except RuntimeError:  # the process may start no more threads, or its main thread has ended
+        results = map(answer_group, groups)
+    for answered in results:
         answers.update(answered)
     return [answers[number] for number in range(len(requests))]
 

@@ -32,7 +32,15 @@ def path_to_read(path: str) -> str:
 
 @functools.lru_cache(256)  # every read asks
 def _mapped(path: str, setting: str) -> str:
-    return next(filter(None, (with_new_prefix(path, old, new) for old, new in _pairs(setting))), path)
+    if path.rstrip().endswith("|"):  # a command, in Kaldi's notation
+        return path
+    candidates = (with_new_prefix(_plain(path), _plain(old), new) for old, new in _pairs(setting))
+    return next(filter(None, candidates), path)
+
+
+def _plain(path: str) -> str:
+    """Without ``file://``."""
+    return locate(path).mounted_path or path
 
 
 @functools.lru_cache(1)
@@ -47,4 +55,4 @@ def _pairs(setting: str) -> list[tuple[str, str]]:
                 "between them, and put commas between the entries."
             )
         pairs.append((prefixes[0], prefixes[1]))
-    return sorted(pairs, key=lambda pair: len(locate(pair[0]).normalised()), reverse=True)
+    return sorted(pairs, key=lambda pair: len(locate(_plain(pair[0])).normalised()), reverse=True)

@@ -32,6 +32,8 @@ VARIABLE = "LHOTSE_CHUNKSTORE_PATH_MAP"
         ("/a=/b:/c=/d", "/c/x", "/d/x"),
         ("s3://bucket/corpus=/ssd", "s3://bucket/corpus/b.lcs", "/ssd/b.lcs"),
         ("/nfs=http://127.0.0.1:80/x", "/nfs/b.lcs", "http://127.0.0.1:80/x/b.lcs"),
+        ("/nfs=/ssd", "file:///nfs/b.lcs", "/ssd/b.lcs"),
+        (".=/ssd", "gunzip -c a.ark.gz |", "gunzip -c a.ark.gz |"),
         (" ", "/nfs/b.lcs", "/nfs/b.lcs"),
     ],
 )

@@ -1,6 +1,8 @@
 import copy
+import gc
 import os
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -19,7 +21,7 @@ from lhotse_chunkstore import (
     UnsupportedFormatError,
 )
 from lhotse_chunkstore.codec.chunks import make_chunk
-from lhotse_chunkstore.dataset import monitor
+from lhotse_chunkstore.dataset import monitor, precomputed
 from lhotse_chunkstore.storage.pool import POOL
 
 from ..archive.forgery import descriptor, forge
@@ -247,6 +249,27 @@ def test_a_wrong_setting_is_not_taken_for_damage(extract, monkeypatch, backend):
     monkeypatch.setenv("LHOTSE_CHUNKSTORE_MAX_OPEN_FILES", "1k")
     with pytest.raises(Exception, match="MAX_OPEN_FILES is '1k'"):
         batch(PrecomputedWithFallback(), *cuts)
+
+
+@pytest.mark.parametrize("backend", ["chunkstore_rice", "lilcom_chunky", "lilcom_hdf5", "numpy_files"])
+@pytest.mark.parametrize("spoil", [lost, lambda cut: fastcopy(cut, features=fastcopy(cut.features, storage_key="0,9"))])
+def test_a_failed_read_does_not_keep_its_batch_until_the_garbage_collector_runs(extract, monkeypatch, backend, spoil):
+    a, b = extract(count=2, writer=lhotse_io.get_writer(backend))
+    memory, empty_features = [], precomputed.empty_features
+
+    def watched(*shape):
+        features = empty_features(*shape)
+        memory.append(weakref.ref(features.base))
+        return features
+
+    monkeypatch.setattr(precomputed, "empty_features", watched)
+    strategy = PrecomputedWithFallback()
+    gc.disable()
+    try:
+        batch(strategy, spoil(a), b)
+        assert [each() is None for each in memory] == [True] and strategy.counts()["stored"] == 1
+    finally:
+        gc.enable()
 
 
 def test_strict_raises_at_the_first_failed_read(extract):

@@ -1,7 +1,9 @@
 """The strategy on the files of Lhotse's own backends."""
 
+import contextlib
 import os
 import shutil
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +18,7 @@ from lhotse.utils import fastcopy
 from lhotse_chunkstore import FeaturesUnavailableError, PrecomputedWithFallback, handle_stats, set_max_open_files
 from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.codec.engine import ENGINE
-from lhotse_chunkstore.foreign import arithmetic, hdf5_pool
+from lhotse_chunkstore.foreign import hdf5_pool, windows
 
 from ..support.archives import flip
 from ..support.cuts import feature_cut, feature_cuts
@@ -42,7 +44,7 @@ def lhotse_holds_no_file():
 def on_the_other_machine(monkeypatch):
     """What lilcom writes here now comes from the other kind of processor than the reader's."""
     other = not lilcom_stream.machine_is_fused()
-    monkeypatch.setattr(arithmetic, "machine_is_fused", lambda: other)
+    monkeypatch.setattr(windows, "machine_is_fused", lambda: other)
 
 
 def assert_lhotses_bits(cuts, strategy=None):
@@ -78,10 +80,9 @@ def test_the_streams_of_a_batch_are_decoded_together(tmp_path, monkeypatch, back
     assert calls == ([3, 3] if workers else [6])
 
 
+@needs_c
 @pytest.mark.parametrize("backend", ["lilcom_files", "lilcom_hdf5", "numpy_files"])
 def test_long_arrays_that_must_be_read_whole_are_not_all_held_at_once(tmp_path, backend):
-    import tracemalloc
-
     (cut,) = stored(tmp_path / "feats", backend, [np.tile(logmel(100), (70, 1))])
     cuts, strategy = [frames_of(cut, 100 * i, 10) for i in range(12)], PrecomputedWithFallback()
     assert_lhotses_bits(cuts[:2], strategy)
@@ -90,7 +91,7 @@ def test_long_arrays_that_must_be_read_whole_are_not_all_held_at_once(tmp_path, 
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     on_disk = sum(file.stat().st_size for file in tmp_path.rglob("*.*"))
-    assert peak < 3 * on_disk or ENGINE.kernel_name == "lilcom"
+    assert peak < 3 * on_disk
 
 
 @pytest.mark.parametrize("backend", LILCOM)
@@ -169,19 +170,51 @@ def test_short_arrays_follow_a_long_one_of_their_source(tmp_path, on_the_other_m
 
 
 @needs_c
-@pytest.mark.parametrize("frames", range(12, 40, 3))
-def test_a_short_last_chunk_follows_the_start_of_its_array(tmp_path, on_the_other_machine, frames):
-    (cut,) = feature_cuts(tmp_path / "feats", "lilcom_chunky", [500 + frames])
-    window = frames_of(cut, 500, frames)
-    assert np.abs(batch(PrecomputedWithFallback(), window)[0][0].numpy() - window.load_features()).max() <= 2**-7
+@pytest.mark.parametrize("backend", ["lilcom_chunky", "chunked_lilcom_hdf5"])
+@pytest.mark.parametrize("frames", range(3, 30, 4))
+def test_a_short_last_stream_follows_the_start_of_its_array(tmp_path, on_the_other_machine, backend, frames):
+    (cut,) = feature_cuts(tmp_path / "feats", backend, [500 + frames])
+    assert_lhotses_bits([frames_of(cut, 500, frames)])
+
+
+@needs_c
+def test_silence_reads_alike_in_both_arithmetics_and_so_proves_neither(tmp_path, on_the_other_machine):
+    arrays = [np.full((300, 80), -23.03, np.float32), logmel(300), *(logmel(frames) for frames in range(3, 20))]
+    silence, long, *short = stored(tmp_path / "feats", "lilcom_chunky", arrays)
+    for cuts in ([silence], [long], short):
+        assert_lhotses_bits(cuts)
+
+
+@needs_c
+def test_in_a_source_from_both_machines_short_arrays_get_this_machines_reading(tmp_path):
+    other = "x86" if lilcom_stream.machine_is_fused() else "arm"
+    own, foreign, *short = feature_cuts(tmp_path / "feats", "lilcom_files", [300, 300, *range(3, 20)])
+    shutil.copy(lilcom_files() / f"written-on-{other}.llc", tmp_path / "feats" / foreign.features.storage_key)
+    batch(PrecomputedWithFallback(strict=True), own, frames_of(foreign, 0, 20))
+    assert_lhotses_bits(short)
+
+
+@pytest.mark.slow
+def test_damage_to_a_short_stream_is_not_taken_for_the_other_machine(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(400):
+        arrays = [logmel(int(rng.integers(10, 30)), seed=number), logmel(12, seed=number)]
+        damaged, sound = stored(tmp_path / str(number), "lilcom_chunky", arrays)
+        size = int(damaged.features.storage_key.split(",")[1])
+        flip(damaged.features.storage_path, int(rng.integers(10, size)), int(rng.integers(8)))
+        with contextlib.suppress(FeaturesUnavailableError):
+            values = batch(PrecomputedWithFallback(strict=True), damaged)[0][0].numpy()
+            assert_same_bits(values, damaged.load_features())
+        assert_lhotses_bits([sound])
 
 
 @needs_c
 def test_a_guess_is_this_machines_reading_and_is_called_a_guess(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(arithmetic, "_LARGEST_VOTE", 0.1)
-    for frames in range(10, 40):
-        assert_lhotses_bits(feature_cuts(tmp_path / f"feats-{frames}", "lilcom_chunky", [frames]))
-    assert caplog.records and all("too short to show" in record.message for record in caplog.records)
+    monkeypatch.setattr(windows, "_guessed_for", [])
+    for seed in range(20):
+        assert_lhotses_bits(feature_cuts(tmp_path / f"feats-{seed}", "lilcom_chunky", [7 + seed % 10], seed=seed))
+    (warning,) = caplog.records
+    assert "do not show whether x86 or ARM" in warning.message
 
 
 @needs_c
@@ -223,11 +256,15 @@ def test_hdf5_files_are_in_our_pool_and_not_in_lhotses_cache(tmp_path, backend):
     assert not open_files(tmp_path)
 
 
-def test_an_hdf5_file_is_closed_now_and_then_to_free_its_caches(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("bytes_per_read", "opens"), [(4096, 3), (10, 1)])
+def test_an_hdf5_file_is_closed_to_free_its_caches_but_less_often_if_opening_is_costly(
+    tmp_path, monkeypatch, bytes_per_read, opens
+):
     monkeypatch.setattr(hdf5_pool, "_READS_PER_OPENING", 4)
-    cuts, opens = feature_cuts(tmp_path / "feats", "lilcom_hdf5", [5] * 12), handle_stats().opens
+    monkeypatch.setattr(hdf5_pool, "_OPENING_BYTES_PER_READ", bytes_per_read)
+    cuts, before = feature_cuts(tmp_path / "feats", "lilcom_hdf5", [5] * 12), handle_stats().opens
     batch(PrecomputedWithFallback(), *cuts)
-    assert handle_stats().opens - opens == 3
+    assert handle_stats().opens - before == opens
 
 
 @pytest.mark.parametrize("put", [os.replace, shutil.copyfile])

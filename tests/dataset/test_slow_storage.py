@@ -161,6 +161,17 @@ def test_a_bad_spot_in_a_joined_range_fails_only_the_read_that_covers_it(tmp_pat
     assert results == [bytes(range(offset, offset + 10)) for offset in (0, 10, 30, 40)]
 
 
+def test_a_process_that_can_start_no_thread_reads_one_by_one(tmp_path, before_each_read, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    cuts = one_window_from_each_file(tmp_path, "chunkstore", 4)
+    expected = batch(PrecomputedFeatures(), *cuts)[0]
+    before_each_read(lambda *_: time.sleep(0.001))
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert_loads_as(cuts, expected)
+
+
 def test_no_more_requests_are_under_way_than_the_limit(monkeypatch):
     monkeypatch.setattr(fetching, "MOST_IN_FLIGHT", 5)
     rounds, threads = Rounds(1, 5, 5, 5), set()
