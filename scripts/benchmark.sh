@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: scripts/benchmark.sh {speed,migration,soak,precision} FOLDER_OF_SPEECH [--help]
+# Usage: scripts/benchmark.sh {speed,loading,migration,soak,precision} FOLDER_OF_SPEECH [--help]
 #        scripts/benchmark.sh render [--check]
 source "$(dirname "$0")/environment.sh"
 set_up dev

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lhotse import CutSet, MonoCut, SupervisionSegment, load_manifest_lazy
+from lhotse.cut import MixedCut
 from lhotse.dataset import CutMix, DynamicBucketingSampler, K2SpeechRecognitionDataset, PrecomputedFeatures, SpecAugment
 from lhotse.utils import fastcopy
 from torch.utils.data import DataLoader
@@ -43,11 +44,13 @@ LOADER_ENTRANTS = [
     ("ours", "chunkstore_rice"),
 ]
 SLOW_ENTRANTS = [("Lhotse", "chunkstore_rice"), ("ours", "chunkstore_rice"), ("ours", "lilcom_chunky")]
-ROUNDS = {"batches": 41, "loader": 7, "slow storage": 5}
+ROUNDS = {"batches": 21, "loader": 7, "slow storage": 5}
 #: As in icefall's recipes, whose noise is cut into windows of this length.
 NOISE_SECONDS, WORKERS, BATCH_SECONDS = 10, 2, 200
 #: The speech is stored this many times for a loader's epoch, and for windows that lie far apart.
 COPIES = 20
+#: Each batch goes through CutMix this many times, so that near half of the cuts are mixed.
+MIXINGS = 5
 WINDOWS, LATENCY_SECONDS = 64, 0.05
 
 
@@ -59,9 +62,11 @@ def run(bench: Bench) -> Result:
         name: store(bench.folder / f"corpus-{name}", name, arrays * bench.scaled(COPIES))
         for _, name in LOADER_ENTRANTS[1:]
     }
+    mixed = [cut for batch in mixed_buckets(stored["chunkstore"]) for cut in batch]
     return {
         "rounds": rounds,
         "batch_size": BATCH_SIZE,
+        "mixed_cuts": [sum(isinstance(cut, MixedCut) for cut in mixed), len(mixed)],
         "batches": batches(bench, stored, rounds["batches"]),
         "loader": whole_loader(bench, corpus, stored, rounds["loader"]),
         "slow_storage": slow_storage(corpus, rounds["slow storage"]),
@@ -72,6 +77,10 @@ def cut_mix(cuts: list[MonoCut]) -> CutMix:
     """With the same seed, each backend gets the same mixes."""
     noise = CutSet.from_cuts(cut.truncate(duration=min(cut.duration, NOISE_SECONDS)) for cut in cuts)
     return CutMix(noise, p=0.5, snr=(10, 20), preserve_id=True)
+
+
+def mixed_buckets(cuts: list[MonoCut]) -> list[CutSet]:
+    return list(map(cut_mix(cuts), buckets(cuts) * MIXINGS))
 
 
 def cold(folder: Path, trial: Trial) -> Trial:
@@ -88,7 +97,7 @@ def batches(bench: Bench, stored: dict[str, list[MonoCut]], rounds: int) -> Resu
     for strategy, backend in BATCH_ENTRANTS:
         name, cuts = f"{strategy}, {backend}", stored[backend]
         races["plain"][name] = batching(STRATEGIES[strategy](), buckets(cuts))
-        races["CutMix"][name] = batching(STRATEGIES[strategy](), list(map(cut_mix(cuts), buckets(cuts))))
+        races["CutMix"][name] = batching(STRATEGIES[strategy](), mixed_buckets(cuts))
         races["cold"][name] = cold(bench.folder / backend, races["plain"][name])
     if not hasattr(os, "posix_fadvise"):
         del races["cold"]
