@@ -58,9 +58,10 @@ def test_a_missing_result_is_reported(clone):
     assert "migration.json is missing" in benchmark("render", "--root", clone, status=1).stderr
 
 
-def test_a_rough_run_prints_what_the_docs_would_show_and_is_labelled(clone):
+@pytest.mark.parametrize("name", ["speed", "loading"])
+def test_a_rough_run_prints_what_the_docs_would_show_and_is_labelled(clone, name):
     audio_cuts(clone / "speech", 3, seconds=(3.0, 4.0))
-    printed = benchmark("speed", clone / "speech", "--scale", "0.001", "--save", clone / "docs/results").stdout
+    printed = benchmark(name, clone / "speech", "--scale", "0.001", "--save", clone / "docs/results").stdout
     section = printed[printed.index(ROUGH) :]
     assert "3 utterances" in section
 

@@ -5,9 +5,10 @@ import sys
 
 import numpy as np
 import pytest
-from lhotse import CutSet, Fbank, LilcomHdf5Writer
+from lhotse import CutSet, Fbank, FbankConfig, LilcomHdf5Writer
+from lhotse.dataset import K2SpeechRecognitionDataset
 
-from lhotse_chunkstore import Archive
+from lhotse_chunkstore import Archive, ChunkStoreWriter, FeaturesUnavailableError
 from lhotse_chunkstore.codec.engine import FALLBACK
 from lhotse_chunkstore.codec.table import LILCOM, RICE
 
@@ -60,6 +61,21 @@ def test_the_hex_example_is_what_the_writer_writes(tmp_path, kernel, name, codec
         with open_writer(tmp_path / "a.lcs") as writer:
             put(writer, array, "utt", codec=codec)
         assert (tmp_path / "a.lcs").read_bytes() == example
+
+
+@pytest.mark.slow
+def test_icefalls_diff_stops_a_job_whose_archives_are_gone(tmp_path):
+    (_, diff), *_ = blocks(ROOT / "docs/recipes.md", "diff")
+    definitions, option, _ = diff.split(" ...\n")
+    module = {"Fbank": Fbank, "FbankConfig": FbankConfig}  # which the recipe has imported
+    exec(re.sub(r"(?m)^\+", "", definitions), module)
+    (default,) = re.findall(r'(?m)^\+ +default="(.*)"', option)
+    dataset = K2SpeechRecognitionDataset(input_strategy=eval(default, module)())
+    cuts = audio_cuts(tmp_path, 8).compute_and_store_features(Fbank(), tmp_path / "a", storage_type=ChunkStoreWriter)
+    assert len(dataset[cuts]["inputs"]) == 8
+    (tmp_path / "a.lcs").unlink()
+    with pytest.raises(FeaturesUnavailableError, match="max_failure_rate"):
+        dataset[cuts]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
