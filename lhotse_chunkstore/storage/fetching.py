@@ -27,8 +27,6 @@ _SHORTEST_WAIT_SECONDS = 0.00003
 _LARGEST_GAP = 1 << 15
 #: Ranges are joined up to this many bytes, since a store sends several responses faster than one long one.
 _LARGEST_JOINED = 1 << 21
-#: macOS counts only for the whole process.
-_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 class FileRange(NamedTuple):
@@ -85,7 +83,9 @@ class _Waits:
 
 
 def _count_sleeps() -> int:
-    return resource.getrusage(_THIS_THREAD).ru_nvcsw
+    """macOS does not count a thread's, so there the result always rises, and time alone decides."""
+    this_thread = getattr(resource, "RUSAGE_THREAD", None)
+    return time.perf_counter_ns() if this_thread is None else resource.getrusage(this_thread).ru_nvcsw
 
 
 def fetch_together(fetchings: Sequence[Fetching]) -> list[Exception | None]:
