@@ -5,6 +5,7 @@ them fails on a new release of Lhotse, this is the module to change.
 """
 
 import contextlib
+import ctypes
 import inspect
 import math
 from collections import OrderedDict
@@ -105,8 +106,10 @@ def leaves_features_stale(transforms: Iterable[object]) -> bool:
     return False
 
 
-#: Enough for the usual speeds at a few sampling rates. Those take under a megabyte each.
+#: Enough for the usual speeds at a few sampling rates.
 MOST_RESAMPLERS = 16
+#: Those take less than this each.
+_USUAL_RESAMPLER_BYTES = 1 << 20
 #: A random speed factor can take gigabytes. The latest resampler is kept whatever its size.
 MOST_RESAMPLER_BYTES = 1 << 25
 _Rates = tuple[int, int]
@@ -134,6 +137,14 @@ class _Resamplers(OrderedDict[_Rates, torch.nn.Module]):
             del sizes[largest]
             self.pop(largest, None)
         super().__setitem__(rates, resampler)
+        if _bytes_in(resampler) > _USUAL_RESAMPLER_BYTES:
+            _return_free_memory()
+
+
+def _return_free_memory() -> None:
+    """Making a resampler takes many times its size, and frees that between blocks that last. glibc would keep it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def _bytes_in(resampler: torch.nn.Module | None) -> int:

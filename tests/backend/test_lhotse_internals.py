@@ -214,6 +214,18 @@ def test_a_usual_resampler_outlasts_many_others_and_large_ones(resamplers, monke
         assert sum(each.kernel.nbytes for each in list(resamplers().values()) if each is not latest) <= 50_000
 
 
+def test_memory_goes_back_to_the_system_only_after_making_an_unusual_resampler(resamplers, monkeypatch):
+    returns, return_free_memory = [], internals._return_free_memory
+    monkeypatch.setattr(internals, "_return_free_memory", lambda: returns.append(return_free_memory()))
+    internals.bound_the_resampler_cache()
+    for usual in (14400, 17600, 22050, 44100, 48000):
+        lhotse_resampling.get_or_create_resampler(usual, 16000)
+    assert not returns
+    for _ in range(2):
+        lhotse_resampling.get_or_create_resampler(16016, 16000)
+    assert len(returns) == 1
+
+
 def test_a_resampler_that_another_thread_has_just_dropped_is_made_again(resamplers):
     internals.bound_the_resampler_cache()
     assert resamplers()[3, 2].orig_freq == 3
