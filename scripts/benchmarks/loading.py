@@ -47,6 +47,8 @@ SLOW_ENTRANTS = [("Lhotse", "chunkstore_rice"), ("ours", "chunkstore_rice"), ("o
 ROUNDS = {"batches": 21, "loader": 7, "slow storage": 5}
 #: As in icefall's recipes, whose noise is cut into windows of this length.
 NOISE_SECONDS, WORKERS, BATCH_SECONDS = 10, 2, 200
+#: The sampler needs a cut for each, also in a rough run.
+BUCKETS = 5
 #: The speech is stored this many times for a loader's epoch, and for windows that lie far apart.
 COPIES = 20
 #: Each batch goes through CutMix this many times, so that near half of the cuts are mixed.
@@ -59,7 +61,7 @@ def run(bench: Bench) -> Result:
     arrays = bench.fbank()
     stored = {name: store(bench.folder / name, name, arrays) for name in BACKENDS}
     corpus = {
-        name: store(bench.folder / f"corpus-{name}", name, arrays * bench.scaled(COPIES))
+        name: store(bench.folder / f"corpus-{name}", name, arrays * max(BUCKETS, bench.scaled(COPIES)))
         for _, name in LOADER_ENTRANTS[1:]
     }
     mixed = [cut for batch in mixed_buckets(stored["chunkstore"]) for cut in batch]
@@ -110,7 +112,7 @@ def loading_an_epoch(manifest: Path, noise: list[MonoCut], strategy: Any) -> Tri
         input_strategy=strategy, cut_transforms=[cut_mix(noise)], input_transforms=[augment]
     )
     sampler = DynamicBucketingSampler(
-        load_manifest_lazy(manifest), max_duration=BATCH_SECONDS, num_buckets=5, shuffle=True
+        load_manifest_lazy(manifest), max_duration=BATCH_SECONDS, num_buckets=BUCKETS, shuffle=True
     )
     loader = DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=WORKERS, persistent_workers=True)
 
