@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
@@ -26,9 +27,16 @@ def cuts(tmp_path, monkeypatch):
 class Twice(ThreadPoolExecutor):
     """Runs each task twice at the same moment, as a cluster does when it wrongly gives a worker up."""
 
-    def submit(self, *call):
-        super().submit(*call)
-        return super().submit(*call)
+    def submit(self, function, task):
+        both = threading.Barrier(2, timeout=60)
+
+        def attempt():
+            with task.maker.open():  # an attempt that began after the other had closed the archive would store again
+                both.wait()
+                return function(task)
+
+        super().submit(attempt)
+        return super().submit(attempt)
 
 
 @pytest.mark.slow
