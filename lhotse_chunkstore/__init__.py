@@ -14,6 +14,7 @@ from .errors import (
     ChunkStoreError,
     ChunkStoreWarning,
     CorruptArchiveError,
+    ExtractionError,
     FeaturesUnavailableError,
     ManifestError,
     MigrationError,
@@ -33,6 +34,8 @@ __all__ = [
     "ChunkStoreWarning",
     "ChunkStoreWriter",
     "CorruptArchiveError",
+    "ExtractionError",
+    "ExtractionReport",
     "FeaturesUnavailableError",
     "HandleStats",
     "LosslessChunkStoreWriter",
@@ -48,6 +51,7 @@ __all__ = [
     "UnsupportedArrayError",
     "UnsupportedFormatError",
     "close_handles",
+    "extract",
     "handle_scope",
     "handle_stats",
     "migrate",
@@ -58,6 +62,8 @@ if _TYPE_CHECKING:
     from .archive.listing import Archive, Record
     from .backend import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
     from .dataset.precomputed import PrecomputedWithFallback
+    from .extract.api import extract
+    from .extract.report import ExtractionReport
     from .migrate.api import migrate
     from .migrate.report import MigrationReport
     from .storage.handles import close_handles, handle_scope, handle_stats, set_max_open_files
@@ -67,6 +73,7 @@ else:
         "Archive": ".archive.listing",
         "ChunkStoreReader": ".backend",
         "ChunkStoreWriter": ".backend",
+        "ExtractionReport": ".extract.report",
         "HandleStats": ".storage.pool",
         "LosslessChunkStoreWriter": ".backend",
         "MigrationReport": ".migrate.report",
@@ -74,6 +81,7 @@ else:
         "Record": ".archive.listing",
         "RiceChunkStoreWriter": ".backend",
         "close_handles": ".storage.handles",
+        "extract": ".extract.api",
         "handle_scope": ".storage.handles",
         "handle_stats": ".storage.handles",
         "migrate": ".migrate.api",
@@ -90,8 +98,9 @@ else:
         return __all__
 
     # The first import of a subpackage binds its name here. Do that now and undo it, so that the name is the function's.
-    _import_module(".migrate", __name__)
-    del globals()["migrate"]
+    for _job in ("extract", "migrate"):
+        _import_module(f".{_job}", __name__)
+        del globals()[_job]
 
 
 _lhotse_chunkstore_hook.register_with_lhotse()

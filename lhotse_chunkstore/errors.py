@@ -53,6 +53,10 @@ class MigrationError(ChunkStoreError, RuntimeError):
     """A migration stopped. What it finished is kept, and the same call carries on."""
 
 
+class ExtractionError(ChunkStoreError, RuntimeError):
+    """An extraction stopped. What it finished is kept, and the same call carries on."""
+
+
 class FeaturesUnavailableError(ChunkStoreError, RuntimeError):
     """A batch needs features that can be neither read nor, as configured, computed."""
 

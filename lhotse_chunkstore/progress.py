@@ -9,6 +9,8 @@ from tqdm import tqdm
 #: Seconds between redrawings. A log file keeps every one.
 _TERMINAL_INTERVAL = 0.2
 _LOG_INTERVAL = 30
+#: The weight of the latest step in the time left. Tasks end in bursts, which would make it jump.
+_STEADY = 0.05
 
 
 class ProgressBar(Protocol):
@@ -19,15 +21,23 @@ def progress_bar(
     label: str, unit: str, show: bool, total: int | None = None, delay: float = 2
 ) -> AbstractContextManager[ProgressBar]:
     """Appears after ``delay`` seconds."""
+    return _bar(label, show, total, delay=delay, unit=unit, unit_scale=unit == "B")
+
+
+def hours_bar(label: str, show: bool, total: int, per_hour: int) -> AbstractContextManager[ProgressBar]:
+    """Shows hours of audio, each of which is ``per_hour`` of what it counts."""
+    layout = "{l_bar}{bar}| {n:,.2f} of {total:,.2f} hours of audio [{elapsed} so far, {remaining} left]"
+    return _bar(label, show, max(total, 1), unit_scale=1 / per_hour, bar_format=layout, smoothing=_STEADY)
+
+
+def _bar(label: str, show: bool, total: int | None, **style: object) -> AbstractContextManager[ProgressBar]:
     interval = _TERMINAL_INTERVAL if sys.stderr is not None and sys.stderr.isatty() else _LOG_INTERVAL
     bar: AbstractContextManager[ProgressBar] = tqdm(
         desc=label,
-        unit=unit,
-        unit_scale=unit == "B",
         total=total,
         disable=not show,
-        delay=delay,
         mininterval=interval,
         maxinterval=max(interval, 10),  # tqdm's own is 10, and would beat a longer interval
+        **style,
     )
     return bar

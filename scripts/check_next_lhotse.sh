@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Usage: scripts/check_next_lhotse.sh [PYTEST_ARGUMENTS]
-# Tests against the newest Lhotse 2, pre-releases included. With no arguments it runs the tests of the backend and of
-# the input strategy, which lean on Lhotse's internals.
+# Tests against the newest Lhotse 2, pre-releases included. With no arguments it runs the tests of the backend, the
+# input strategy and extraction, which lean on Lhotse's internals.
 source "$(dirname "$0")/environment.sh"
 set_up dev
-[ $# -gt 0 ] || set -- tests/backend tests/dataset
+[ $# -gt 0 ] || set -- tests/backend tests/dataset tests/extract/test_agreement_with_lhotse.py
 
 # Lhotse alone goes into a folder that comes before .venv on the import path, so .venv does not change.
 overlay=$(mktemp -d)

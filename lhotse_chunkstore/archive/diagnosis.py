@@ -7,6 +7,7 @@ from . import format, scanning
 from .keys import Key
 
 _VERIFY = "Run `lhotse-chunkstore verify` on the manifest to list the cuts affected"
+_REPAIR = "extract them again with `lhotse-chunkstore extract --missing-only`"
 
 
 def malformed_key(path: str, key: object) -> StaleKeyError:
@@ -27,7 +28,7 @@ def bad_record(path: str, offset: int, problem: Exception) -> ChunkStoreError:
         return scanning.too_new(path, what, "lhotse-chunkstore and pcodec")
     return CorruptArchiveError(
         f"{path}: the record at byte {offset} is damaged: {problem}. {_VERIFY}, then restore the file, run the "
-        "migration that made it again, or extract them again to a new path."
+        f"command that made it again, or {_REPAIR}."
     )
 
 
@@ -56,7 +57,7 @@ def wrong_header(source: Source, key: Key, head: bytes) -> ChunkStoreError:
     return StaleKeyError(
         f"{source.path}: it does not hold the array with key {key} at byte {key.offset}. The archive was "
         "overwritten or cut short after the manifest was made, or the manifest belongs to another archive. "
-        f"{_VERIFY}, then extract them again to a new path."
+        f"{_VERIFY}, then {_REPAIR}."
     )
 
 

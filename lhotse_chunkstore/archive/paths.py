@@ -1,10 +1,15 @@
-"""The names of archives."""
+"""The names of archives, and of the extractor's settings beside them."""
 
 import os
 import re
 
 from ..storage.locations import StrPath, locate
 from .format import SUFFIX
+
+#: The id of some settings is "x" and this many hex digits. Their file and their archives have it in their names.
+SETTINGS_ID_DIGITS = 10
+_SETTINGS_ID = f"x[0-9a-f]{{{SETTINGS_ID_DIGITS}}}"
+_LAST_SETTINGS_ID = re.compile(rf".*-({_SETTINGS_ID})[-.][^/]*")
 
 
 def archive_path(storage_path: StrPath) -> str:
@@ -28,6 +33,20 @@ def existing_archive(storage_path: StrPath) -> str:
 def sibling_path(archive: str, label: str) -> str:
     path, query = _split_query(archive)
     return f"{path.removesuffix(SUFFIX)}-{label}{SUFFIX}{query}"
+
+
+def settings_file_name(settings_id: str) -> str:
+    return f"extractor-{settings_id}.yaml"
+
+
+def settings_id_in(path: str) -> str:
+    """For an archive that ``extract`` wrote, or its file of settings. It is empty for any other path."""
+    found = _LAST_SETTINGS_ID.fullmatch(path)
+    return found[1] if found else ""
+
+
+def is_settings_file(path: str) -> bool:
+    return os.path.basename(path) == settings_file_name(settings_id_in(path))
 
 
 def _split_query(path: str) -> tuple[str, str]:

@@ -9,12 +9,13 @@ import ctypes
 import inspect
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 import torch
 from lhotse.augmentation import torchaudio as lhotse_resampling
 from lhotse.cut import PaddingCut
+from lhotse.features.base import FEATURE_EXTRACTORS
 from lhotse.utils import compute_num_frames
 
 from ..codec.layout import Array
@@ -80,9 +81,9 @@ def copy_frames(values: Array, out: Array) -> bool:
     return True
 
 
-def is_lhotses_own(reader: type) -> bool:
-    """A user can register another reader under the name of one of Lhotse's backends."""
-    return reader.__module__.startswith("lhotse.")
+def is_lhotses_own(reader_or_extractor: type) -> bool:
+    """A user can register another class under the name of one of Lhotse's."""
+    return reader_or_extractor.__module__.startswith("lhotse.")
 
 
 def may_be_off_the_frame_grid(storage_type: str) -> bool:
@@ -211,6 +212,17 @@ def snr_reference_track(tracks: Sequence[_Track]) -> _Track | None:
 
 #: Far less than one sample in seconds, and far more than the rounding error of a frame shift.
 _SHIFT_MARGIN = 1e-12
+
+
+class _ExtractorClass(Protocol):
+    __name__: str
+    config_type: type
+
+
+def extractor_types() -> Mapping[str, _ExtractorClass]:
+    """The registered classes, by the type of their features."""
+    types: Mapping[str, _ExtractorClass] = FEATURE_EXTRACTORS
+    return types
 
 
 def frame_shift_setting(shift_in_samples: int, sampling_rate: int) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..errors import ChunkStoreError
-from . import info, ls, migrate, relocate, show, verify
+from . import extract, info, ls, migrate, relocate, show, verify
 from .output import ExitStatus, complain
 
 
@@ -37,7 +37,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="lhotse-chunkstore")
 def main() -> None:
-    """Move Lhotse features into chunkstore archives, and look after them.
+    """Extract or move Lhotse features into chunkstore archives, and look after them.
 
     \b
     Exit status:
@@ -49,5 +49,5 @@ def main() -> None:
     """
 
 
-for _module in (migrate, verify, info, ls, show, relocate):
+for _module in (extract, migrate, verify, info, ls, show, relocate):
     main.add_command(_module.command)

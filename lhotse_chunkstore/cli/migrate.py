@@ -1,4 +1,3 @@
-import importlib
 from typing import Any
 
 import click
@@ -7,7 +6,7 @@ from ..codec.table import BY_NAME
 from ..migrate.api import migrate
 from ..migrate.report import MigrationReport
 from . import options
-from .output import ExitStatus, complain, say, size_text
+from .output import finish_job, size_text
 
 
 @click.command("migrate")
@@ -15,7 +14,7 @@ from .output import ExitStatus, complain, say, size_text
 @click.argument("output_manifest")
 @click.argument("storage_dir")
 @options.jobs
-@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which must see the same paths.")
+@options.scheduler
 @click.option("--recompress", is_flag=True, help="Encode floats again: smaller and faster, with added error.")
 @click.option(
     "--codec",
@@ -35,12 +34,12 @@ from .output import ExitStatus, complain, say, size_text
     show_default=True,
     help="How the lilcom sources were written: plain on x86, fused on ARM.",
 )
-@click.option("--skip-errors", is_flag=True, help="Leave out cuts that cannot be copied, list them, and exit with 1.")
+@options.skip_errors
 @click.option("--dry-run", is_flag=True, help="Write nothing; report counts, size and missing sources.")
 @options.overwrite
-@click.option("--import", "modules", metavar="MODULE", multiple=True, help="Import this first, to register a reader.")
+@options.modules
 @options.quiet
-def command(modules: tuple[str, ...], quiet: bool, codec: str | None, tick_power: int | None, **arguments: Any) -> None:
+def command(quiet: bool, codec: str | None, tick_power: int | None, **arguments: Any) -> None:
     """Copy a manifest's arrays into archives, exactly.
 
     Each array that INPUT_MANIFEST refers to, in any backend, is copied once into STORAGE_DIR.
@@ -58,26 +57,14 @@ def command(modules: tuple[str, ...], quiet: bool, codec: str | None, tick_power
     if tick_power is not None:
         if not arguments["recompress"]:
             raise click.UsageError("--tick-power goes with --recompress. An exact copy keeps its source's precision.")
-        if codec == "lossless":
-            raise click.UsageError("--tick-power does not go with --codec lossless, which keeps every bit.")
+        options.check_tick_goes_with(codec, tick_power)
         arguments["tick_power"] = tick_power
-    for module in modules:
-        try:
-            importlib.import_module(module)
-        except (ImportError, TypeError, ValueError) as error:
-            raise click.UsageError(
-                f"Cannot import {module!r}: {error}. Give a module's name, on PYTHONPATH."
-            ) from error
     report = migrate(progress=not quiet, **arguments)
-    for problem in report.problems:
-        complain(problem)
-    for line in _summary(report, arguments["dry_run"], arguments["output_manifest"]):
-        say(line)
-    if report.skipped:
-        raise SystemExit(ExitStatus.FOUND_PROBLEMS)
+    dry_run = arguments["dry_run"]
+    finish_job(report, _summary(report, dry_run), None if dry_run else arguments["output_manifest"])
 
 
-def _summary(report: MigrationReport, dry_run: bool, output: str) -> list[str]:
+def _summary(report: MigrationReport, dry_run: bool) -> list[str]:
     counts = (
         f"{report.cuts:,} cuts, {report.arrays:,} arrays: {report.copied:,} {'to copy' if dry_run else 'copied'}, "
         f"{report.reused:,} already there, {report.unreadable:,} {'missing' if dry_run else 'unreadable'}."
@@ -93,7 +80,4 @@ def _summary(report: MigrationReport, dry_run: bool, output: str) -> list[str]:
             f"{size_text(report.source_bytes)} became {size_text(report.stored_bytes)} "
             f"({report.stored_bytes / report.source_bytes:.2f}x) in {report.seconds:.1f} s."
         )
-    lines += report.notes
-    if report.skipped:
-        lines.append(f"{report.skipped:,} cuts were left out, and are listed in {report.skipped_list}.")
-    return [*lines, f"Wrote {output}."]
+    return lines + report.notes

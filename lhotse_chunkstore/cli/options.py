@@ -1,8 +1,38 @@
 """Arguments and options that several commands share."""
 
+import importlib
+
 import click
+
+
+def _import_all(context: click.Context, option: click.Parameter, modules: tuple[str, ...]) -> None:
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except (ImportError, TypeError, ValueError) as error:
+            raise click.UsageError(
+                f"Cannot import {module!r}: {error}. Give a module's name, on PYTHONPATH."
+            ) from error
+
+
+def check_tick_goes_with(codec: str | None, tick_power: int | None) -> None:
+    if codec == "lossless" and tick_power is not None:
+        raise click.UsageError("--tick-power does not go with --codec lossless, which keeps every bit.")
+
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 jobs = click.option("-j", "--jobs", type=click.IntRange(1), default=1, show_default=True, help="Local processes.")
+modules = click.option(
+    "--import",
+    metavar="MODULE",
+    multiple=True,
+    callback=_import_all,
+    expose_value=False,
+    help="Import this first, to register a reader or an extractor.",
+)
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an output that is unrelated to the input.")
 quiet = click.option("-q", "--quiet", is_flag=True, help="Show no progress bar.")
+scheduler = click.option(
+    "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which must see the same paths."
+)
+skip_errors = click.option("--skip-errors", is_flag=True, help="Leave out cuts that fail, list them, and exit with 1.")

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator
 from enum import IntEnum
+from typing import Protocol
 
 import click
 
@@ -29,6 +30,26 @@ def say(text: str) -> None:
 
 def complain(text: str) -> None:
     click.echo(printable(text), err=True)
+
+
+class _JobReport(Protocol):
+    skipped: int
+    problems: list[str]
+    skipped_list: str | None
+
+
+def finish_job(report: _JobReport, summary: list[str], output: str | None) -> None:
+    """Prints what a job did, and exits with 1 if it left cuts out. A dry run has no ``output``."""
+    for problem in report.problems:
+        complain(problem)
+    for line in summary:
+        say(line)
+    if output is not None:
+        if report.skipped:
+            say(f"{report.skipped:,} cuts were left out, and are listed in {report.skipped_list}.")
+        say(f"Wrote {output}.")
+    if report.skipped:
+        raise SystemExit(ExitStatus.FOUND_PROBLEMS)
 
 
 def size_text(size: float) -> str:

@@ -15,7 +15,7 @@ from .output import ExitStatus, json_list, say
 @click.argument("paths", nargs=-1, required=True)
 @options.jobs
 @click.option("--sound", metavar="MANIFEST", help="Write the cuts whose arrays are all sound here.")
-@click.option("--bad", metavar="MANIFEST", help="Write the other cuts here, to extract them again.")
+@click.option("--bad", metavar="MANIFEST", help="Write the other cuts here.")
 @options.overwrite
 @options.as_json
 @options.quiet

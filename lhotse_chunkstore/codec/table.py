@@ -48,6 +48,12 @@ CODECS: dict[int, Codec] = {codec.id: codec for codec in (LOSSLESS, LILCOM, LILC
 BY_NAME = {codec.name: codec for codec in (LILCOM, RICE, LOSSLESS)}
 
 
+def codec_named(name: str) -> Codec:
+    if name not in tuple(BY_NAME):
+        raise ValueError(f"codec must be one of {', '.join(BY_NAME)}, not {name!r}.")
+    return BY_NAME[name]
+
+
 @functools.lru_cache(2048)  # a corpus has about one layout for each length of utterance
 def plan(dtype: np.dtype[Any], shape: tuple[int, ...], codec: Codec, tick_power: int) -> Layout:
     """The layout for a new array. It is lossless if ``codec`` does not take the dtype."""

@@ -1,4 +1,4 @@
-"""Chooses the extractor for a kind of features: the user's, or one built from the manifest."""
+"""Chooses the extractor for a kind of features: the user's, the one that was saved, or a guess from the manifest."""
 
 import functools
 
@@ -10,6 +10,7 @@ from ..backend.lhotse_internals import feature_dim_may_be_wrong, frame_shift_set
 from ..errors import FeaturesUnavailableError
 from .kinds import FeatureKind
 from .lhotse_types import Extractor
+from .settings import ExtractorSettings, WrongExtractor
 
 PASS_THE_EXTRACTOR = "Pass the extractor that made the stored features to PrecomputedWithFallback."
 #: The default of ``MfccConfig``. It is raised where there are more coefficients than that.
@@ -18,13 +19,11 @@ _MFCC_FILTERS = 23
 _EXTRACTORS_KEPT = 16
 
 
-class WrongExtractor(Exception):
-    """There is no extractor for a kind of features. The message says why."""
-
-
 class Extractors:
     def __init__(self, given: Extractor | None) -> None:
         self.given = given
+        #: Those that were found beside the archives, by id. They are not looked for if an extractor is given.
+        self.saved: dict[str, ExtractorSettings] = {}
         self._measured_widths: dict[int, int] = {}  # by sampling rate
 
     def own_kind(self, rate: int) -> FeatureKind:
@@ -32,7 +31,7 @@ class Extractors:
         extractor = self.given or default_extractor(rate)
         config = getattr(extractor, "config", None)
         rate = getattr(config, "sampling_rate", None) or rate
-        kind = FeatureKind(extractor.name, self._width(extractor, rate), extractor.frame_shift, rate)
+        kind = FeatureKind(extractor.name, self.width(extractor, rate), extractor.frame_shift, rate)
         return kind.at_rate(rate)
 
     def check_sizes(self, kind: FeatureKind, cut_id: str) -> None:
@@ -49,12 +48,13 @@ class Extractors:
     def for_kind(self, kind: FeatureKind) -> Extractor:
         """Raises ``WrongExtractor`` if the user's is of another family, or if none can be built."""
         if self.given is None:
-            return _build_extractor(kind)
+            saved = self.saved.get(kind.settings_id)
+            return saved.at_any_rate().build(kind.sampling_rate) if saved else guess_extractor(kind)
         if self.own_kind(kind.sampling_rate).family != kind.family:
             raise WrongExtractor(f"the extractor's type is {self.given.name!r}, and theirs is {kind.type!r}")
         return self.given
 
-    def _width(self, extractor: Extractor, rate: int) -> int:
+    def width(self, extractor: Extractor, rate: int) -> int:
         if not feature_dim_may_be_wrong(extractor):
             return int(extractor.feature_dim(rate))
         if rate not in self._measured_widths:
@@ -71,7 +71,7 @@ def default_extractor(sampling_rate: int) -> Extractor:
 
 
 @functools.lru_cache(_EXTRACTORS_KEPT)
-def _build_extractor(kind: FeatureKind) -> Extractor:
+def guess_extractor(kind: FeatureKind) -> Extractor:
     """Settings that a manifest does not record keep their defaults."""
     bins = kind.num_features
     shift = frame_shift_setting(kind.shift_in_samples, kind.sampling_rate)

@@ -11,12 +11,13 @@ from ..codec.layout import Array
 from ..errors import FeaturesUnavailableError, forget_traceback
 from ..storage.patience import Patience
 from .backends import decode, fetch
-from .extractors import Extractors, WrongExtractor, fallback_refused
+from .extractors import Extractors, fallback_refused
 from .kinds import FeatureGroup
 from .lhotse_types import Cut
 from .outcomes import Cause, NoFeaturesOrAudio, Outcome
 from .reading import FailedRead, TrackRead
 from .recomputing import compute_features, load_audio
+from .settings import WrongExtractor
 from .slots import Computation, SlotLayout
 
 _Item = TypeVar("_Item")

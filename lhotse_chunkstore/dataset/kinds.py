@@ -4,6 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
+from .. import storage_types
+from ..archive.paths import settings_id_in
 from ..backend import lhotse_internals
 from .lhotse_types import Features
 
@@ -15,6 +17,8 @@ _KALDI_MFCC = ("kaldi-mfcc", "mfcc", "kaldifeat-mfcc")
 _FAMILY_OF_TYPE = {name: names[0] for names in (_KALDI_FBANK, _KALDI_MFCC) for name in names}
 #: The types whose values are logarithms of mel energies.
 LOG_MEL_TYPES = (*lhotse_internals.LOG_MEL_TYPES, _IMPORTED_FBANK)
+#: The storage type of features that exist only as a plan. Their path is the name of their file of settings.
+NOT_STORED = "not-stored"
 #: Covers the rounding of a frame shift to whole samples, which moves 10 ms at 22,050 Hz by 0.2%.
 _SHIFT_TOLERANCE = 0.01
 
@@ -26,6 +30,8 @@ class FeatureKind(NamedTuple):
     num_features: int
     frame_shift: float
     sampling_rate: int
+    #: Of the extractor's settings, if ``extract`` saved them.
+    settings_id: str = ""
 
     def __str__(self) -> str:
         sizes = f"width {self.num_features} and frame shift {self.frame_shift:g}"
@@ -33,7 +39,7 @@ class FeatureKind(NamedTuple):
 
     @classmethod
     def of(cls, features: Features) -> "FeatureKind":
-        return cls(features.type, features.num_features, features.frame_shift, features.sampling_rate)
+        return FeatureGroup.of(features).kind
 
     @property
     def family(self) -> str:
@@ -65,11 +71,23 @@ class FeatureGroup(NamedTuple):
 
     @classmethod
     def of(cls, features: Features) -> "FeatureGroup":
-        return _cached_group(
-            features.storage_type, features.type, features.num_features, features.frame_shift, features.sampling_rate
-        )
+        storage_type = features.storage_type
+        may_name_settings = storage_type in storage_types.OURS or storage_type == NOT_STORED
+        settings_id = _cached_settings_id(features.storage_path) if may_name_settings else ""
+        sizes = features.num_features, features.frame_shift, features.sampling_rate
+        return _cached_group(storage_type, features.type, *sizes, settings_id)
 
 
-@functools.lru_cache(64)  # asked for each track of each batch, and a corpus has few groups
-def _cached_group(storage_type: str, feature_type: str, width: int, frame_shift: float, rate: int) -> FeatureGroup:
-    return FeatureGroup(FeatureKind(feature_type, width, frame_shift, rate), storage_type)
+# These two are asked for each track of each batch.
+
+
+@functools.lru_cache(1024)
+def _cached_settings_id(path: str) -> str:
+    return settings_id_in(str(path))
+
+
+@functools.lru_cache(64)
+def _cached_group(
+    storage_type: str, feature_type: str, width: int, frame_shift: float, rate: int, settings_id: str
+) -> FeatureGroup:
+    return FeatureGroup(FeatureKind(feature_type, width, frame_shift, rate, settings_id), storage_type)

@@ -7,6 +7,7 @@ They are declared as they are after ``planning``. Before it, a cut whose ``has_f
 ``features``, ``num_frames``, ``num_features`` and ``frame_shift``.
 """
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import torch
@@ -103,7 +104,7 @@ Cut: TypeAlias = DataCut | MixedCut | PaddingCut
 
 
 class Extractor(Protocol):
-    """What the strategy uses of a ``FeatureExtractor``."""
+    """What the package uses of a ``FeatureExtractor``."""
 
     name: str
 
@@ -111,3 +112,4 @@ class Extractor(Protocol):
     def frame_shift(self) -> float: ...
     def feature_dim(self, sampling_rate: int) -> int: ...
     def extract(self, samples: Array, sampling_rate: int) -> Array | torch.Tensor: ...
+    def extract_batch(self, samples: list[torch.Tensor], sampling_rate: int) -> Iterable[Array | torch.Tensor]: ...

@@ -22,6 +22,10 @@ _UNPROVEN_NOTE = (
     "that it is the one for these cuts."
 )
 
+_REMEDY = " To store what is computed, run `lhotse-chunkstore extract --missing-only` on the manifest."
+#: A perturbed cut is usually made as it is loaded, and a dropped one has no audio.
+_WITHOUT_REMEDY = (Cause.PERTURBED, Cause.DROPPED)
+
 _log = logging.getLogger("lhotse_chunkstore")
 
 
@@ -75,13 +79,14 @@ class Monitor:
         if now - self._last_warned.get(topic, -math.inf) < WARNING_INTERVAL:
             return
         self._last_warned[topic] = now
+        notes = (_UNPROVEN_NOTE if outcome.unproven else "") + ("" if outcome.cause in _WITHOUT_REMEDY else _REMEDY)
         _log.warning(
             "Cut %r %s [%s, %d so far; at most one such warning a minute]: %s",
             outcome.cut_id,
             "is left out of its batch" if outcome.cause is Cause.DROPPED else "falls back to its audio",
             outcome.cause.value,
             self.counts()[outcome.cause],
-            outcome.detail.rstrip(".") + "." + (_UNPROVEN_NOTE if outcome.unproven else ""),
+            outcome.detail.rstrip(".") + "." + notes,
         )
 
     def _check_failure_rate(self, limit: float, latest: Outcome) -> None:

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
+from ..archive.paths import settings_file_name
 from .extractors import Extractors
-from .kinds import FeatureKind
+from .kinds import NOT_STORED, FeatureKind
 from .lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, compute_num_frames, fastcopy
 from .outcomes import NoFeaturesOrAudio
-
-#: The storage type of features that exist only as a plan.
-NOT_STORED = "not-stored"
 
 
 def tracks_of(cut: Cut) -> list[DataCut]:
@@ -88,7 +86,7 @@ def _with_planned_features(cut: Cut, kind: FeatureKind) -> Cut:
         start=cut.start,
         duration=cut.duration,
         storage_type=NOT_STORED,
-        storage_path="",
+        storage_path=settings_file_name(kind.settings_id),
         storage_key="",
     )
     return fastcopy(cut, features=features)

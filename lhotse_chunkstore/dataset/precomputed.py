@@ -15,12 +15,13 @@ from ..storage.patience import Patience
 from .arrays import empty_features
 from .extractors import Extractors, default_extractor
 from .filling import SlotFiller, SlotResult
-from .kinds import FeatureGroup
+from .kinds import NOT_STORED, FeatureGroup
 from .lhotse_types import Cut
 from .monitor import Monitor
 from .outcomes import Cause, NoFeaturesOrAudio, Outcome
 from .parallel import ExecutorType, fill_slots
 from .planning import Planner, tracks_of
+from .provenance import SettingsFinder, usual_settings
 from .proving import Prover, TracksByGroup
 
 #: The sampling rate of Lhotse's ``FbankConfig()``.
@@ -39,8 +40,9 @@ class _BatchCut(NamedTuple):
 class PrecomputedWithFallback(PrecomputedFeatures):
     """Batches stored features, and computes from the audio those that are absent, stale or unreadable.
 
-    :param extractor: computes what is missing. By default it is built from the stored features'
-        manifest, or is an 80-bin ``Fbank``. Either way it is tried on a stored cut first.
+    :param extractor: computes what is missing. By default it is built from the settings that ``extract``
+        saved, or from the stored features' manifest, or is an 80-bin ``Fbank``. Whichever it is, it is tried
+        on a stored cut first.
         A number here is ``num_workers``, and the next argument is then ``executor_type``, as in
         ``PrecomputedFeatures``.
     :param num_workers: threads that fill a batch.
@@ -82,6 +84,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         self.recompute_stale = recompute_stale
         self._pool_type = executor_type
         self._extractors = Extractors(extractor)
+        self._settings_finder = SettingsFinder() if extractor is None else None
         self._planner = Planner(self._extractors)
         self._prover = Prover(self._extractors, recompute_stale)
         self._monitor = Monitor(max_failure_rate, min_reads)
@@ -113,6 +116,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         patience = Patience()
         filler = SlotFiller(self._extractors, self.strict, self.recompute_stale, pad_direction, patience)
         with patience.shared():
+            self._find_settings(tracks)
             self._prover.try_in_advance(tracks)
             while batch_cuts:
                 features, results = self._fill(batch_cuts, filler)
@@ -168,6 +172,16 @@ class PrecomputedWithFallback(PrecomputedFeatures):
                     f"Cut {first_id!r} has {first_kind}, and cut {track_id!r} has {kind}. A batch holds one kind: "
                     "extract both alike, or batch them apart."
                 )
+
+    def _find_settings(self, tracks: TracksByGroup) -> None:
+        """At the first sight of their features, since the folder may be gone by the time that they are needed."""
+        saved = self._extractors.saved
+        for (kind, storage_type), members in tracks.items():
+            if self._settings_finder and kind.settings_id and kind.settings_id not in saved:
+                archive = None if storage_type == NOT_STORED else str(members[0].features.storage_path)
+                if settings := self._settings_finder.find(kind.settings_id, archive) or usual_settings(kind):
+                    saved[kind.settings_id] = settings
+                    self._prover.forget(kind.settings_id)
 
     def _fill(self, batch_cuts: list[_BatchCut], filler: SlotFiller) -> tuple[torch.Tensor, list[SlotResult]]:
         first = batch_cuts[0].planned

@@ -12,17 +12,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..archive.paths import settings_file_name
 from ..backend.lhotse_internals import copy_frames, may_be_off_the_frame_grid
 from ..codec.layout import Array
 from ..errors import forget_traceback
 from ..storage.interfaces import MOST_IN_FLIGHT
 from .backends import decode, fetch, start_read
 from .comparing import FEWEST_FRAMES, Difference, NothingToCompare, find_difference
-from .extractors import PASS_THE_EXTRACTOR, Extractors, WrongExtractor, fallback_refused
+from .extractors import PASS_THE_EXTRACTOR, Extractors, fallback_refused
 from .kinds import FeatureGroup, FeatureKind
 from .lhotse_types import DataCut, fastcopy
 from .reading import NOTHING_STORED, TrackRead, reason_not_to_read
 from .recomputing import compute_features, load_audio
+from .settings import WrongExtractor
 
 #: Tries for a group in one batch, before any track needs the fallback: enough for two tracks to outvote one.
 _TRIES_IN_ADVANCE = 3
@@ -118,7 +120,7 @@ class Prover:
                     self._gather_evidence(other, self._candidates(members), _TRIES_WHEN_NEEDED)
 
         own = self._evidence[group]
-        if own.proven:
+        if own.proven or (group.kind.settings_id in self.extractors.saved and own.objection is None):
             return True
         known = list(self._evidence.items())  # a copy, since another thread may add a group
         for other, evidence in [(group, own), *known]:
@@ -127,7 +129,26 @@ class Prover:
                 raise fallback_refused(cut_id, other.kind, str(objection))
         # Features that were never stored have nothing of their own to match, so a proof in any backend will do.
         never_stored = group.storage_type in NOTHING_STORED
-        return never_stored and any(evidence.proven and other.kind == group.kind for other, evidence in known)
+        if never_stored and any(evidence.proven and other.kind == group.kind for other, evidence in known):
+            return True
+        if group.kind.settings_id and self.extractors.given is None:
+            file = settings_file_name(group.kind.settings_id)
+            raise fallback_refused(cut_id, group.kind, f"their settings are not the defaults, and {file} is lost")
+        return False
+
+    def forget(self, settings_id: str) -> None:
+        """For settings that were found late: what is known so far is known of a guess."""
+        for group in list(self._evidence):
+            if group.kind.settings_id == settings_id:
+                self._evidence.pop(group, None)
+
+    def examine(self, group: FeatureGroup, tracks: list[DataCut]) -> bool:
+        """Whether the tracks prove the extractor. Raises ``WrongExtractor`` if they disprove it."""
+        evidence = self._evidence[group]
+        self._try_until_settled(evidence, self._candidates(tracks), _TRIES_WHEN_NEEDED)
+        if evidence.objection is not None:
+            raise WrongExtractor(str(evidence.objection))
+        return evidence.proven
 
     def _candidates(self, tracks: Iterable[DataCut]) -> list[DataCut]:
         """The tracks that can be tried, the best first."""
@@ -141,10 +162,23 @@ class Prover:
         return sorted(candidates, key=_drawbacks)
 
     def _gather_evidence(self, group: FeatureGroup, candidates: list[DataCut], most_tries: int) -> None:
-        """Tries tracks until the matter is settled, and warns if the verdict has changed."""
+        """Warns if the verdict changes."""
         evidence = self._evidence[group]
-        last_try = evidence.tries + most_tries
         already_warned = evidence.objection is not None
+        self._try_until_settled(evidence, candidates, most_tries)
+        if already_warned and evidence.proven:
+            _log.warning("Other cuts show that the fallback does reproduce the stored %s. It will be used.", group.kind)
+        elif not already_warned and evidence.objection is not None:
+            _log.warning(
+                "The fallback cannot reproduce the stored %s: %s. Stored features are still used, and a cut that "
+                "needs the fallback will raise an error. %s",
+                group.kind,
+                str(evidence.objection),
+                PASS_THE_EXTRACTOR,
+            )
+
+    def _try_until_settled(self, evidence: _Evidence, candidates: list[DataCut], most_tries: int) -> None:
+        last_try = evidence.tries + most_tries
         reads = _sample_reads(candidates)
         while not evidence.settled and evidence.tries < last_try and (read := next(reads, None)):
             track = read.track
@@ -161,16 +195,6 @@ class Prover:
                     evidence.agreeing.add(track.id)
                 else:
                     evidence.differing[track.id] = difference
-        if already_warned and evidence.proven:
-            _log.warning("Other cuts show that the fallback does reproduce the stored %s. It will be used.", group.kind)
-        elif not already_warned and evidence.objection is not None:
-            _log.warning(
-                "The fallback cannot reproduce the stored %s: %s. Stored features are still used, and a cut that "
-                "needs the fallback will raise an error. %s",
-                group.kind,
-                str(evidence.objection),
-                PASS_THE_EXTRACTOR,
-            )
 
     def _try(self, read: TrackRead, evidence: _Evidence) -> Difference | None:
         """It counts as a try once the stored features have been read, since the audio is what costs."""

@@ -3,17 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 
-from ..backend.lhotse_internals import SHAR_PLACEHOLDER, copy_frames, first_frame, leaves_features_stale
+from ..backend.lhotse_internals import SHAR_PLACEHOLDER, copy_frames, first_frame
 from ..codec.layout import Array
 from ..errors import ArchiveIOError, ChunkStoreError, FeaturesUnavailableError, UpgradeNeededError, is_setup_fault
 from ..foreign.lilcom_array import ORDINARY_PEAK
 from ..foreign.windows import LilcomWindow
 from ..storage.fetching import Fetching
 from ..storage.path_map import path_to_read
-from .kinds import LOG_MEL_TYPES
+from .kinds import LOG_MEL_TYPES, NOT_STORED
 from .lhotse_types import DataCut
 from .outcomes import Cause, FallbackReason
-from .planning import NOT_STORED
+from .staleness import is_stale
 
 #: The storage types of manifests that have no array behind them.
 NOTHING_STORED = (NOT_STORED, SHAR_PLACEHOLDER)
@@ -38,11 +38,11 @@ class FailedRead(Exception):
 
 
 def reason_not_to_read(track: DataCut, recompute_stale: bool) -> FallbackReason | None:
-    """Says why there are no good features to read, if the manifest alone shows it."""
+    """Says why there are no good features to read, if that shows without reading them."""
     transforms = track.recording.transforms if track.recording is not None else None
     if track.features.storage_type in NOTHING_STORED:
         return _PERTURBED if transforms else _ABSENT
-    if transforms and recompute_stale and leaves_features_stale(transforms):
+    if transforms and recompute_stale and is_stale(track.features, transforms):
         return _STALE
     return None
 

@@ -1,4 +1,4 @@
-"""Lays out one cut's slot: which track goes in which array, and how those are mixed. No I/O."""
+"""Lays out one cut's slot: which track goes in which array, and how those are mixed. It reads no values."""
 
 from collections.abc import Callable
 from functools import partial

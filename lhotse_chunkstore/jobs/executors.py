@@ -50,7 +50,9 @@ class Workers(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_workers(jobs: int, executor: Any = None, scheduler: str | None = None) -> Iterator[Workers]:
+def open_workers(
+    jobs: int, executor: Any = None, scheduler: str | None = None, spawn: bool = False
+) -> Iterator[Workers]:
     """``executor`` is a Dask client or a ``concurrent.futures`` executor, and is left running."""
     if scheduler is not None:
         with contextlib.closing(_connect(scheduler)) as client, open_workers(jobs, client) as workers:
@@ -64,7 +66,9 @@ def open_workers(jobs: int, executor: Any = None, scheduler: str | None = None) 
     elif jobs == 1:
         yield Workers(None, lambda: 1)
     else:
-        pool = ProcessPoolExecutor(jobs, initializer=_serve_parent)
+        pool = ProcessPoolExecutor(
+            jobs, multiprocessing.get_context("spawn" if spawn else None), initializer=_serve_parent
+        )
         try:
             yield Workers(pool, lambda: jobs)
         finally:

@@ -1,7 +1,7 @@
 """What a job tells the runner: what to list, how to make one array, and how to rewrite a cut."""
 
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from enum import Enum
 from typing import NamedTuple, Protocol
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from ..errors import ChunkStoreError
 from ..foreign.files import FileState, Links
 from ..manifests.problems import Problem
-from ..manifests.reading import Item
+from ..manifests.reading import Entry, Item
 from ..manifests.references import Address, Reference
 
 CARRY_ON = "Finished work is kept: run the same command again to carry on."
@@ -29,19 +29,39 @@ class ManifestPair(NamedTuple):
 
 
 class Wording(NamedTuple):
-    """A job's words, for messages and file names."""
+    """A job's words, for messages."""
 
-    #: As in "another migration is writing here".
+    #: As in "it changed during the migration".
     noun: str
     #: As in "none of its cuts can be migrated".
     participle: str
     #: The label of the progress bar, as in "Copying".
     activity: str
+    #: Why a second run is refused, and what to do.
+    busy: str
 
-    @property
-    def file_prefix(self) -> str:
-        """What the names of the job's files start with."""
-        return f"{self.participle}-"
+
+class FileNames(NamedTuple):
+    """A job's files in the storage folder. Jobs with the same ``journal`` take turns, and others can run at once."""
+
+    journal: str
+    lock: str
+    #: What the names of the files that hold its arrays start with.
+    prefix: str
+
+
+class Pace(NamedTuple):
+    """For a job whose arrays are slow to make: how it is dealt into tasks, and shown.
+
+    Its tasks start small, so that an early crash loses little, and end small, so that the workers finish together.
+    """
+
+    #: Progress is shown in hours of audio, of this many values each.
+    values_per_hour: int
+    #: The values of the smallest task and of the largest.
+    least_values: int
+    most_values: int
+    most_arrays: int
 
 
 class Settings(NamedTuple):
@@ -124,18 +144,30 @@ class MadeArray(NamedTuple):
 class Maker(Protocol):
     """The part of a job that runs on a worker, for one task. It is pickled on its way there."""
 
+    def is_needed(self, order: Order) -> bool:
+        """False if the cuts can keep what they have. It is asked first, on every run."""
+
     def is_sound(self, stored: Stored) -> bool:
         """Reads an earlier result through. Nothing else may lead to its reuse."""
 
-    def open(self) -> AbstractContextManager[Callable[[Order], MadeArray]]:
-        """Gives a function that makes one array, or raises SourceError. All are durable when the block ends."""
+    def open(self, orders: list[Order]) -> AbstractContextManager[Callable[[Order], MadeArray]]:
+        """Gives a function that is called with each order in turn, and makes its array or raises SourceError.
+
+        All are durable when the block ends.
+        """
 
 
 class Job(Protocol):
     """The part of a job that runs in the coordinator."""
 
     wording: Wording
+    files: FileNames
     settings: Settings
+    #: None deals tasks of the usual size, and shows progress in arrays.
+    pace: Pace | None
+
+    def read(self, manifests: ManifestPair) -> Iterator[Entry]:
+        """The input's cuts. They must be the same each time."""
 
     def is_earlier_output(self, manifests: ManifestPair) -> bool:
         """Whether the file at the output looks like a result of this job, for when the journal does not know it."""
@@ -155,5 +187,5 @@ class Job(Protocol):
     def maker(self, orders: list[Order], run_prefix: str) -> Maker:
         """The names of the files that it writes start with ``run_prefix``, which no other run has."""
 
-    def rewrite(self, item: Item, results: list[tuple[Need, Stored]]) -> None:
-        """Points the cut at its arrays."""
+    def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
+        """Points the cut at its arrays. Those that were not needed are None."""

@@ -19,8 +19,6 @@ from .job import ArrayId, ManifestPair, RecordId, Settings
 from .journal_schema import upgrade
 from .locking import RunOwner
 
-#: Every job keeps the name that the first release used, so that all find one journal in a folder.
-NAME = ".migration.sqlite"
 #: Names repeat between sources, as "0.npy" does. Past this many of a name, an array is stored again.
 _MOST_STRAYS = 32
 

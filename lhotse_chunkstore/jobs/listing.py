@@ -12,7 +12,7 @@ from ..errors import ChunkStoreError, ManifestError
 from ..foreign.files import FileState, look_at
 from ..manifests.digests import digest
 from ..manifests.problems import Problem
-from ..manifests.reading import Entry, read_manifest
+from ..manifests.reading import Entry
 from ..manifests.references import STORAGE_FIELDS
 from ..manifests.writing import file_identity
 from ..progress import progress_bar
@@ -28,9 +28,6 @@ class Plan:
 
     #: For each manifest, so that a change before the last pass is noticed.
     cuts: list[int] = field(default_factory=list)
-    to_make: int = 0
-    #: Arrays whose earlier results are to be checked.
-    to_check: int = 0
     #: Of the sources of the arrays to make.
     source_bytes: int = 0
 
@@ -40,7 +37,7 @@ def list_arrays(run: Run) -> Plan:
     with progress_bar("Listing", " cuts", run.options.progress) as bar:
         for position, manifests in enumerate(run.manifests):
             cuts = 0
-            for entry in read_manifest(manifests.input):
+            for entry in run.job.read(manifests):
                 cuts += 1
                 lister.add_cut(entry, Mention(position, entry.line, entry.label))
                 bar.update()
@@ -105,11 +102,9 @@ class _Lister:
         self._run.totals.arrays += 1
         if step is Step.NOTHING:
             self._run.totals.failed += 1
-        elif step is Step.CHECK:
-            self.plan.to_check += 1
-        else:
-            self.plan.to_make += 1
-            if not (source.shared and source.identity) or self._run.work.is_new_file(source.identity):
+        elif step is Step.MAKE:
+            shared_file = source.identity if source.shared else None
+            if shared_file is None or self._run.work.is_new_file(shared_file):
                 self.plan.source_bytes += source.size
 
     def _follow_links(self, source: FileState, entry: JournalEntry) -> tuple[FileState, bool]:
@@ -140,7 +135,6 @@ class _Lister:
         self._run.work.update(item._replace(descriptions=descriptions, problem=problem))
         if problem:
             self._run.totals.failed += 1
-            self.plan.to_check -= 1
         return problem
 
     def _why_not_the_same(self, entry: JournalEntry, need: Need, description: str, lost: Problem) -> Problem | None:

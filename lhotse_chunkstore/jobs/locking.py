@@ -1,4 +1,4 @@
-"""Keeps a second job out of a folder, or where locks cannot do that, tells which runs are alive."""
+"""Keeps a second run of a job out of its folder, or where locks cannot do that, tells which runs are alive."""
 
 import contextlib
 import os
@@ -17,17 +17,16 @@ _HANDOVER_SECONDS = 0.5
 
 
 @contextlib.contextmanager
-def lock_folder(folder: str, noun: str) -> Iterator[Callable[[], bool]]:
+def take_lock(path: str, refusal: str) -> Iterator[Callable[[], bool]]:
     """Gives a function that says whether this run is still the latest to have come.
 
     It stops being so only where locks are absent, or local to a host.
     """
-    path = os.path.join(folder, ".migration.lock")  # every job takes the lock that the first release took
     token = secrets.token_hex(8).encode()
     try:
         lock = LocalSink(path)
     except ArchiveLockedError:
-        raise JobError(f"{folder}: another {noun} is writing here. Wait, or use another folder.") from None
+        raise JobError(f"{os.path.dirname(path)}: {refusal}") from None
 
     def is_latest() -> bool:
         try:

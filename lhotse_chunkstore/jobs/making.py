@@ -6,57 +6,79 @@ from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, CancelledError
 
 from ..manifests.references import Address
-from ..progress import progress_bar
+from ..progress import ProgressBar, hours_bar, progress_bar
 from .database import JournalEntry, join_descriptions
 from .executors import Workers
-from .job import CARRY_ON, JobError, MadeArray, Order, RecordId
-from .listing import Plan
+from .job import CARRY_ON, JobError, MadeArray, Order, Pace, RecordId
 from .run import Run
 from .tasks import Task, TaskResult, run_task
-from .worklist import Step, WorkItem
+from .worklist import Amount, Step, WorkItem
 
 #: A task is the most work that a crash loses, and the longest that an HDF5 file stays open.
 TASK_ARRAYS = 256
 #: Long arrays end a task sooner, at about 70 minutes of 80-bin features.
 TASK_VALUES = 1 << 25
+#: A paced task takes at most this part of a worker's share of the work done, and of the work left.
+_TASKS_PER_SHARE = 4
 
 
-def make_arrays(run: Run, plan: Plan, workers: Workers, run_prefix: str) -> None:
-    label = run.job.wording.activity if plan.to_make else "Checking"
-    tasks = (Task(run.job.maker(orders, run_prefix), orders) for orders in _grouped_orders(run))
-    with (
-        progress_bar(label, " arrays", run.options.progress, total=plan.to_make + plan.to_check, delay=0) as bar,
-        contextlib.closing(workers.map(run_task, tasks, ordered=False)) as results,
-    ):
-        while result := _next_result(run, results, workers):
-            _record(run, result)
-            bar.update(len(result.made) + len(result.reused) + len(result.failed))
+def make_arrays(run: Run, workers: Workers, run_prefix: str) -> None:
+    for step, label in ((Step.MAKE, run.job.wording.activity), (Step.CHECK, "Checking")):
+        amount = run.work.amount(step)
+        if not amount.arrays:
+            continue
+        groups = _grouped_orders(run, step, amount, workers)
+        tasks = (Task(run.job.maker(orders, run_prefix), orders) for orders in groups)
+        with (
+            _bar(run, label, amount) as bar,
+            contextlib.closing(workers.map(run_task, tasks, ordered=False)) as results,
+        ):
+            while result := _next_result(run, results, workers):
+                done = _record(run, result)
+                bar.update(done.values if run.job.pace else done.arrays)
 
 
-def _grouped_orders(run: Run) -> Iterator[list[Order]]:
-    has_strays = run.journal.has_strays()
+def _bar(run: Run, label: str, amount: Amount) -> contextlib.AbstractContextManager[ProgressBar]:
+    if run.job.pace:
+        return hours_bar(label, run.options.progress, amount.values, run.job.pace.values_per_hour)
+    return progress_bar(label, " arrays", run.options.progress, total=amount.arrays, delay=0)
+
+
+def _grouped_orders(run: Run, step: Step, amount: Amount, workers: Workers) -> Iterator[list[Order]]:
+    looks_for_strays = step is Step.MAKE and run.journal.has_strays()
     orders: list[Order] = []
-    values = 0
-    for item in run.work.pending():
+    values = dealt = 0
+    most = _task_limit(run.job.pace, 0, workers)
+    for item in run.work.pending(step):
         earlier = item.entry.stored if item.entry else None
         candidates = [RecordId(earlier.file, earlier.key)] if earlier else []
-        if has_strays and item.step is Step.MAKE:
+        if looks_for_strays:
             candidates += run.journal.strays(run.job.record_name(item.array))
-        reusable = earlier if item.step is Step.CHECK else None
+        reusable = earlier if step is Step.CHECK else None
         orders.append(Order(item.id, item.array, reusable, candidates, item.lost_source))
         values += item.values
-        if len(orders) >= TASK_ARRAYS or values >= TASK_VALUES:
+        if len(orders) >= most.arrays or values >= most.values:
             yield orders
+            dealt += values
+            most = _task_limit(run.job.pace, min(dealt, amount.values - dealt), workers)
             orders, values = [], 0
     if orders:
         yield orders
+
+
+def _task_limit(pace: Pace | None, from_either_end: int, workers: Workers) -> Amount:
+    """``from_either_end`` is the values dealt so far or those left, whichever is less."""
+    if pace is None:
+        return Amount(TASK_ARRAYS, TASK_VALUES)
+    share = from_either_end // (_TASKS_PER_SHARE * workers.count_now())
+    return Amount(pace.most_arrays, min(max(share, pace.least_values), pace.most_values))
 
 
 def _next_result(run: Run, results: Iterator[TaskResult], workers: Workers) -> TaskResult | None:
     try:
         return next(results, None)
     except Exception as error:
-        if workers.executor is None or isinstance(error, sqlite3.Error):  # it happened here
+        if workers.executor is None or isinstance(error, (sqlite3.Error, JobError)):  # it happened here
             raise
         died = isinstance(error, (BrokenExecutor, CancelledError))
         cause = "a worker died, perhaps for lack of memory" if died else f"a worker failed ({error!r:.500})"
@@ -64,17 +86,21 @@ def _next_result(run: Run, results: Iterator[TaskResult], workers: Workers) -> T
         raise JobError(f"{subject}: {cause}. {CARRY_ON}") from error
 
 
-def _record(run: Run, result: TaskResult) -> None:
+def _record(run: Run, result: TaskResult) -> Amount:
     """What was made goes into the journal first, so that a failure in the same task does not lose it."""
+    items = {each: run.work.get(each) for each in (*result.unneeded, *result.reused, *result.made, *result.failed)}
+    for item_id in result.unneeded:
+        run.totals.unneeded += 1
+        if items[item_id].entry:
+            run.work.update(items[item_id]._replace(entry=None))
     changes: list[tuple[WorkItem, JournalEntry]] = []
-    for item in map(run.work.get, result.reused):
+    for item_id in result.reused:
         run.totals.reused += 1
-        if entry := _with_new_descriptions(item):
-            changes.append((item, entry))
+        if entry := _with_new_descriptions(items[item_id]):
+            changes.append((items[item_id], entry))
     for item_id, made in result.made.items():
-        item = run.work.get(item_id)
-        _count(run, item, made)
-        changes.append((item, _entry_for(item, made)))
+        _count(run, items[item_id], made)
+        changes.append((items[item_id], _entry_for(items[item_id], made)))
 
     new_entries: list[tuple[Address, JournalEntry]] = []
     for item, entry in changes:
@@ -85,10 +111,10 @@ def _record(run: Run, result: TaskResult) -> None:
     if result.error:
         raise JobError(f"{result.error} {CARRY_ON}")
     for item_id, problem in result.failed.items():
-        item = run.work.get(item_id)
-        run.stop_unless_skipping(item.first_mention, problem)
-        run.work.update(item._replace(problem=problem))
+        run.stop_unless_skipping(items[item_id].first_mention, problem)
+        run.work.update(items[item_id]._replace(problem=problem))
         run.totals.failed += 1
+    return Amount(len(items), sum(item.values for item in items.values()))
 
 
 def _with_new_descriptions(item: WorkItem) -> JournalEntry | None:
@@ -113,5 +139,6 @@ def _count(run: Run, item: WorkItem, made: MadeArray) -> None:
         totals.reused += 1
     else:
         totals.made += 1
+        totals.made_values += item.values
         totals.source_bytes += made.source_bytes
         totals.stored_bytes += made.written_bytes

@@ -7,7 +7,7 @@ from ..errors import ManifestError
 from ..foreign.files import look_at
 from ..manifests.overwriting import check_replaceable
 from ..manifests.problems import Problem
-from ..manifests.reading import Entry, read_manifest
+from ..manifests.reading import Entry
 from ..manifests.writing import replacing, write_manifest
 from ..progress import ProgressBar, progress_bar
 from .job import CARRY_ON, Job, JobError, ManifestPair, Need, Stored
@@ -34,7 +34,7 @@ class OutputGuard:
             self._accepted_stamp = stamp
 
     def _is_earlier_output(self, journal: Journal | None, stamp: str) -> bool:
-        if next(read_manifest(self._manifests.input), None) is None:
+        if next(self._job.read(self._manifests), None) is None:
             return False  # an empty input would only destroy it
         if journal and journal.has_output(self._manifests, stamp):
             return True
@@ -56,7 +56,7 @@ def _write_output(run: Run, position: int, listed_cuts: int, bar: ProgressBar) -
     first_message = write_message = None
     with contextlib.ExitStack() as stack:
         add = stack.enter_context(write_manifest(manifests.output))
-        for entry in read_manifest(manifests.input):
+        for entry in run.job.read(manifests):
             cuts += 1
             if problem := entry.problem or _rewrite(run, entry, manifests):
                 message = run.skip(Mention(position, entry.line, entry.label), problem)
@@ -83,7 +83,7 @@ def _write_output(run: Run, position: int, listed_cuts: int, bar: ProgressBar) -
 
 def _rewrite(run: Run, entry: Entry, manifests: ManifestPair) -> Problem | None:
     """Points the entry at its arrays, or says why it cannot."""
-    results: list[tuple[Need, Stored]] = []
+    results: list[tuple[Need, Stored | None]] = []
     for need in run.job.needs(entry.item):
         if isinstance(need, Problem):
             return need
@@ -92,8 +92,7 @@ def _rewrite(run: Run, entry: Entry, manifests: ManifestPair) -> Problem | None:
             raise _input_changed(run, manifests)
         if item.problem:
             return item.problem
-        assert item.entry  # every task has ended
-        results.append((need, item.entry.stored))
+        results.append((need, item.entry.stored if item.entry else None))
     run.job.rewrite(entry.item, results)
     return None
 

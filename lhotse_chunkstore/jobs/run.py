@@ -26,20 +26,29 @@ class Options:
     dry_run: bool = False
     overwrite: bool = False
     progress: bool = True
+    #: Local processes start afresh and are not forked, as CUDA needs.
+    spawn: bool = False
+
+    def __post_init__(self) -> None:
+        if self.jobs < 1 or (self.scheduler and self.executor is not None):
+            raise ValueError("Give jobs of 1 or more, and one scheduler or executor.")
 
 
 @dataclass
 class Totals:
-    """``arrays`` counts distinct arrays: those ``made`` now, ``reused`` from the folder, and ``failed``.
+    """``arrays`` counts distinct arrays: those ``made`` now, ``reused`` from the folder, ``unneeded`` and ``failed``.
 
-    In a dry run, ``made``, ``reused`` and ``source_bytes`` tell what a real run would do.
+    In a dry run, ``made``, ``made_values``, ``reused`` and ``source_bytes`` tell what a real run would do.
     """
 
     cuts: int = 0
     arrays: int = 0
     made: int = 0
     reused: int = 0
+    unneeded: int = 0
     failed: int = 0
+    #: The values of those made, as their needs gave them.
+    made_values: int = 0
     #: Of those reused, the ones whose sources are gone.
     without_source: int = 0
     #: Arrays that had to be made again, because their earlier results were damaged.

@@ -8,76 +8,87 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from ..errors import ChunkStoreError
-from ..manifests.reading import read_manifest
 from ..manifests.writing import check_outputs
 from ..storage.locations import locate
 from .executors import open_workers
 from .job import CARRY_ON, Job, JobError, ManifestPair
-from .journal import NAME, Journal
-from .listing import Plan, list_arrays
-from .locking import lock_folder, new_run
+from .journal import Journal
+from .listing import list_arrays
+from .locking import new_run, take_lock
 from .making import make_arrays
 from .outputs import OutputGuard, write_outputs
 from .run import Options, Run, Totals
 from .tidying import run_prefix, tidy
-from .worklist import WorkList
+from .worklist import Step, WorkList
 
 
 def run_job(job: Job, manifests: Sequence[ManifestPair], folder: str, options: Options) -> Totals:
-    """``folder`` is on a mounted filesystem. Raises JobError, or ManifestError for a fault of a manifest."""
-    check_outputs((each.output for each in manifests), (each.input for each in manifests))
+    """Raises JobError, or ManifestError for a fault of a manifest."""
+    check_paths(manifests, folder)
     for each in manifests:
-        next(read_manifest(each.input), None)  # a wrong path must not leave a folder behind
+        next(job.read(each), None)  # a wrong path must not leave a folder behind
     real_folder = locate(folder).canonical()
     guards = [OutputGuard(job, each, options.overwrite) for each in manifests]
-    if not os.path.exists(os.path.join(real_folder, NAME)):
+    if not os.path.exists(os.path.join(real_folder, job.files.journal)):
         for guard in guards:
             guard.check(journal=None)  # nor must a wrong output
 
-    with _restating_errors(folder), _open_folder(job, real_folder, options.dry_run) as (journal, work):
+    with _restating_errors(job, folder), _open_folder(job, real_folder, options.dry_run) as (journal, work):
         for guard in guards:
             guard.check(journal)
         run = Run(job, manifests, real_folder, options, journal, work)
         job.begin(work.database)
         plan = list_arrays(run)
         if options.dry_run:
-            run.totals.made = plan.to_make
-            run.totals.reused = plan.to_check
+            run.totals.made, run.totals.made_values = work.amount(Step.MAKE)
+            run.totals.reused = work.amount(Step.CHECK).arrays
             run.totals.source_bytes = plan.source_bytes
         else:
             tidy(run)
-            if plan.to_make or plan.to_check:
-                _make_on_workers(run, plan)
+            if run.totals.arrays > run.totals.failed:
+                _make_on_workers(run)
             write_outputs(run, plan, guards)
         run.totals.without_source = work.count_without_source()
     return run.totals
 
 
-def _make_on_workers(run: Run, plan: Plan) -> None:
+def check_paths(manifests: Sequence[ManifestPair], folder: str) -> None:
+    """What can be told without reading a manifest."""
+    if not folder:
+        raise JobError("The storage folder's name is empty. Name a folder, or '.' for this one.")
+    if locate(folder).mounted_path is None:
+        raise JobError(f"{folder}: write to a mounted folder, upload it, then run `lhotse-chunkstore relocate`.")
+    check_outputs((each.output for each in manifests), (each.input for each in manifests))
+
+
+def _make_on_workers(run: Run) -> None:
     options = run.options
-    with new_run() as owner, open_workers(options.jobs, options.executor, options.scheduler) as workers:
+    with new_run() as owner, open_workers(options.jobs, options.executor, options.scheduler, options.spawn) as workers:
         run.journal.add_run(owner)
-        make_arrays(run, plan, workers, run_prefix(run, owner))
+        make_arrays(run, workers, run_prefix(run, owner))
     tidy(run, only=owner)
 
 
 @contextlib.contextmanager
 def _open_folder(job: Job, folder: str, dry_run: bool) -> Iterator[tuple[Journal, WorkList]]:
     """A dry run works on a copy of the journal, somewhere else."""
+    files = job.files
     with contextlib.ExitStack() as stack:
         home = folder
         if dry_run:
             home = stack.enter_context(tempfile.TemporaryDirectory())
-            for name in (NAME, NAME + "-journal"):  # SQLite needs the second to undo a commit that was killed
+            # SQLite needs the second to undo a commit that was killed.
+            for name in (files.journal, files.journal + "-journal"):
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copyfile(os.path.join(folder, name), os.path.join(home, name))
-        is_latest = stack.enter_context(lock_folder(home, job.wording.noun))
-        journal = stack.enter_context(contextlib.closing(Journal(os.path.join(home, NAME), job.settings, is_latest)))
+        is_latest = stack.enter_context(take_lock(os.path.join(home, files.lock), job.wording.busy))
+        journal = Journal(os.path.join(home, files.journal), job.settings, is_latest)
+        stack.callback(journal.close)
         yield journal, stack.enter_context(contextlib.closing(WorkList(home)))
 
 
 @contextlib.contextmanager
-def _restating_errors(folder: str) -> Iterator[None]:
+def _restating_errors(job: Job, folder: str) -> Iterator[None]:
     try:
         yield
     except ChunkStoreError:
@@ -86,6 +97,7 @@ def _restating_errors(folder: str) -> Iterator[None]:
         raise JobError(f"{folder}: cannot work here: {error}. Check its space and permissions. {CARRY_ON}") from error
     except sqlite3.DatabaseError as error:
         raise JobError(
-            f"{os.path.join(folder, NAME)}: the journal is damaged ({error}). Remove it: the archives stay valid, "
-            "and so do the manifests written so far. To be reused, their arrays then need their sources again."
+            f"{os.path.join(folder, job.files.journal)}: the journal is damaged ({error}). Remove it: the archives "
+            "stay valid, and so do the manifests written so far. To be reused, their arrays then need their sources "
+            "again."
         ) from error

@@ -21,6 +21,7 @@ class TaskResult:
     made: dict[int, MadeArray] = field(default_factory=dict)
     #: Those whose earlier results are sound.
     reused: list[int] = field(default_factory=list)
+    unneeded: list[int] = field(default_factory=list)
     failed: dict[int, Problem] = field(default_factory=dict)
     #: The message of the error that stopped the task, if the fault was not a source's. It stops the job too.
     error: str | None = None
@@ -32,7 +33,9 @@ def run_task(task: Task) -> TaskResult:
     try:
         to_make = []
         for order in task.orders:
-            if order.reusable and task.maker.is_sound(order.reusable):
+            if not task.maker.is_needed(order):
+                result.unneeded.append(order.id)
+            elif order.reusable and task.maker.is_sound(order.reusable):
                 result.reused.append(order.id)
             elif order.reusable and order.lost_source:
                 text = (
@@ -49,7 +52,7 @@ def run_task(task: Task) -> TaskResult:
 
 
 def _make(maker: Maker, orders: list[Order], result: TaskResult) -> None:
-    with maker.open() as make, Patience().shared():
+    with maker.open(orders) as make, Patience().shared():
         for order in orders:
             try:
                 result.made[order.id] = make(order)

@@ -22,19 +22,19 @@ _ABANDONED_SECONDS = 3600
 
 def run_prefix(run: Run, owner: RunOwner) -> str:
     """What the names of the files that ``owner`` wrote start with."""
-    return f"{run.job.wording.file_prefix}{owner.run}-"
+    return f"{run.job.files.prefix}{owner.run}-"
 
 
 def tidy(run: Run, only: RunOwner | None = None) -> None:
     """Notes the records that no run reported, and drops the unfinished ones that killed workers left."""
     owners = [only] if only else run.journal.unfinished_runs()
-    prefix = run_prefix(run, only) if only else run.job.wording.file_prefix
+    prefix = run_prefix(run, only) if only else run.job.files.prefix
     still_open: set[RunOwner | None] = set()
     with os.scandir(run.folder) as files:
         for file in files:
             if not file.name.endswith(SUFFIX):
                 continue
-            # An unfinished run may be another job's, whose prefix is another.
+            # An unfinished run may have had other settings, and so another prefix.
             owner = next((each for each in owners if f"-{each.run}-" in file.name), None)
             if not owner and not file.name.startswith(prefix):
                 continue

@@ -23,7 +23,7 @@ CREATE TABLE arrays (
     id INTEGER PRIMARY KEY, source INTEGER, key TEXT, start INTEGER, stop INTEGER, stamp TEXT, size INTEGER,
     manifest INTEGER, line INTEGER, label TEXT, step INTEGER, lost_source BLOB, descriptions TEXT, problem BLOB,
     entry TEXT, UNIQUE (source, key, start, stop));
-CREATE INDEX by_source ON arrays (step, source) WHERE step;
+CREATE INDEX by_source ON arrays (step, source);
 CREATE TABLE files (device TEXT, inode TEXT, PRIMARY KEY (device, inode)) WITHOUT ROWID;
 """
 
@@ -34,6 +34,11 @@ class Step(IntEnum):
     NOTHING = 0
     MAKE = 1
     CHECK = 2
+
+
+class Amount(NamedTuple):
+    arrays: int
+    values: int
 
 
 class Mention(NamedTuple):
@@ -58,7 +63,7 @@ class WorkItem(NamedTuple):
     descriptions: tuple[str, ...]
     #: Why there is no array for the cuts to use.
     problem: Problem | None
-    #: What the journal offers, and after the array's task what the outputs refer to.
+    #: What the journal offers, and after the array's task what the outputs refer to, or None if it was not needed.
     entry: JournalEntry | None
     #: Set by the list.
     id: int = 0
@@ -100,10 +105,15 @@ class WorkList:
     def get(self, item_id: int) -> WorkItem:
         return self._item(self.database.execute("SELECT * FROM arrays WHERE id = ?", (item_id,)).fetchone())
 
-    def pending(self) -> Iterator[WorkItem]:
-        """Step by step and source by source, and within one in the manifests' order."""
-        query = "SELECT * FROM arrays WHERE step AND problem IS NULL ORDER BY step, source, id"
-        return map(self._item, self.database.execute(query))
+    def pending(self, step: Step) -> Iterator[WorkItem]:
+        """Source by source, and within one in the manifests' order."""
+        query = "SELECT * FROM arrays WHERE step = ? AND problem IS NULL ORDER BY source, id"
+        return map(self._item, self.database.execute(query, (int(step),)))
+
+    def amount(self, step: Step) -> Amount:
+        """Of what ``pending`` gives."""
+        query = "SELECT count(*), total(size) FROM arrays WHERE step = ? AND problem IS NULL"
+        return Amount(*map(int, self.database.execute(query, (int(step),)).fetchone()))
 
     def count_without_source(self) -> int:
         """Arrays whose earlier results stand in for their sources."""

@@ -3,7 +3,7 @@
 import contextlib
 import heapq
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from ..errors import ManifestError
@@ -48,10 +48,15 @@ def mostly_among(some: Sequence[str], others: Sequence[str], fields: tuple[str, 
         first = next((reference.fields for reference in all_references(entry.item)), {})
         return digest([entry.label, entry.item.get("start"), entry.item.get("duration"), *map(first.get, fields)])
 
-    sample = set(heapq.nsmallest(_SAMPLE, map(mark, _cuts(some))))  # the smallest hashes are a fair sample
+    return mostly_in(map(mark, _cuts(some)), map(mark, _cuts(others)))
+
+
+def mostly_in(some: Iterable[str], others: Iterable[str]) -> bool:
+    """Whether over half of ``some`` digests are among the ``others``."""
+    sample = set(heapq.nsmallest(_SAMPLE, some))  # the smallest hashes are a fair sample
     needed = len(sample) // 2 + 1
-    for entry in _cuts(others):
-        if (found := mark(entry)) in sample:
+    for found in others:
+        if found in sample:
             sample.remove(found)
             needed -= 1
             if not needed:

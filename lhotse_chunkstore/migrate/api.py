@@ -5,12 +5,12 @@ import time
 from typing import Any, Literal
 
 from ..codec.layout import DEFAULT_TICK_POWER, check_tick_power
-from ..codec.table import BY_NAME
+from ..codec.table import codec_named
 from ..errors import MigrationError
 from ..jobs.job import JobError, ManifestPair
 from ..jobs.run import Options
 from ..jobs.runner import run_job
-from ..storage.locations import StrPath, locate
+from ..storage.locations import StrPath
 from .copier import CopyOptions
 from .job import Migration
 from .report import MigrationReport, make_report
@@ -45,21 +45,14 @@ def migrate(
     """
     manifests = ManifestPair(os.fspath(input_manifest), os.fspath(output_manifest))
     folder = os.fspath(storage_dir)
-    if jobs < 1 or arithmetic not in tuple(_IS_FUSED) or (scheduler and executor is not None):
-        raise ValueError("Give jobs of 1 or more, arithmetic of auto, plain or fused, and one scheduler or executor.")
-    if codec not in tuple(BY_NAME):
-        raise ValueError(f"codec must be one of {', '.join(BY_NAME)}, not {codec!r}.")
+    options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
+    if arithmetic not in tuple(_IS_FUSED):
+        raise ValueError(f"arithmetic must be auto, plain or fused, not {arithmetic!r}.")
+    new_codec = codec_named(codec)
     if codec != "lilcom" and not recompress:
         raise ValueError(f"codec={codec!r} goes with recompress=True. An exact copy keeps its source's codec.")
-    if not folder:
-        raise MigrationError("The storage folder's name is empty. Name a folder, or '.' for this one.")
-    if locate(folder).mounted_path is None:
-        raise MigrationError(
-            f"{folder}: migrate into a mounted folder, upload it, then run `lhotse-chunkstore relocate`."
-        )
     tick_power = check_tick_power(tick_power)
-    job = Migration(folder, CopyOptions(BY_NAME[codec].id if recompress else None, tick_power, _IS_FUSED[arithmetic]))
-    options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
+    job = Migration(folder, CopyOptions(new_codec.id if recompress else None, tick_power, _IS_FUSED[arithmetic]))
 
     started = time.monotonic()
     try:

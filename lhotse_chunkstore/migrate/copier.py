@@ -59,11 +59,14 @@ class Copier:
     #: The key of the largest array at each path.
     largest_keys: dict[str, str]
 
+    def is_needed(self, order: Order) -> bool:
+        return True
+
     def is_sound(self, stored: Stored) -> bool:
         return self.archives.is_sound(stored)
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Callable[[Order], MadeArray]]:
+    def open(self, orders: list[Order]) -> Iterator[Callable[[Order], MadeArray]]:
         with self.archives.open() as archive, OpenFile() as open_file:
             yield _OpenCopier(self, archive, open_file).copy
 

@@ -12,9 +12,9 @@ from ..errors import ChunkStoreError
 from ..foreign.files import FileState
 from ..foreign.finder import Finder
 from ..jobs.archives import RunArchives
-from ..jobs.job import ArrayId, ManifestPair, Need, Order, Settings, Stored, Wording
+from ..jobs.job import ArrayId, FileNames, ManifestPair, Need, Order, Pace, Settings, Stored, Wording
 from ..manifests.problems import Problem
-from ..manifests.reading import Item
+from ..manifests.reading import Entry, Item, read_manifest
 from ..manifests.references import Address, array_references
 from ..storage.locations import locate
 from .copier import Copier, CopyOptions
@@ -24,7 +24,15 @@ from .earlier_outputs import is_earlier_output
 class Migration:
     """``folder`` goes into the outputs as it is spelt, so that a relative path stays relative."""
 
-    wording = Wording(noun="migration", participle="migrated", activity="Copying")
+    wording = Wording(
+        noun="migration",
+        participle="migrated",
+        activity="Copying",
+        busy="another migration is writing here. Wait, or use another folder.",
+    )
+    #: The first release used these names too.
+    files = FileNames(journal=".migration.sqlite", lock=".migration.lock", prefix="migrated-")
+    pace: Pace | None = None
 
     def __init__(self, folder: str, options: CopyOptions) -> None:
         self.settings = Settings("migrate", options.text())
@@ -32,8 +40,11 @@ class Migration:
         self._real_folder = locate(folder).canonical()
         self._options = options
 
+    def read(self, manifests: ManifestPair) -> Iterator[Entry]:
+        return read_manifest(manifests.input)
+
     def is_earlier_output(self, manifests: ManifestPair) -> bool:
-        return is_earlier_output(manifests, self._real_folder, self.wording.file_prefix)
+        return is_earlier_output(manifests, self._real_folder, self.files.prefix)
 
     def begin(self, scratch: sqlite3.Connection) -> None:
         self._finder = Finder(scratch)
@@ -67,9 +78,9 @@ class Migration:
         largest_keys = {path: self._largest.key_beside(source) for path, source in one_per_path.items()}
         return Copier(self._options, RunArchives(self._real_folder, run_prefix), sources, largest_keys)
 
-    def rewrite(self, item: Item, results: list[tuple[Need, Stored]]) -> None:
+    def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
         for need, stored in results:
-            assert need.reference
+            assert need.reference and stored
             need.reference.point_at(Address(stored.storage_type, os.path.join(self._folder, stored.file), stored.key))
 
 

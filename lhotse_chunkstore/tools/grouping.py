@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from ..jobs.scratch import as_blob, scratch_database
 from .findings import Finding, FindingKind, Tally
-from .scratch import as_blob, scratch_database
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..archive.format import SUFFIX
-from ..archive.paths import archive_path, existing_archive
+from ..archive.paths import archive_path, existing_archive, is_settings_file
 from ..errors import MissingArchiveError
 from ..manifests.formats import format_of
 from ..storage.locations import locate
@@ -55,7 +55,7 @@ def find_inputs(paths: Iterable[str], with_manifests: bool) -> Inputs:
             elif file.endswith(SUFFIX):
                 archives.append(file)
                 add(Input(file, path))
-            elif with_manifests and format_of(file):
+            elif with_manifests and format_of(file) and not is_settings_file(file):
                 add(Input(file, path))
             else:
                 continue

@@ -6,9 +6,9 @@ import sqlite3
 from collections.abc import Iterator
 
 from ..archive.keys import parse_key
+from ..jobs.scratch import as_blob, from_blob
 from ..storage.locations import locate
 from .checking import Verdict
-from .scratch import as_blob, from_blob
 
 _SCHEMA = """
 CREATE TABLE archives (id INTEGER PRIMARY KEY, real_path BLOB UNIQUE, path BLOB, seen INTEGER DEFAULT 0);

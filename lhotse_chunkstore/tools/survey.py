@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..archive.listing import LaterRecord, Record, Stretch, record_at, records_and_gaps
 from ..errors import ChunkStoreError
+from ..jobs.scratch import scratch_database
 from ..manifests.problems import CutOff
 from ..manifests.reading import Entry, read_manifest
 from ..manifests.references import Address, array_references
@@ -18,7 +19,6 @@ from .checking import Verdict
 from .findings import Finding, FindingKind, dead_link, finding_for
 from .inputs import Inputs
 from .ledger import Ledger
-from .scratch import scratch_database
 
 #: So many cuts share one wait for an object store that is down.
 _CUTS_PER_GROUP = 1000

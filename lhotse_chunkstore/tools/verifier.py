@@ -203,7 +203,7 @@ class Verifier:
         path = self.ledger.path_of(archive)
         declared = reference.declared_shape or ()
         said = f"{declared[0]} frames of {declared[1]} values" if reference.is_features else f"shape {declared}"
-        message = f"it declares {said}, and {path} holds shape {verdict.shape}. Extract it again, to a new path."
+        message = f"it declares {said}, and {path} holds shape {verdict.shape}. Mend the line, or extract it again."
         return Finding(FindingKind.MANIFEST, message, archive=path, key=address.key)
 
     def _report(self, finding: Finding) -> None:

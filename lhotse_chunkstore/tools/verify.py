@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..jobs.executors import open_workers
+from ..jobs.scratch import scratch_database
 from ..manifests.overwriting import KEPT_FIELDS, check_replaceable, mostly_among
 from ..manifests.reading import Item
 from ..manifests.writing import check_outputs, write_manifest
@@ -14,7 +15,6 @@ from ..storage.locations import PathSource
 from .findings import Finding
 from .inputs import find_inputs, nothing_in
 from .ledger import Ledger
-from .scratch import scratch_database
 from .verifier import OnCut, Verifier, VerifyTotals
 
 
@@ -80,5 +80,10 @@ class Verification:
         not_sound = totals.bad_cuts + totals.too_new_cuts
         if self._sound and not_sound == totals.cuts:
             yield f"No cut is sound, so {self._sound} was not written. An earlier one is unchanged, and out of date."
+        if totals.bad_cuts:
+            yield (
+                "To repair, run the command that made them again. Or, for features of cuts that have audio, run: "
+                "lhotse-chunkstore extract --missing-only MANIFEST NEW_MANIFEST STORAGE_DIR"
+            )
         if totals.problems and totals.archives and totals.cuts and not not_sound:
             yield "Every cut that was checked is sound. Damaged records that no manifest uses need no repair."

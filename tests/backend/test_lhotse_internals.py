@@ -9,6 +9,7 @@ from lhotse import (
     CutSet,
     Fbank,
     FbankConfig,
+    FeatureExtractor,
     FeatureSet,
     Mfcc,
     MfccConfig,
@@ -364,3 +365,9 @@ def test_feature_dim_leaves_out_the_energy_column():
     extractor = Fbank(FbankConfig(use_energy=True))
     assert internals.feature_dim_may_be_wrong(extractor)
     assert extractor.extract(np.zeros((1, 4000), np.float32), 16000).shape[-1] == extractor.feature_dim(16000) + 1
+
+
+def test_the_registered_extractors_build_from_their_type_and_config():
+    types = internals.extractor_types()
+    assert types[Fbank.name] is Fbank and types[Mfcc.name].config_type is MfccConfig
+    assert type(FeatureExtractor.from_dict({"feature_type": Mfcc.name})) is types[Mfcc.name]

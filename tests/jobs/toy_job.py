@@ -16,20 +16,26 @@ from lhotse_chunkstore import Archive
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.foreign.files import look_at
 from lhotse_chunkstore.jobs.archives import RunArchives
-from lhotse_chunkstore.jobs.job import ArrayId, MadeArray, Need, Settings, SourceError, Span, Stored, Wording
+from lhotse_chunkstore.jobs.job import ArrayId, FileNames, MadeArray, Need, Settings, SourceError, Span, Stored, Wording
+from lhotse_chunkstore.manifests.reading import read_manifest
 from lhotse_chunkstore.manifests.references import Address
 
 from ..support.archives import layout_for
 
 
 class Scaling:
-    wording = Wording(noun="scaling", participle="scaled", activity="Scaling")
+    wording = Wording(noun="scaling", participle="scaled", activity="Scaling", busy="another scaling is writing here.")
+    files = FileNames(journal=".scaling.sqlite", lock=".scaling.lock", prefix="scaled-")
+    pace = None
 
     def __init__(self, folder, gain, to_files=False):
         self.settings = Settings("scale", f"gain={gain} to_files={to_files}")
         self._folder = str(folder)
         self._gain = gain
         self._to_files = to_files
+
+    def read(self, manifests):
+        return read_manifest(manifests.input)
 
     def is_earlier_output(self, manifests):
         return False
@@ -62,11 +68,14 @@ class ArchiveMaker(NamedTuple):
     gain: float
     archives: RunArchives
 
+    def is_needed(self, order):
+        return True
+
     def is_sound(self, stored):
         return self.archives.is_sound(stored)
 
     @contextlib.contextmanager
-    def open(self):
+    def open(self, orders):
         with self.archives.open() as archive:
             yield functools.partial(self.make, archive)
 
@@ -82,6 +91,9 @@ class FileMaker(NamedTuple):
     folder: str
     run_prefix: str
 
+    def is_needed(self, order):
+        return True
+
     def is_sound(self, stored):
         try:
             np.load(os.path.join(self.folder, stored.file))
@@ -89,7 +101,7 @@ class FileMaker(NamedTuple):
             return False
         return True
 
-    def open(self):
+    def open(self, orders):
         return contextlib.nullcontext(self.make)
 
     def make(self, order):

@@ -1,7 +1,4 @@
-import os
-import signal
 import threading
-import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
@@ -10,6 +7,7 @@ import pytest
 from lhotse_chunkstore import Archive
 from lhotse_chunkstore.jobs import archives, making
 
+from ..support.clusters import cluster_that_loses_a_worker
 from ..support.cuts import feature_cuts
 from ..support.manifests import assert_migrated, cli, save
 
@@ -31,7 +29,8 @@ class Twice(ThreadPoolExecutor):
         both = threading.Barrier(2, timeout=60)
 
         def attempt():
-            with task.maker.open():  # an attempt that began after the other had closed the archive would store again
+            # An attempt that began after the other had closed the archive would store again.
+            with task.maker.open(task.orders):
                 both.wait()
                 return function(task)
 
@@ -66,38 +65,10 @@ def test_a_full_archive_is_followed_by_another(tmp_path, run, cuts, monkeypatch)
     assert_migrated(cuts, tmp_path / "out.jsonl")
 
 
-def die_once_inside_a_write(marker):
-    """Runs on a Dask worker. The first process to reach its seventh write leaves half of it, and is killed."""
-    real, writes = os.pwrite, []
-
-    def pwrite(descriptor, data, offset):
-        writes.append(time.sleep(0.02))
-        if len(writes) == 7:
-            try:
-                os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
-            except FileExistsError:
-                return real(descriptor, data, offset)
-            real(descriptor, data[: len(data) // 2], offset)
-            os.kill(os.getpid(), signal.SIGKILL)
-        return real(descriptor, data, offset)
-
-    os.pwrite = pwrite
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("through", ["executor", "scheduler"])
 def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
-    distributed = pytest.importorskip("distributed")
-    options = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "scheduler_kwargs": {"dashboard": False},
-    }
-    with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
-        cluster.get_client() as client,
-    ):
-        client.run(die_once_inside_a_write, str(tmp_path / "died"))
+    with cluster_that_loses_a_worker(tmp_path) as client:
         if through == "executor":
             run(executor=client)
         else:
@@ -107,9 +78,8 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
                 tmp_path / "out.jsonl",
                 tmp_path / "new",
                 "--scheduler",
-                cluster.scheduler_address,
+                client.scheduler.address,
             )
-    assert (tmp_path / "died").exists()
     assert_migrated(cuts, tmp_path / "out.jsonl")
     # The dead worker's whole records stay, and its one task ran again.
     assert 30 <= sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs")) < 30 + making.TASK_ARRAYS

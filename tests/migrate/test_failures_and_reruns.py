@@ -3,19 +3,19 @@ import resource
 import signal
 import subprocess
 
-import psutil
 import pytest
 from lhotse import CutSet
 from lhotse.features.io import close_cached_file_handles
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import ManifestError, MigrationError, migrate
-from lhotse_chunkstore.jobs.locking import lock_folder
+from lhotse_chunkstore.jobs.locking import take_lock
 
 from ..support.archives import damage
 from ..support.cuts import feature_cuts
+from ..support.interruptions import interrupt
 from ..support.manifests import assert_migrated, cli, lines, save
-from ..support.processes import program, start_python, wait_until
+from ..support.processes import program
 from .folders import stored_arrays
 
 
@@ -52,16 +52,7 @@ main()
 )
 def test_the_same_command_carries_on(tmp_path, run, cuts, jobs, victim, how, status):
     arguments = ["migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "-j", jobs]
-    options = {"stderr": subprocess.PIPE, "start_new_session": True}
-    with start_python(
-        SLOW, *arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options
-    ) as job:
-        wait_until(lambda: stored_arrays(tmp_path) >= 14)
-        workers = psutil.Process(job.pid).children()
-        os.kill({"command": job.pid, "group": -job.pid, "worker": workers and workers[0].pid}[victim], how)
-        errors = job.communicate()[1]  # ends only when the workers have let go of the pipes too
-    assert job.returncode == status and "Traceback" not in errors
-    assert ("a worker died" in errors) == (victim == "worker")
+    assert interrupt(SLOW, arguments, lambda: stored_arrays(tmp_path) >= 14, victim, how) == status
     assert not (tmp_path / "out.jsonl").exists()
     report = run()
     assert report.reused >= 6 and report.copied + report.reused == 40 == stored_arrays(tmp_path)
@@ -250,5 +241,5 @@ def test_an_output_that_would_overwrite_an_input_is_refused(tmp_path, cuts):
 
 
 def test_two_migrations_cannot_share_a_folder_at_once(tmp_path, run, cuts):
-    with lock_folder(str(tmp_path / "new"), "migration"), pytest.raises(MigrationError, match="another migration"):
+    with take_lock(str(tmp_path / "new/.migration.lock"), ""), pytest.raises(MigrationError, match="another migration"):
         run()

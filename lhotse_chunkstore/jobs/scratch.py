@@ -16,7 +16,7 @@ def scratch_database() -> Iterator[sqlite3.Connection]:
             yield database
     except sqlite3.OperationalError as error:
         raise ChunkStoreError(
-            f"Cannot keep a temporary list of arrays: {error}. Set TMPDIR to a folder with free space."
+            f"Cannot keep a temporary list: {error}. Set TMPDIR to a folder with free space."
         ) from error
 
 

@@ -1,0 +1,118 @@
+"""The ``extract`` function."""
+
+import dataclasses
+import math
+import os
+import time
+from typing import Any, Literal
+
+import torch
+from lhotse import FeatureExtractor
+
+from ..errors import ExtractionError
+from ..jobs.job import JobError, ManifestPair
+from ..jobs.run import Options
+from ..jobs.runner import check_paths, run_job
+from ..jobs.scratch import scratch_database
+from ..manifests.writing import check_outputs
+from ..storage.locations import StrPath
+from .estimate import DryRun
+from .folder import JobFolder
+from .inputs import InputCuts, Manifest, name_of
+from .job import VALUES_PER_SECOND, Extraction
+from .maker import Method
+from .matching import Match, match_stored
+from .precision import check_choice, choose_precision
+from .recipe import DEFAULT_TYPE, recipe_for
+from .report import ExtractionReport, remarks_on
+from .targets import Mixes
+
+
+def extract(
+    input_manifest: Manifest,
+    output_manifest: StrPath,
+    storage_dir: StrPath,
+    *,
+    extractor: FeatureExtractor | StrPath | None = None,
+    supervisions: Manifest | None = None,
+    codec: Literal["lilcom", "rice", "lossless"] | None = None,
+    tick_power: int | None = None,
+    missing_only: bool = False,
+    mix_eagerly: bool = True,
+    batch_duration: float | None = None,
+    device: str | torch.device | None = None,
+    jobs: int = 1,
+    executor: Any = None,
+    scheduler: str | None = None,
+    skip_errors: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> ExtractionReport:
+    """Computes the features of cuts or recordings into archives in ``storage_dir``, and writes the new manifest.
+
+    The input is a manifest's path or a Lhotse set, which may be lazy. ``extractor`` is an object, a name or a YAML
+    file, and by default an 80-bin ``Fbank`` at the audio's rate. With no ``codec`` or ``tick_power``, the precision
+    suits the type of features. ``missing_only`` keeps the stored features that are sound.
+
+    It runs on ``jobs`` local processes, on the Dask cluster at ``scheduler``, or on ``executor`` (a Dask client or a
+    ``concurrent.futures`` executor). After any interruption the same call carries on. docs/extraction.md has the rest.
+    """
+    started = time.monotonic()
+    manifests = ManifestPair(name_of(input_manifest), os.fspath(output_manifest))
+    options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
+    check_choice(codec, tick_power)
+    if batch_duration is not None and not 0 < batch_duration < math.inf:
+        raise ValueError(f"batch_duration is a number of seconds above 0, not {batch_duration!r}.")
+    mixes = Mixes.KEEP_TRACKS if not mix_eagerly else Mixes.KEEP_STORED_TRACKS if missing_only else Mixes.MIX
+    device = None if device is None else str(device)
+    torch_threads = torch.get_num_threads()
+    try:
+        check_paths([manifests], os.fspath(storage_dir))
+        other_files = (each for each in (supervisions, extractor) if isinstance(each, (str, os.PathLike)))
+        check_outputs([manifests.output], map(name_of, other_files))
+        given = None if extractor is None else recipe_for(extractor, device)
+        with scratch_database() as scratch:
+            cuts = InputCuts(input_manifest, supervisions, scratch, progress)
+            if missing_only:
+                recipe, stored_precision, notes = match_stored(cuts, given, device, progress)
+            else:
+                recipe, stored_precision, notes = Match(given or recipe_for(DEFAULT_TYPE, device), None, [])
+            precision, choice = choose_precision(recipe.settings, codec, tick_power, stored_precision)
+            folder = JobFolder(os.fspath(storage_dir), manifests.output)
+            method = Method(recipe, precision, batch_duration)
+            job = (DryRun if dry_run else Extraction)(cuts, folder, method, mixes, missing_only)
+            report = _run(job, manifests, folder.path, dataclasses.replace(options, spawn=recipe.uses_a_gpu))
+    except JobError as error:
+        raise ExtractionError(str(error)) from error.__cause__
+    finally:
+        torch.set_num_threads(torch_threads)  # a worker sets one, and may be this process
+    if cuts.unattached_supervisions:
+        notes.append(f"{cuts.unattached_supervisions:,} supervisions were left out: their recordings are not listed.")
+    report.codec, report.tick_power = precision
+    report.notes = [choice, *notes, *report.notes]
+    report.seconds = time.monotonic() - started
+    return report
+
+
+def _run(job: Extraction, manifests: ManifestPair, folder: str, options: Options) -> ExtractionReport:
+    totals = run_job(job, [manifests], folder, options)
+    audio_seconds = totals.made_values / VALUES_PER_SECOND
+    if isinstance(job, DryRun):
+        totals.unneeded = job.kept
+        totals.arrays += job.kept
+        totals.stored_bytes = round(audio_seconds and audio_seconds * job.bytes_per_second())
+    return ExtractionReport(
+        cuts=totals.cuts,
+        arrays=totals.arrays,
+        extracted=totals.made,
+        reused=totals.reused,
+        kept=totals.unneeded,
+        failed=totals.failed,
+        skipped=totals.skipped,
+        hours=audio_seconds / 3600,
+        stored_bytes=totals.stored_bytes,
+        notes=remarks_on(totals),
+        problems=totals.problems,
+        skipped_list=next(iter(totals.skipped_lists), None),
+    )

@@ -1,0 +1,62 @@
+"""One extraction's share of a storage folder, in which others may be writing at the same time."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+import xxhash
+
+from ..archive.paths import settings_file_name
+from ..dataset.provenance import read_settings
+from ..dataset.settings import ExtractorSettings
+from ..jobs.job import FileNames
+from ..manifests.digests import digest
+from ..manifests.overwriting import mostly_in
+from ..manifests.reading import Entry, read_manifest
+from ..manifests.references import array_references
+from ..manifests.writing import replacing
+from ..storage.locations import locate
+from .inputs import InputCuts
+
+#: At 4 bytes per character, an archive's whole name stays within 255.
+_LONGEST_STEM = 48
+
+
+class JobFolder:
+    """``path`` goes into the output as it is spelt, so that a relative path stays relative."""
+
+    def __init__(self, path: str, output: str) -> None:
+        self.path = path
+        self.real_path = locate(path).canonical()
+        self.output = output
+        self._saved = False
+        stem = os.path.splitext(re.sub(r"(?i)\.gz$", "", os.path.basename(output)))[0]
+        stem = re.sub(r"[^\w.+-]|^[.-]", "_", stem)[:_LONGEST_STEM]
+        # Outputs in two folders can have one name. The way from here to there survives a move of the whole tree.
+        way = os.path.relpath(os.path.realpath(output), self.real_path)
+        self._name = f"{stem}-{xxhash.xxh3_64_hexdigest(os.fsencode(way))[:8]}"
+
+    def file_names(self, settings: ExtractorSettings) -> FileNames:
+        return FileNames(f".{self._name}.sqlite", f".{self._name}.lock", f"{self._name}-{settings.id}-")
+
+    def save_settings(self, settings: ExtractorSettings) -> None:
+        """Jobs with the same extractor share the file, and write the same bytes."""
+        path = os.path.join(self.real_path, settings_file_name(settings.id))
+        if not self._saved and read_settings(settings.id, path) is None:
+            with replacing(path) as write:
+                write(settings.to_yaml())
+        self._saved = True
+
+    def holds_output_of(self, cuts: InputCuts) -> bool:
+        """Whether the output has archives that were made for it, and overlaps the input."""
+        references = (each for entry in read_manifest(self.output) for each in array_references(entry.item))
+        if not any(os.path.basename(each.path_text).startswith(f"{self._name}-") for each in references):
+            return False
+
+        if mostly_in(_ids(read_manifest(self.output)), _ids(cuts)):
+            return True
+        return mostly_in(_ids(cuts), _ids(read_manifest(self.output)))
+
+
+def _ids(entries: Iterable[Entry]) -> Iterator[str]:
+    return (digest(entry.label) for entry in entries)

@@ -1,0 +1,164 @@
+"""Extraction as a job: it needs an array for the audio of each cut, and gives the cut a features manifest."""
+
+import json
+import os
+import pickle
+import sqlite3
+from collections.abc import Iterator
+
+import xxhash
+from lhotse.utils import compute_num_frames
+
+from ..archive.format import pack_name
+from ..archive.listing import record_at
+from ..archive.reading import checked_key
+from ..dataset.staleness import freshness_mark
+from ..foreign.files import FileState
+from ..jobs.archives import RunArchives
+from ..jobs.job import ArrayId, ManifestPair, Need, Order, Pace, Settings, SourceError, Stored, Wording
+from ..manifests.problems import Fault, Problem
+from ..manifests.reading import Entry, Item
+from ..manifests.references import Address
+from .folder import JobFolder
+from .inputs import InputCuts
+from .maker import FeatureMaker, Method, Request
+from .stamps import AudioStamps
+from .targets import MALFORMED, Mixes, Target, audio_sources, targets_in
+
+#: The runner sizes work in values. Audio is counted as 80 of them for each 10 ms, whatever the extractor gives.
+VALUES_PER_SECOND = 8000
+#: The seconds of audio in a task, and its most cuts. The largest take a few seconds with ``Fbank``.
+_TASK_SECONDS = 30, 3600
+_TASK_CUTS = 512
+#: The same, in batches. Loading cannot run ahead past the end of a task, so these tasks are longer.
+_TASK_BATCHES = 4, 32
+_BATCHED_TASK_CUTS = 8192
+
+
+class Extraction:
+    """With ``missing_only``, a target's stored features go to the worker too, which keeps them if it can."""
+
+    def __init__(self, cuts: InputCuts, folder: JobFolder, method: Method, mixes: Mixes, missing_only: bool) -> None:
+        busy = f"another extraction is making {folder.output}. Wait for it, or name another output."
+        self.wording = Wording("extraction", "extracted", "Repairing" if missing_only else "Extracting", busy)
+        self.files = folder.file_names(method.recipe.settings)
+        # A batch's length moves no value by more than its cuts' order does, so it can be lowered between runs.
+        text = json.dumps([method.recipe.settings.text, *method.precision, method.batch_duration is not None])
+        self.settings = Settings("extract", text)
+        self.pace: Pace | None = _pace(method.batch_duration)
+        self._cuts = cuts
+        self._folder = folder
+        self._method = method
+        self._mixes = mixes
+        self._missing_only = missing_only
+        self._stamps = AudioStamps()
+        #: By sampling rate and number of channels.
+        self._widths: dict[tuple[int, int], int] = {}
+
+    def read(self, manifests: ManifestPair) -> Iterator[Entry]:
+        return iter(self._cuts)
+
+    def is_earlier_output(self, manifests: ManifestPair) -> bool:
+        return self._folder.holds_output_of(self._cuts)
+
+    def begin(self, scratch: sqlite3.Connection) -> None:
+        self._db = scratch
+        self._db.execute("CREATE TABLE requests (path TEXT, key TEXT, request BLOB, UNIQUE (path, key))")
+
+    def needs(self, item: Item) -> list[Need | Problem]:
+        try:
+            return [need for target in targets_in(Target(item), self._mixes) for need in self._needs_of(target)]
+        except SourceError as error:
+            return [Problem(Fault.SOURCE_UNREADABLE, str(error))]
+        except MALFORMED as error:
+            cause = f"it has no field {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
+            return [Problem(Fault.NOT_A_CUT, f"{cause}. Mend the line, or name a manifest of cuts or recordings")]
+
+    def inspect(self, need: Need) -> FileState:
+        request = Request(**need.description)
+        _, path, key = need.array.source
+        self._db.execute("INSERT INTO requests VALUES (?, ?, ?)", (path, key, pickle.dumps(request)))
+        return self._stamps.of(request.cut)
+
+    def record_name(self, array: ArrayId) -> str:
+        request: Request = pickle.loads(self._pickled_request(array))
+        return request.record_name
+
+    def maker(self, orders: list[Order], run_prefix: str) -> FeatureMaker:
+        self._folder.save_settings(self._method.recipe.settings)
+        requests = {order.id: self._pickled_request(order.array) for order in orders}
+        return FeatureMaker(self._method, RunArchives(self._folder.real_path, run_prefix), requests, os.getcwd())
+
+    def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
+        each_result = iter(results)
+        for target in list(targets_in(Target(item), self._mixes)):
+            if target.is_padding:
+                self._size_padding(target)
+                continue
+            need, stored = next(each_result)
+            if stored:
+                target.set_features(self._features(Request(**need.description), stored))
+
+    def _needs_of(self, target: Target) -> Iterator[Need]:
+        may_keep = self._missing_only and target.has_features
+        if not (may_keep or target.has_audio):
+            raise SourceError("it has no recording to compute features from. Attach one, or filter the cut out")
+        timing = target.timing()
+        if not (may_keep or self._keeps_padding(target)):
+            self._method.recipe.kind(timing.sampling_rate)  # so that audio at a wrong rate stops the job at its start
+        if target.is_padding:
+            return
+        target.check_labels()
+        cut = target.stored() if may_keep else target.audio()
+        name = pack_name(freshness_mark(target.transforms) + str(target.fields["id"])).decode()
+        # The first file only orders the work. The key names the audio, in enough bits for any corpus.
+        files = [os.fsencode(source["source"]) for source in audio_sources(cut)]
+        if any(b"\0" in file for file in files):
+            raise ValueError("the path of its audio holds a NUL")
+        path = files[0].decode(errors="backslashreplace") if files else ""
+        key = xxhash.xxh3_128_hexdigest(json.dumps(cut, sort_keys=True, default=repr).encode())
+        values = round(timing.duration * VALUES_PER_SECOND)
+        yield Need(ArrayId(Address("audio", path, key)), values, Request(name, cut, timing)._asdict())
+
+    def _pickled_request(self, array: ArrayId) -> bytes:
+        query = "SELECT request FROM requests WHERE path = ? AND key = ?"
+        return bytes(self._db.execute(query, array.source[1:]).fetchone()[0])
+
+    def _keeps_padding(self, target: Target) -> bool:
+        return self._missing_only and target.is_padding and target.fields.get("num_frames") is not None
+
+    def _size_padding(self, padding: Target) -> None:
+        if not self._keeps_padding(padding):
+            kind = self._method.recipe.kind(padding.fields["sampling_rate"])
+            frames = compute_num_frames(padding.fields["duration"], kind.frame_shift, kind.sampling_rate)
+            padding.fields.update(num_frames=frames, num_features=kind.num_features, frame_shift=kind.frame_shift)
+
+    def _features(self, request: Request, stored: Stored) -> Item:
+        start, duration, rate = request.timing
+        kind = self._method.recipe.kind(rate)
+        return {
+            "type": kind.type,
+            "num_frames": checked_key(stored.file, stored.key).rows,
+            "num_features": self._width(request, stored),
+            "frame_shift": kind.frame_shift,
+            "sampling_rate": rate,
+            "start": start,
+            "duration": duration,
+            "storage_type": stored.storage_type,
+            "storage_path": os.path.join(self._folder.path, stored.file),
+            "storage_key": stored.key,
+        }
+
+    def _width(self, request: Request, stored: Stored) -> int:
+        """From the first record of its sort, since an extractor's ``feature_dim`` can be wrong."""
+        channels = (leaf.fields.get("channel") for leaf in Target(request.cut).leaves())
+        sort = request.timing.sampling_rate, len({one for each in channels if isinstance(each, list) for one in each})
+        if sort not in self._widths:
+            self._widths[sort] = record_at(os.path.join(self._folder.real_path, stored.file), stored.key).shape[1]
+        return self._widths[sort]
+
+
+def _pace(batch_duration: float | None) -> Pace:
+    least, most = _TASK_SECONDS if batch_duration is None else (count * batch_duration for count in _TASK_BATCHES)
+    cuts = _TASK_CUTS if batch_duration is None else _BATCHED_TASK_CUTS
+    return Pace(3600 * VALUES_PER_SECOND, round(least * VALUES_PER_SECOND), round(most * VALUES_PER_SECOND), cuts)
