@@ -15,7 +15,7 @@ from lhotse import CutSet, Fbank
 from lhotse.dataset import K2SpeechRecognitionDataset, SimpleCutSampler
 from speech import load_cuts, synthesise
 
-from lhotse_chunkstore import ChunkStoreWriter, PrecomputedWithFallback
+from lhotse_chunkstore import PrecomputedWithFallback
 
 MOST_CUTS = 100
 
@@ -27,10 +27,10 @@ def command(folder: Path, *words: str) -> None:
 
 def demo(audio: CutSet, folder: Path) -> None:
     print(f"1. Extracting 80-bin fbank from {len(audio)} files, {sum(cut.duration for cut in audio) / 60:.1f} minutes.")
-    cuts = audio.compute_and_store_features(
-        Fbank(), folder / "feats", storage_type=ChunkStoreWriter, progress_bar=False
-    )
-    command(folder, "info", "feats.lcs")
+    audio.to_file(folder / "audio.jsonl.gz")
+    command(folder, "extract", "--quiet", "audio.jsonl.gz", "cuts.jsonl.gz", "fbank", "-j", "2")
+    command(folder, "info", "fbank")
+    cuts = CutSet.from_file(folder / "cuts.jsonl.gz").with_features_path_prefix(folder)
 
     print("\n2. Reading batches in two DataLoader workers.")
     strategy = PrecomputedWithFallback()
@@ -38,7 +38,7 @@ def demo(audio: CutSet, folder: Path) -> None:
     sampler = SimpleCutSampler(cuts, max_duration=200)
     for batch in torch.utils.data.DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=2):
         print("   batch of shape", tuple(batch["inputs"].shape))
-    print(f"   {strategy.counts()['stored']} cuts came from the archive.")
+    print(f"   {strategy.counts()['stored']} cuts came from the archives.")
 
     print("\n3. Comparing with two of Lhotse's backends.\n")
     arrays = [cut.compute_features(Fbank()) for cut in audio]
@@ -65,7 +65,8 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", DeprecationWarning)  # from inside Lhotse's Fbank
     with tempfile.TemporaryDirectory() as name:
-        demo(load_cuts(given or synthesise(Path(name, "speech"), 30, (10, 16)), MOST_CUTS), Path(name))
+        speech = given.resolve() if given else synthesise(Path(name, "speech"), 30, (10, 16))
+        demo(load_cuts(speech, MOST_CUTS), Path(name))
 
 
 if __name__ == "__main__":
