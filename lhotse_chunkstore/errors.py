@@ -70,6 +70,11 @@ def is_setup_fault(error: ChunkStoreError) -> bool:
     return type(error) is ChunkStoreError or isinstance(error.__cause__, ImportError)
 
 
+def own_words(error: Exception) -> str:
+    """Its message, without the whole cut that Lhotse adds to one."""
+    return str(error).partition("\n[extra info]")[0]
+
+
 def forget_traceback(error: BaseException | None) -> None:
     """For an error that is kept or handled. Its frames, and their arrays, would wait for the garbage collector."""
     while error is not None:

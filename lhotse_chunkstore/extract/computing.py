@@ -12,7 +12,7 @@ from lhotse.utils import compute_num_frames, compute_num_samples
 
 from ..backend.lhotse_internals import bound_the_resampler_cache
 from ..codec.layout import Array
-from ..errors import forget_traceback
+from ..errors import forget_traceback, own_words
 from ..jobs.job import JobError, SourceError
 from ..manifests.reading import Item
 from .recipe import Recipe, missing_package
@@ -168,7 +168,7 @@ def _failure(clip: Clip, text: str) -> SourceError:
 
 
 def _quote(error: Exception) -> str:
-    """Lhotse adds the whole cut to an error, and the words of each backend that it went on to try."""
+    """On one line, and without the words of each audio backend that Lhotse went on to try."""
     forget_traceback(error)
-    text = str(error).partition("[extra info]")[0].partition("Exception #1")[0]
+    text = own_words(error).partition("Exception #1")[0]
     return " ".join(text.split())[:_LONGEST_QUOTE].rstrip(".") or type(error).__name__

@@ -14,6 +14,7 @@ from ..dataset.fingerprints import state_digest
 from ..dataset.kinds import FeatureKind
 from ..dataset.lhotse_types import Extractor
 from ..dataset.settings import LARGEST_FILE, ExtractorSettings, WrongExtractor, is_whole_samples
+from ..errors import own_words
 from ..jobs.job import JobError, SourceError
 from ..storage.locations import StrPath
 
@@ -81,9 +82,7 @@ class Recipe:
 
 def missing_package(who: str, error: ImportError) -> JobError:
     """It says nothing against the cut, so it is never skipped."""
-    return JobError(
-        f"{who} lacks a package: {str(error).partition('[extra info]')[0].strip().rstrip('.')}. Install it."
-    )
+    return JobError(f"{who} lacks a package: {own_words(error).strip().rstrip('.')}. Install it.")
 
 
 def recipe_for(choice: Extractor | StrPath, device: str | None) -> Recipe:

@@ -11,7 +11,7 @@ from ..archive.listing import Archive, key_for
 from ..archive.reading import StoredArray, checked_key
 from ..codec.encoding import RowReader, rows_of
 from ..codec.layout import Array, divide_up
-from ..errors import ChunkStoreError, ManifestError
+from ..errors import ChunkStoreError, ManifestError, own_words
 from ..manifests.formats import format_of
 from ..manifests.problems import name_line
 from ..manifests.reading import read_manifest
@@ -69,8 +69,7 @@ def _from_manifest(path: str, label: str) -> Selection:
         item = deserialize_item(entry.item)
         array = item.load_features() if hasattr(item, "load_features") else item.load()
     except Exception as error:  # from any backend
-        cause = str(error).split("\n[extra info]")[0]
-        raise ManifestError(f"{where}: cannot load its features: {cause}") from error
+        raise ManifestError(f"{where}: cannot load its features: {own_words(error)}") from error
     if array is None:
         raise ManifestError(f"{where}: it has no stored features. Extract them first.")
     return Selection(array.dtype, array.shape, rows_of(array), item.frame_shift)
