@@ -14,6 +14,7 @@ from .errors import (
     ChunkStoreError,
     ChunkStoreWarning,
     CorruptArchiveError,
+    ExportError,
     ExtractionError,
     FeaturesUnavailableError,
     ManifestError,
@@ -34,6 +35,8 @@ __all__ = [
     "ChunkStoreWarning",
     "ChunkStoreWriter",
     "CorruptArchiveError",
+    "ExportError",
+    "ExportReport",
     "ExtractionError",
     "ExtractionReport",
     "FeaturesUnavailableError",
@@ -51,6 +54,7 @@ __all__ = [
     "UnsupportedArrayError",
     "UnsupportedFormatError",
     "close_handles",
+    "export",
     "extract",
     "handle_scope",
     "handle_stats",
@@ -62,6 +66,8 @@ if _TYPE_CHECKING:
     from .archive.listing import Archive, Record
     from .backend import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
     from .dataset.precomputed import PrecomputedWithFallback
+    from .export.api import export
+    from .export.report import ExportReport
     from .extract.api import extract
     from .extract.report import ExtractionReport
     from .migrate.api import migrate
@@ -73,6 +79,7 @@ else:
         "Archive": ".archive.listing",
         "ChunkStoreReader": ".backend",
         "ChunkStoreWriter": ".backend",
+        "ExportReport": ".export.report",
         "ExtractionReport": ".extract.report",
         "HandleStats": ".storage.pool",
         "LosslessChunkStoreWriter": ".backend",
@@ -81,6 +88,7 @@ else:
         "Record": ".archive.listing",
         "RiceChunkStoreWriter": ".backend",
         "close_handles": ".storage.handles",
+        "export": ".export.api",
         "extract": ".extract.api",
         "handle_scope": ".storage.handles",
         "handle_stats": ".storage.handles",
@@ -98,7 +106,7 @@ else:
         return __all__
 
     # The first import of a subpackage binds its name here. Do that now and undo it, so that the name is the function's.
-    for _job in ("extract", "migrate"):
+    for _job in ("export", "extract", "migrate"):
         _import_module(f".{_job}", __name__)
         del globals()[_job]
 

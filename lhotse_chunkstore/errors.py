@@ -57,6 +57,10 @@ class ExtractionError(ChunkStoreError, RuntimeError):
     """An extraction stopped. What it finished is kept, and the same call carries on."""
 
 
+class ExportError(ChunkStoreError, RuntimeError):
+    """An export stopped. What it finished is kept, and the same call carries on."""
+
+
 class FeaturesUnavailableError(ChunkStoreError, RuntimeError):
     """A batch needs features that can be neither read nor, as configured, computed."""
 

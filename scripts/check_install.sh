@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the committed tree in each way that a user might, in a clean environment outside the checkout,
-# runs its main job, and checks that uninstalling leaves nothing behind.
+# runs its main job, and checks that uninstalling leaves nothing behind, and that the job's exports still load.
 source "$(dirname "$0")/environment.sh"
 set_up dev
 work=$(mktemp -d)
@@ -15,10 +15,12 @@ export PATH="$work/venv/bin:$PATH"
 check() {
     echo "Installing $1"
     pip install --quiet --constraint "$ROOT/scripts/constraints.txt" "${@:3}"
-    python "$ROOT/scripts/installed_job.py" "$2"
+    job=$(mktemp -d "$work/job.XXXXXX")
+    python "$ROOT/scripts/installed_job.py" "$2" "$job"
     pip uninstall --quiet --yes lhotse-chunkstore
     left=$(find venv -iname '*chunkstore*')
     [ -z "$left" ] || { echo "Uninstalling left: $left"; exit 1; }
+    python "$ROOT/scripts/uninstalled_job.py" "$job"
 }
 
 check "the wheel" c dist/*.whl

@@ -1,9 +1,11 @@
-"""The main job against an installed package, for check_install.sh: ``installed_job.py {c,lilcom}``."""
+"""The main job against an installed package, for check_install.sh: ``installed_job.py {c,lilcom} FOLDER``.
+
+It leaves exports in the folder, which ``uninstalled_job.py`` loads once the package is gone.
+"""
 
 import json
 import subprocess
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -46,7 +48,11 @@ def main(folder: Path, compiled: bool) -> None:
     info = json.loads(subprocess.check_output(["lhotse-chunkstore", "info", "--json", folder]))
     assert info["arrays"] == 9 and (info["kernel"] != "lilcom") == compiled
 
+    np.save(folder / "expected.npy", np.concatenate([cut.load_features() for cut in rice]))
+    rice.to_file(folder / "rice.jsonl")
+    for to in ("lilcom_chunky", "lilcom_files", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_files", "numpy_hdf5"):
+        lhotse_chunkstore.export(folder / "rice.jsonl", folder / f"export-{to}.jsonl", folder / "plain", to=to, progress=False)
+
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        main(Path(name), sys.argv[1] == "c")
+    main(Path(sys.argv[2]), sys.argv[1] == "c")

@@ -10,6 +10,8 @@ from .format import SUFFIX
 SETTINGS_ID_DIGITS = 10
 _SETTINGS_ID = f"x[0-9a-f]{{{SETTINGS_ID_DIGITS}}}"
 _LAST_SETTINGS_ID = re.compile(rf".*-({_SETTINGS_ID})[-.][^/]*")
+#: The most bytes that a file of settings may have. Those of ``Fbank`` take under 500.
+LARGEST_SETTINGS_FILE = 1 << 16
 
 
 def archive_path(storage_path: StrPath) -> str:

@@ -109,30 +109,30 @@ class StoredArray:
         last = (stop - 1) // layout.chunk_rows
         return self._decode(self._run(first, last + 1), start, stop, allocate)
 
-    def blocks(self) -> Iterator[Array]:
-        """The whole array, a bounded number of rows at a time."""
-        for _, values in self._decoded_runs():
+    def blocks(self, chunks: range) -> Iterator[Array]:
+        """The values of these chunks, a bounded number of rows at a time."""
+        for _, values in self._decoded_runs(chunks):
             yield values
 
-    def slabs(self) -> Iterator[Slab]:
+    def slabs(self, chunks: range) -> Iterator[Slab]:
         """The chunks as they are stored, each decoded once to check it."""
-        for run, _ in self._decoded_runs():
+        for run, _ in self._decoded_runs(chunks):
             yield run.unsealed()
 
     def check(self) -> None:
         """Decodes all of it, in bounded memory."""
-        deque(self._decoded_runs(), maxlen=0)
+        deque(self._decoded_runs(range(self.layout.chunks)), maxlen=0)
 
     def has_sound_footer(self) -> bool:
         """Checks the bytes that no read depends on. In an empty array, they include the index."""
         expected = bytes(0 if self.layout.chunks else INDEX_ENTRY) + format.pack_footer(self.key.size)
         return self._bytes(self.key.size - len(expected), len(expected)) == expected
 
-    def _decoded_runs(self) -> Iterator[tuple[ChunkRun, Array]]:
+    def _decoded_runs(self, chunks: range) -> Iterator[tuple[ChunkRun, Array]]:
         layout = self.layout
         step = slab_chunks(layout)
-        for first in range(0, layout.chunks, step):
-            end = min(first + step, layout.chunks)
+        for first in chunks[::step]:
+            end = min(first + step, chunks.stop)
             run = self._run(first, end)
             start, stop = first * layout.chunk_rows, min(end * layout.chunk_rows, layout.rows)
             yield run, self._decode(run, start, stop, np.empty)

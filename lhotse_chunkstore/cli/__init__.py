@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..errors import ChunkStoreError
-from . import extract, info, ls, migrate, relocate, show, verify
+from . import export, extract, info, ls, migrate, relocate, show, verify
 from .output import ExitStatus, complain
 
 
@@ -49,5 +49,5 @@ def main() -> None:
     """
 
 
-for _module in (extract, migrate, verify, info, ls, show, relocate):
+for _module in (extract, migrate, export, verify, info, ls, show, relocate):
     main.add_command(_module.command)

@@ -1,18 +1,18 @@
+import math
 from typing import Any
 
 import click
 
 from ..codec.table import BY_NAME
 from ..migrate.api import migrate
-from ..migrate.report import MigrationReport
 from . import options
-from .output import finish_job, size_text
+from .copying import finish_copy
 
 
 @click.command("migrate")
-@click.argument("input_manifest")
-@click.argument("output_manifest")
-@click.argument("storage_dir")
+@click.argument("input_manifest", metavar="INPUT")
+@click.argument("output_manifest", metavar="OUTPUT")
+@click.argument("storage_dir", required=False)
 @options.jobs
 @options.scheduler
 @click.option("--recompress", is_flag=True, help="Encode floats again: smaller and faster, with added error.")
@@ -34,21 +34,32 @@ from .output import finish_job, size_text
     show_default=True,
     help="How the lilcom sources were written: plain on x86, fused on ARM.",
 )
+@click.option("--trim", is_flag=True, help="Keep only the chunks that the cuts use, or with --recompress the frames.")
+@click.option(
+    "--margin",
+    type=click.FloatRange(0, 1e6),
+    metavar="SECONDS",
+    help="With --trim, keep this much more on each side of a cut.  [default: 0]",
+)
 @options.skip_errors
-@click.option("--dry-run", is_flag=True, help="Write nothing; report counts, size and missing sources.")
+@options.dry_run_of_a_copy
 @options.overwrite
 @options.modules
 @options.quiet
-def command(quiet: bool, codec: str | None, tick_power: int | None, **arguments: Any) -> None:
-    """Copy a manifest's arrays into archives, exactly.
+def command(quiet: bool, codec: str | None, tick_power: int | None, margin: float | None, **arguments: Any) -> None:
+    """Copy arrays into archives, exactly.
 
-    Each array that INPUT_MANIFEST refers to, in any backend, is copied once into STORAGE_DIR.
-    OUTPUT_MANIFEST appears when all is done. Sources are never changed. After an interruption, run
-    the same command again and it carries on. It also copies again any array whose copy is damaged.
+    Each array that INPUT refers to, in any backend, is copied once into STORAGE_DIR. OUTPUT appears
+    when all is done. Sources are never changed. After an interruption, run the same command again
+    and it carries on. It also copies again any array whose copy is damaged.
+
+    INPUT is a manifest, a folder of manifests, or a Shar folder. For a folder, OUTPUT is a new
+    folder with the same tree and names, which is also the default STORAGE_DIR.
 
     \b
-    Example:
-      lhotse-chunkstore migrate cuts.jsonl.gz cuts_new.jsonl.gz data/chunkstore -j 8
+    Examples:
+      lhotse-chunkstore migrate data/fbank data/fbank_new -j 8
+      lhotse-chunkstore migrate cuts.jsonl.gz cuts_new.jsonl.gz data/chunkstore --trim
     """
     if codec is not None:
         if not arguments["recompress"]:
@@ -59,25 +70,9 @@ def command(quiet: bool, codec: str | None, tick_power: int | None, **arguments:
             raise click.UsageError("--tick-power goes with --recompress. An exact copy keeps its source's precision.")
         options.check_tick_goes_with(codec, tick_power)
         arguments["tick_power"] = tick_power
+    if margin is not None:
+        if not arguments["trim"] or math.isnan(margin):
+            raise click.UsageError("--margin is a number of seconds, and goes with --trim.")
+        arguments["margin"] = margin
     report = migrate(progress=not quiet, **arguments)
-    dry_run = arguments["dry_run"]
-    finish_job(report, _summary(report, dry_run), None if dry_run else arguments["output_manifest"])
-
-
-def _summary(report: MigrationReport, dry_run: bool) -> list[str]:
-    counts = (
-        f"{report.cuts:,} cuts, {report.arrays:,} arrays: {report.copied:,} {'to copy' if dry_run else 'copied'}, "
-        f"{report.reused:,} already there, {report.unreadable:,} {'missing' if dry_run else 'unreadable'}."
-    )
-    if dry_run:
-        lines = [counts, f"The sources to copy take {size_text(report.source_bytes)}. Nothing was written."]
-        if report.skipped:
-            lines.append(f"{report.skipped:,} cuts cannot be migrated.")
-        return lines
-    lines = [counts]
-    if report.source_bytes:
-        lines.append(
-            f"{size_text(report.source_bytes)} became {size_text(report.stored_bytes)} "
-            f"({report.stored_bytes / report.source_bytes:.2f}x) in {report.seconds:.1f} s."
-        )
-    return lines + report.notes
+    finish_copy(report, report.copied, ("copy", "copied"), arguments)

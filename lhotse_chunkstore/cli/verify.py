@@ -14,19 +14,22 @@ from .output import ExitStatus, json_list, say
 @click.command("verify")
 @click.argument("paths", nargs=-1, required=True)
 @options.jobs
+@click.option("--all-backends", is_flag=True, help="Read the arrays in other backends too, such as .lca and HDF5.")
 @click.option("--sound", metavar="MANIFEST", help="Write the cuts whose arrays are all sound here.")
 @click.option("--bad", metavar="MANIFEST", help="Write the other cuts here.")
 @options.overwrite
+@options.modules
 @options.as_json
 @options.quiet
 def command(
-    paths: tuple[str, ...], jobs: int, sound: str | None, bad: str | None, overwrite: bool, as_json: bool, quiet: bool
+    paths: tuple[str, ...], jobs: int, all_backends: bool, sound: str | None, bad: str | None, overwrite: bool, as_json: bool, quiet: bool
 ) -> None:
     """Read and check every array.
 
     PATHS are archives, manifests, or folders of either. With a manifest it names the cuts
     affected, and also finds archives that are missing or were overwritten. A folder's manifests
-    are checked against the archives in that folder, so a copy is checked as a copy.
+    are checked against the archives in that folder, so a copy is checked as a copy. Other backends
+    have no checksums: --all-backends finds the arrays there that fail to load or have blown up.
 
     Exits with 1 on damage, and with 3 if it finds only an unfinished record at the end of an archive.
 
@@ -39,11 +42,11 @@ def command(
     except NothingToSplit as error:
         raise click.UsageError(str(error)) from None
     with _json_findings() if as_json else grouped_findings(say) as on_finding:
-        report = verification.run(jobs, not quiet, on_finding)
+        report = verification.run(jobs, all_backends, not quiet, on_finding)
     if as_json:
         _finish_json(report)
     else:
-        _print_summary(report)
+        _print_summary(report, all_backends)
     if report.totals.problems:
         raise SystemExit(ExitStatus.FOUND_PROBLEMS)
     if report.totals.unfinished:
@@ -63,12 +66,13 @@ def _finish_json(report: VerifyReport) -> None:
     click.echo(", " + rest.removeprefix("{"))
 
 
-def _print_summary(report: VerifyReport) -> None:
+def _print_summary(report: VerifyReport, all_backends: bool) -> None:
     totals = report.totals
     cuts = f"; {totals.bad_cuts:,} of {totals.cuts:,} cuts affected" if totals.cuts else ""
     say(f"Checked {totals.arrays:,} arrays: {totals.problems:,} problems, {totals.unfinished:,} unfinished{cuts}.")
     if totals.unchecked_arrays:
-        say(f"{totals.unchecked_arrays:,} arrays in other backends were not checked.")
+        advice = "" if all_backends else " --all-backends reads them too."
+        say(f"{totals.unchecked_arrays:,} arrays in other backends were not checked.{advice}")
     if totals.too_new_cuts:
         say(f"{totals.too_new_cuts:,} cuts need a later release to be checked, and count as neither sound nor bad.")
     for note in report.notes:

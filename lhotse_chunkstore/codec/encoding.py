@@ -1,5 +1,6 @@
 """Turns an array into chunks, in any codec, a bounded block of rows at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -40,6 +41,14 @@ def rows_from(blocks: Iterator[Array]) -> RowReader:
         return rows[: stop - start]
 
     return read
+
+
+def blocks_of(shape: tuple[int, ...], read_rows: RowReader, multiple: int = 1) -> Iterator[Array]:
+    """An array of any shape, some megabytes at a time. Each block but the last has a multiple of ``multiple`` rows."""
+    rows = shape[0] if shape else 1
+    step = max(1, _SLAB_VALUES // (max(1, math.prod(shape[1:])) * multiple)) * multiple
+    for start in range(0, rows, step):
+        yield read_rows(start, min(start + step, rows))
 
 
 def row_blocks(layout: Layout, read_rows: RowReader) -> Iterator[Array]:

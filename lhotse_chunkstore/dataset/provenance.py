@@ -5,13 +5,13 @@ import functools
 import os
 import time
 
-from ..archive.paths import settings_file_name
+from ..archive.paths import LARGEST_SETTINGS_FILE, settings_file_name
 from ..errors import ChunkStoreError
 from ..storage.locations import PathSource, locate
 from ..storage.path_map import path_to_read
 from .extractors import guess_extractor
 from .kinds import FeatureKind
-from .settings import LARGEST_FILE, ExtractorSettings, WrongExtractor
+from .settings import ExtractorSettings, WrongExtractor
 from .shared_memory import SharedMemory
 
 #: A corpus has few extractors. Settings that find no slot, or are too long for one, stay in their own process.
@@ -27,7 +27,7 @@ def read_settings(settings_id: str, archive: str) -> ExtractorSettings | None:
     for beside in dict.fromkeys([archive, locate(archive).canonical()]):
         source = PathSource(os.path.join(os.path.dirname(beside), settings_file_name(settings_id)))
         with contextlib.suppress(ChunkStoreError, WrongExtractor):
-            settings = ExtractorSettings.from_yaml(source.read(0, min(source.size(), LARGEST_FILE + 1)))
+            settings = ExtractorSettings.from_yaml(source.read(0, min(source.size(), LARGEST_SETTINGS_FILE + 1)))
             if settings.id == settings_id:
                 return settings
     return None

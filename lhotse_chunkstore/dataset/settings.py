@@ -11,13 +11,11 @@ import xxhash
 import yaml
 from lhotse import FeatureExtractor
 
-from ..archive.paths import SETTINGS_ID_DIGITS
+from ..archive.paths import LARGEST_SETTINGS_FILE, SETTINGS_ID_DIGITS
 from ..backend.lhotse_internals import extractor_types, frame_shift_setting, is_lhotses_own
 from .fingerprints import plain, state_digest
 from .lhotse_types import Extractor
 
-#: The most bytes that a file of settings may have. Those of ``Fbank`` take under 500.
-LARGEST_FILE = 1 << 16
 #: The types that work at whichever ``sampling_rate`` their settings give.
 _AT_ANY_RATE = ("kaldi-fbank", "kaldi-mfcc", "kaldi-spectrogram", "kaldi-log-spectrogram", "librosa-fbank")
 #: Where a config may not tell all, this field has the name of the class, and a digest of the extractor's attributes.
@@ -65,8 +63,8 @@ class ExtractorSettings(NamedTuple):
     @classmethod
     def from_yaml(cls, content: bytes) -> "ExtractorSettings":
         """Raises WrongExtractor for anything but a small mapping that names a type."""
-        if len(content) > LARGEST_FILE:
-            raise WrongExtractor(f"it is over the limit of {LARGEST_FILE:,} bytes")
+        if len(content) > LARGEST_SETTINGS_FILE:
+            raise WrongExtractor(f"it is over the limit of {LARGEST_SETTINGS_FILE:,} bytes")
         try:
             if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, yaml.SafeLoader)):
                 raise WrongExtractor("it has an alias, which must be written out")

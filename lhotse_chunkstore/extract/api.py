@@ -24,7 +24,7 @@ from .maker import Method
 from .matching import Match, match_stored
 from .precision import check_choice, choose_precision
 from .recipe import DEFAULT_TYPE, recipe_for
-from .report import ExtractionReport, remarks_on
+from .report import ExtractionReport, Remark
 from .targets import Mixes
 
 
@@ -112,7 +112,7 @@ def _run(job: Extraction, manifests: ManifestPair, folder: str, options: Options
         skipped=totals.skipped,
         hours=audio_seconds / 3600,
         stored_bytes=totals.stored_bytes,
-        notes=remarks_on(totals),
+        notes=totals.notes(Remark),
         problems=totals.problems,
-        skipped_list=next(iter(totals.skipped_lists), None),
+        skipped_list=totals.skipped_list,
     )

@@ -16,7 +16,8 @@ from ..errors import forget_traceback, own_words
 from ..jobs.job import JobError, SourceError
 from ..manifests.reading import Item
 from .recipe import Recipe, missing_package
-from .targets import Timing, audio_sources, to_lhotse
+from ..manifests.references import audio_sources
+from .targets import Timing, to_lhotse
 
 #: One batch is being computed while this many more are loaded.
 _BATCHES_AHEAD = 2

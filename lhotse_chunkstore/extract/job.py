@@ -15,15 +15,15 @@ from ..archive.reading import checked_key
 from ..dataset.staleness import freshness_mark
 from ..foreign.files import FileState
 from ..jobs.archives import RunArchives
-from ..jobs.job import ArrayId, ManifestPair, Need, Order, Pace, Settings, SourceError, Stored, Wording
+from ..jobs.job import ArrayId, Job, ManifestPair, Need, Order, Pace, Settings, SourceError, Stored, Wording
 from ..manifests.problems import Fault, Problem
 from ..manifests.reading import Entry, Item
-from ..manifests.references import Address
+from ..manifests.references import Address, audio_sources
 from .folder import JobFolder
 from .inputs import InputCuts
 from .maker import FeatureMaker, Method, Request
 from .stamps import AudioStamps
-from .targets import MALFORMED, Mixes, Target, audio_sources, targets_in
+from .targets import MALFORMED, Mixes, Target, targets_in
 
 #: The runner sizes work in values. Audio is counted as 80 of them for each 10 ms, whatever the extractor gives.
 VALUES_PER_SECOND = 8000
@@ -35,7 +35,7 @@ _TASK_BATCHES = 4, 32
 _BATCHED_TASK_CUTS = 8192
 
 
-class Extraction:
+class Extraction(Job):
     """With ``missing_only``, a target's stored features go to the worker too, which keeps them if it can."""
 
     def __init__(self, cuts: InputCuts, folder: JobFolder, method: Method, mixes: Mixes, missing_only: bool) -> None:
@@ -45,7 +45,7 @@ class Extraction:
         # A batch's length moves no value by more than its cuts' order does, so it can be lowered between runs.
         text = json.dumps([method.recipe.settings.text, *method.precision, method.batch_duration is not None])
         self.settings = Settings("extract", text)
-        self.pace: Pace | None = _pace(method.batch_duration)
+        self.pace = _pace(method.batch_duration)
         self._cuts = cuts
         self._folder = folder
         self._method = method

@@ -26,7 +26,8 @@ from .computing import Clip, Outcome, compute
 from .precision import Precision
 from .recipe import Recipe
 from .report import Remark
-from .targets import Timing, audio_sources
+from ..manifests.references import audio_sources
+from .targets import Timing
 
 
 class Method(NamedTuple):

@@ -13,7 +13,8 @@ from ..dataset.extractors import Extractors
 from ..dataset.fingerprints import state_digest
 from ..dataset.kinds import FeatureKind
 from ..dataset.lhotse_types import Extractor
-from ..dataset.settings import LARGEST_FILE, ExtractorSettings, WrongExtractor, is_whole_samples
+from ..archive.paths import LARGEST_SETTINGS_FILE
+from ..dataset.settings import ExtractorSettings, WrongExtractor, is_whole_samples
 from ..errors import own_words
 from ..jobs.job import JobError, SourceError
 from ..storage.locations import StrPath
@@ -99,7 +100,7 @@ def recipe_for(choice: Extractor | StrPath, device: str | None) -> Recipe:
         if name in extractor_types() or name in by_class:
             return recipe_from(ExtractorSettings.from_fields({"feature_type": by_class.get(name, name)}), device)
         with open(name, "rb") as file:
-            return recipe_from(ExtractorSettings.from_yaml(file.read(LARGEST_FILE + 1)), device)
+            return recipe_from(ExtractorSettings.from_yaml(file.read(LARGEST_SETTINGS_FILE + 1)), device)
     except OSError as error:
         names = ", ".join(sorted(extractor_types()))
         raise JobError(f"{name}: {error.strerror}. Give an extractor's YAML file, or one of: {names}.") from None

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
-from ..jobs.run import Totals
-
 
 class Remark(Enum):
     """Something that the user should know of an array. The value is the report's note on all such arrays."""
@@ -44,8 +42,3 @@ class ExtractionReport:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     skipped_list: str | None = None
-
-
-def remarks_on(totals: Totals) -> list[str]:
-    counts = {**totals.remarks, Remark.GONE: totals.without_source, Remark.REPAIRED: totals.repaired}
-    return [remark.value.format(count=f"{counts[remark]:,}") for remark in Remark if counts.get(remark)]

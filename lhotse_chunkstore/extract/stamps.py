@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import xxhash
 
-from ..foreign.files import FileState, look_at
+from ..foreign.files import FileState, audio_file, look_at
 from ..manifests.reading import Item
-from .targets import audio_sources
+from ..manifests.references import audio_sources
 
 _REMEDY = "Restore the audio, or mend its path: a relative one starts at the working directory"
 
@@ -37,8 +37,7 @@ def _files_of(cut: Item) -> Iterator[str]:
         if source["type"] == "command":
             yield from _files_named_in(str(source["source"]))
         else:
-            tar, is_member, _ = source["source"].partition(".tar/")  # Lhotse reads such a path from inside the file
-            yield f"{tar}.tar" if is_member and os.path.isfile(f"{tar}.tar") else source["source"]
+            yield audio_file(source["source"])
 
 
 def _files_named_in(command: str) -> Iterator[str]:

@@ -192,18 +192,5 @@ def to_lhotse(cut: Item) -> Any:
     return deserialize_cut(pickle.loads(pickle.dumps(cut)))
 
 
-def audio_sources(node: object, types: tuple[str, ...] = ("file",)) -> Iterator[Item]:
-    """The sources of these types, at any depth: a transform can hold a recording too."""
-    if type(node) is dict:
-        if node.get("type") in types and "source" in node:
-            yield node
-            return
-        node = list(node.values())
-    if type(node) is list:
-        for child in node:
-            if type(child) in (dict, list):
-                yield from audio_sources(child, types)
-
-
 def _only(fields: Item, names: tuple[str, ...]) -> Item:
     return {name: fields[name] for name in names if fields.get(name) is not None}

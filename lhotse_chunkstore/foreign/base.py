@@ -75,6 +75,14 @@ class Format(ABC):
     def file_of(self, path: str, key: str) -> str:
         return path
 
+    def name_in(self, key: str) -> str:
+        """What to call the array."""
+        return key
+
+    def chunk_rows(self, path: str, key: str, open_file: OpenFile) -> int | None:
+        """An exact copy of a part starts and stops at multiples of so many rows. None if it must be of the whole."""
+        return 1
+
     def canonical_path(self, path: str) -> str:
         """One spelling for each path, which also works from a worker's directory."""
         return locate(path).canonical()
@@ -110,6 +118,9 @@ class LilcomFormat(Format):
 
     #: Whether any row costs the reading of the whole array.
     is_one_stream = False
+
+    def chunk_rows(self, path: str, key: str, open_file: OpenFile) -> int | None:
+        return None
 
     @abstractmethod
     def fetch_window(self, path: str, key: str, start: int, stop: int) -> FetchingStreams:

@@ -37,6 +37,9 @@ class LilcomChunky(LilcomFormat):
             raise EOFError(f"the file ends at byte {size}, and the array at byte {offsets[-1]}")
         return _Streams(file, offsets)
 
+    def chunk_rows(self, path: str, key: str, open_file: OpenFile) -> int:
+        return CHUNK_ROWS
+
     def fetch_window(self, path: str, key: str, start: int, stop: int) -> FetchingStreams:
         wanted = streams_of_window(start, stop, CHUNK_ROWS)
         offsets = _offsets(key)[wanted.start : wanted.stop + 1]

@@ -45,6 +45,12 @@ def look_at(file: str) -> FileState:
     return FileState(stamp, status.st_size, identity=(status.st_dev, status.st_ino))
 
 
+def audio_file(path: str) -> str:
+    """The file that holds the audio. Lhotse reads ``a.tar/b.wav`` from inside ``a.tar``."""
+    tar, is_member, _ = path.partition(".tar/")
+    return f"{tar}.tar" if is_member and os.path.isfile(f"{tar}.tar") else path
+
+
 class OpenFile(contextlib.ExitStack):
     """Holds one file open at a time. Keep it briefly, since HDF5's caches grow while a file is open."""
 
@@ -55,8 +61,11 @@ class OpenFile(contextlib.ExitStack):
 
     def get(self, path: str, opener: Callable[[], contextlib.AbstractContextManager[Any]]) -> Any:
         if path != self._path:
-            self._path = None
-            self.close()
+            self.let_go()
             self._file = self.enter_context(opener())
             self._path = path
         return self._file
+
+    def let_go(self) -> None:
+        self._path = None
+        self.close()

@@ -2,28 +2,24 @@
 
 import functools
 import sqlite3
-from typing import NamedTuple
 
 from ..manifests.problems import Fault, Problem
 from ..manifests.references import Address
 from . import kaldi
-from .base import Format
 from .files import FileState, look_at
 from .formats import format_for
-
-
-class SourceArray(NamedTuple):
-    """An array in any backend, with all that another process needs to open it."""
-
-    format: Format
-    path: str
-    key: str
+from .sources import SourceArray, SourceGroup
 
 
 class Finder:
     """Serves one run. The caches hold the last few answers, since a manifest's neighbours share their files."""
 
     def __init__(self, scratch: sqlite3.Connection) -> None:
+        self._db = scratch
+        self._db.execute(
+            "CREATE TABLE largest (type TEXT, path TEXT, key TEXT, size INTEGER, PRIMARY KEY (type, path)) "
+            "WITHOUT ROWID"
+        )
         self._scripts = kaldi.Scripts(scratch)
         self._format_for = functools.lru_cache(64)(format_for)
         self._look_at = functools.lru_cache(256)(look_at)
@@ -51,6 +47,26 @@ class Finder:
         form.find_reader()
         location = self._script_location(address) if kaldi.is_script(address) else None
         return SourceArray(form, location or address.path, address.key)
+
+    def note_size(self, address: Address, values: int) -> None:
+        """So that a group can name the largest array at each of its paths."""
+        self._db.execute(
+            "INSERT INTO largest VALUES (?, ?, ?, ?) ON CONFLICT (type, path) DO UPDATE "
+            "SET key = excluded.key, size = excluded.size WHERE excluded.size > size",
+            (*address, values),
+        )
+
+    def group(self, addresses: dict[int, Address]) -> SourceGroup:
+        one_per_path = {address.path: address for address in addresses.values()}
+        return SourceGroup(
+            arrays={number: self.source_array(address) for number, address in addresses.items()},
+            largest_keys={path: self._largest_key_beside(address) for path, address in one_per_path.items()},
+        )
+
+    def _largest_key_beside(self, address: Address) -> str:
+        query = "SELECT key FROM largest WHERE type = ? AND path = ?"
+        row = self._db.execute(query, (address.storage_type, address.path)).fetchone()
+        return str(row[0]) if row else address.key
 
     def _find_canonical_path(self, storage_type: str, path: str) -> str:
         return self._format_for(storage_type).canonical_path(path)

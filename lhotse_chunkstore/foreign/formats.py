@@ -4,7 +4,7 @@ from .. import storage_types
 from ..archive.keys import parse_key
 from ..archive.reading import StoredArray, checked_key, open_bounded
 from ..storage.locations import PathSource
-from . import kaldi
+from . import kaldi, shar
 from .base import Format, is_lookable
 from .chunky import LilcomChunky
 from .files import FileState, LookAt, OpenFile
@@ -16,6 +16,11 @@ from .single_files import LilcomFiles, NumpyFiles
 class ChunkStore(Format):
     def open(self, path: str, key: str, open_file: OpenFile) -> StoredArray:
         return open_bounded(PathSource(path), checked_key(path, key))
+
+    def chunk_rows(self, path: str, key: str, open_file: OpenFile) -> int:
+        """Any rows of a lossless record can be encoded again, exactly."""
+        layout = StoredArray(PathSource(path), checked_key(path, key)).layout
+        return layout.chunk_rows if layout.codec.lossy else 1
 
     def state(self, path: str, key: str, look_at: LookAt) -> FileState:
         """A key gives its record's size. It also holds a hash, so it can be the stamp where the file gives none."""
@@ -35,6 +40,7 @@ BUILT_IN: dict[str, Format] = {
     "chunked_lilcom_hdf5": ChunkedLilcomHdf5(),
     "numpy_hdf5": NumpyHdf5(),
     kaldi.STORAGE_TYPE: kaldi.Kaldi(),
+    shar.STORAGE_TYPE: shar.SharMembers(),
     **dict.fromkeys(storage_types.OURS, ChunkStore()),
 }
 

@@ -57,6 +57,9 @@ class ChunkedLilcomHdf5(_Hdf5, LilcomFormat):
             return HeldStreams([row.tobytes() for row in dataset[()]])
         return _DatasetStreams(dataset)
 
+    def chunk_rows(self, path: str, key: str, open_file: OpenFile) -> int:
+        return int(_open(path, open_file)[CHUNK_ROWS_KEY][()])
+
     def fetch_window(self, path: str, key: str, start: int, stop: int) -> FetchingStreams:
         yield from ()
         with pooled_hdf5(path) as file:

@@ -48,7 +48,7 @@ class LilcomArray:
         if self._layout.chunks != count:
             raise ValueError("its last chunk is longer than its first")
         self._step = slab_chunks(self._layout)
-        self._first_slab = self._read_slab(0)
+        self._first_slab = self._read_slab(0, min(self._step, count))
         self._starts_sound: dict[bool, bool] = {}
 
     def layout(self, fused: bool) -> Layout:
@@ -63,28 +63,29 @@ class LilcomArray:
             self._starts_sound[fused] = self._is_sound(self._first_slab, 0, fused)
         return self._starts_sound[fused]
 
-    def slabs(self, fused: bool, trusted: bool) -> Iterator[Slab]:
+    def slabs(self, chunks: range, fused: bool, trusted: bool) -> Iterator[Slab]:
         """Each is decoded once to check it. Unless ``trusted``, values that blow up are an error."""
-        for first in range(0, self._layout.chunks, self._step):
-            if first == 0:
-                streams, is_sound = self._first_slab, self.starts_sound(fused)
+        for first in chunks[:: self._step]:
+            end = min(first + self._step, chunks.stop)
+            if end <= len(self._first_slab):
+                streams, is_sound = self._first_slab[first:end], self.starts_sound(fused)
             else:
-                streams = self._read_slab(first)
+                streams = self._read_slab(first, end)
                 is_sound = self._is_sound(streams, first, fused)
             if not is_sound and not trusted:
                 raise ValueError("its values blow up, as they do after damage to a lilcom stream")
             yield _as_slab(streams, fused)
 
-    def blocks(self, fused: bool, trusted: bool) -> Iterator[Array]:
-        for number, slab in enumerate(self.slabs(fused, trusted)):
-            yield decode_slab(self._layout, slab, number * self._step)
+    def blocks(self, chunks: range, fused: bool, trusted: bool) -> Iterator[Array]:
+        for first, slab in zip(chunks[:: self._step], self.slabs(chunks, fused, trusted), strict=True):
+            yield decode_slab(self._layout, slab, first)
 
-    def _read_slab(self, first: int) -> list[_Stream]:
+    def _read_slab(self, first: int, end: int) -> list[_Stream]:
         """Long streams get a restart table, which makes them fast to read."""
         layout = self._layout
         is_long = len(layout.shape) == 2 and layout.chunk_rows * layout.cols > _SHORT_STREAM
         streams = []
-        for number, data in enumerate(self._streams.read(first, min(first + self._step, layout.chunks)), first):
+        for number, data in enumerate(self._streams.read(first, end), first):
             rows = min(layout.chunk_rows, layout.rows - number * layout.chunk_rows)
             streams.append(_Stream(data, ENGINE.kernel.restart_table(data, rows, layout.cols) if is_long else b""))
         return streams

@@ -50,6 +50,14 @@ class NumpyFiles(_SingleFiles):
         return Values(mapped.dtype, mapped.shape, read_rows, size)
 
 
+def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """With the bytes of the values after it, it makes a ``.npy`` file."""
+    header = io.BytesIO()
+    npy: Any = np.lib.format
+    npy.write_array_header_1_0(header, {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape})
+    return header.getvalue()
+
+
 def _read_whole(file: str) -> bytes:
     """A URL is opened by Lhotse, whose settings and credentials wrote it."""
     opener: Any = open

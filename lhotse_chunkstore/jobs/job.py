@@ -1,16 +1,20 @@
 """What a job tells the runner: what to list, how to make one array, and how to rewrite a cut."""
 
 import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from enum import Enum
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..errors import ChunkStoreError
 from ..foreign.files import FileState, Links
 from ..manifests.problems import Problem
 from ..manifests.reading import Entry, Item
 from ..manifests.references import Address, Reference
+
+if TYPE_CHECKING:
+    from .run import Totals
 
 CARRY_ON = "Finished work is kept: run the same command again to carry on."
 
@@ -46,8 +50,8 @@ class FileNames(NamedTuple):
 
     journal: str
     lock: str
-    #: What the names of the files that hold its arrays start with.
-    prefix: str
+    #: What the names of the files that hold its arrays contain.
+    mark: str
 
 
 class Pace(NamedTuple):
@@ -56,8 +60,8 @@ class Pace(NamedTuple):
     Its tasks start small, so that an early crash loses little, and end small, so that the workers finish together.
     """
 
-    #: Progress is shown in hours of audio, of this many values each.
-    values_per_hour: int
+    #: Progress is shown in hours of audio, of this many values each, or with None in arrays.
+    values_per_hour: int | None
     #: The values of the smallest task and of the largest.
     least_values: int
     most_values: int
@@ -123,6 +127,8 @@ class Order(NamedTuple):
     #: In the work list.
     id: int
     array: ArrayId
+    #: The position of the first manifest that needs it, which is the same for a whole task.
+    manifest: int
     #: An earlier result from the same source, unchanged. It only has to be found sound.
     reusable: Stored | None
     #: Records that may turn out to hold the same values.
@@ -157,35 +163,49 @@ class Maker(Protocol):
         """
 
 
-class Job(Protocol):
+class Job(ABC):
     """The part of a job that runs in the coordinator."""
 
     wording: Wording
     files: FileNames
     settings: Settings
     #: None deals tasks of the usual size, and shows progress in arrays.
-    pace: Pace | None
+    pace: Pace | None = None
 
+    @abstractmethod
     def read(self, manifests: ManifestPair) -> Iterator[Entry]:
         """The input's cuts. They must be the same each time."""
 
+    @abstractmethod
     def is_earlier_output(self, manifests: ManifestPair) -> bool:
         """Whether the file at the output looks like a result of this job, for when the journal does not know it."""
 
+    @abstractmethod
     def begin(self, scratch: sqlite3.Connection) -> None:
         """Comes before the methods below. Whatever grows with the dataset belongs in tables of ``scratch``."""
 
+    @abstractmethod
     def needs(self, item: Item) -> Iterable[Need | Problem]:
         """Asked once to list a cut's arrays, and once more to rewrite it."""
 
+    @abstractmethod
     def inspect(self, need: Need) -> FileState:
         """Looks at an array's source without reading it. Asked at the array's first mention."""
 
     def record_name(self, array: ArrayId) -> str:
         """The name that the array's record gets. A record that a killed worker left is found by it."""
+        return array.source.key
 
+    @abstractmethod
     def maker(self, orders: list[Order], run_prefix: str) -> Maker:
-        """The names of the files that it writes start with ``run_prefix``, which no other run has."""
+        """The names of the files that it writes contain ``run_prefix``, which no other run has."""
 
+    @abstractmethod
     def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
         """Points the cut at its arrays. Those that were not needed are None."""
+
+    def wrote(self, manifests: ManifestPair) -> None:  # noqa: B027
+        """Comes after each output, whose cuts are those rewritten since the last."""
+
+    def finish(self, totals: "Totals") -> None:  # noqa: B027
+        """Comes last, also in a dry run."""

@@ -14,7 +14,7 @@ from .run import Run
 from .tasks import Task, TaskResult, run_task
 from .worklist import Amount, Step, WorkItem
 
-#: A task is the most work that a crash loses, and the longest that an HDF5 file stays open.
+#: A task is the most work that a crash loses.
 TASK_ARRAYS = 256
 #: Long arrays end a task sooner, at about 70 minutes of 80-bin features.
 TASK_VALUES = 1 << 25
@@ -35,11 +35,11 @@ def make_arrays(run: Run, workers: Workers, run_prefix: str) -> None:
         ):
             while result := _next_result(run, results, workers):
                 done = _record(run, result)
-                bar.update(done.values if run.job.pace else done.arrays)
+                bar.update(done.values if run.job.pace and run.job.pace.values_per_hour else done.arrays)
 
 
 def _bar(run: Run, label: str, amount: Amount) -> contextlib.AbstractContextManager[ProgressBar]:
-    if run.job.pace:
+    if run.job.pace and run.job.pace.values_per_hour:
         return hours_bar(label, run.options.progress, amount.values, run.job.pace.values_per_hour)
     return progress_bar(label, " arrays", run.options.progress, total=amount.arrays, delay=0)
 
@@ -50,18 +50,19 @@ def _grouped_orders(run: Run, step: Step, amount: Amount, workers: Workers) -> I
     values = dealt = 0
     most = _task_limit(run.job.pace, 0, workers)
     for item in run.work.pending(step):
+        manifest = item.first_mention.manifest
+        if orders and (len(orders) >= most.arrays or values >= most.values or manifest != orders[0].manifest):
+            yield orders
+            dealt += values
+            most = _task_limit(run.job.pace, min(dealt, amount.values - dealt), workers)
+            orders, values = [], 0
         earlier = item.entry.stored if item.entry else None
         candidates = [RecordId(earlier.file, earlier.key)] if earlier else []
         if looks_for_strays:
             candidates += run.journal.strays(run.job.record_name(item.array))
         reusable = earlier if step is Step.CHECK else None
-        orders.append(Order(item.id, item.array, reusable, candidates, item.lost_source))
+        orders.append(Order(item.id, item.array, manifest, reusable, candidates, item.lost_source))
         values += item.values
-        if len(orders) >= most.arrays or values >= most.values:
-            yield orders
-            dealt += values
-            most = _task_limit(run.job.pace, min(dealt, amount.values - dealt), workers)
-            orders, values = [], 0
     if orders:
         yield orders
 

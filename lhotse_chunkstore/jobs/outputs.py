@@ -45,17 +45,21 @@ def write_outputs(run: Run, plan: Plan, guards: list[OutputGuard]) -> None:
     with progress_bar("Writing", " cuts", run.options.progress, total=run.totals.cuts) as bar:
         for position, manifests in enumerate(run.manifests):
             guards[position].check(run.journal)
-            _write_output(run, position, plan.cuts[position], bar)
-            run.journal.add_output(manifests, look_at(manifests.output).stamp)
+            if _write_output(run, position, plan.cuts[position], bar):
+                run.journal.add_output(manifests, look_at(manifests.output).stamp)
+                run.job.wrote(manifests)
+            else:
+                run.totals.unwritten += 1
 
 
-def _write_output(run: Run, position: int, listed_cuts: int, bar: ProgressBar) -> None:
+def _write_output(run: Run, position: int, listed_cuts: int, bar: ProgressBar) -> bool:
+    """False for one of several manifests that has no cut left."""
     manifests = run.manifests[position]
     skipped_list = manifests.output + ".skipped.txt"
     cuts = kept = 0
     first_message = write_message = None
     with contextlib.ExitStack() as stack:
-        add = stack.enter_context(write_manifest(manifests.output))
+        add = stack.enter_context(write_manifest(manifests.output, unless_empty=listed_cuts > 0))
         for entry in run.job.read(manifests):
             cuts += 1
             if problem := entry.problem or _rewrite(run, entry, manifests):
@@ -69,7 +73,7 @@ def _write_output(run: Run, position: int, listed_cuts: int, bar: ProgressBar) -
             bar.update()
         if cuts != listed_cuts:
             raise _input_changed(run, manifests)
-        if cuts and not kept:
+        if cuts and not kept and len(run.manifests) == 1:
             raise JobError(
                 f"{manifests.input}: none of its {cuts:,} cuts can be {run.job.wording.participle}, so "
                 f"{manifests.output} was not written. The first: {first_message}"
@@ -79,6 +83,7 @@ def _write_output(run: Run, position: int, listed_cuts: int, bar: ProgressBar) -
     else:
         with contextlib.suppress(FileNotFoundError):
             os.remove(skipped_list)
+    return kept > 0 or not cuts
 
 
 def _rewrite(run: Run, entry: Entry, manifests: ManifestPair) -> Problem | None:

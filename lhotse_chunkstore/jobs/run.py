@@ -60,6 +60,17 @@ class Totals:
     skipped: int = 0
     problems: list[str] = field(default_factory=list)
     skipped_lists: list[str] = field(default_factory=list)
+    #: Manifests that lost all their cuts.
+    unwritten: int = 0
+
+    @property
+    def skipped_list(self) -> str | None:
+        return next(iter(self.skipped_lists), None)
+
+    def notes(self, remarks: type[Enum], **fields: object) -> list[str]:
+        """Fills in the value of each of a job's ``remarks`` that applies. They include GONE and REPAIRED."""
+        counts = {**self.remarks, remarks["GONE"]: self.without_source, remarks["REPAIRED"]: self.repaired}
+        return [remark.value.format(count=f"{counts[remark]:,}", **fields) for remark in remarks if counts.get(remark)]
 
 
 @dataclass

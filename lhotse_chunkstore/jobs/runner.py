@@ -49,6 +49,7 @@ def run_job(job: Job, manifests: Sequence[ManifestPair], folder: str, options: O
                 _make_on_workers(run)
             write_outputs(run, plan, guards)
         run.totals.without_source = work.count_without_source()
+        job.finish(run.totals)
     return run.totals
 
 

@@ -1,6 +1,8 @@
 """Brings the journal up to date with the folder's archives. It never removes a whole record."""
 
+import contextlib
 import os
+import shutil
 import time
 
 from ..archive.format import SUFFIX
@@ -18,25 +20,31 @@ from .run import Run
 _RECORDS_PER_COMMIT = 4096
 #: A run on another host is taken for dead when its unfinished record has not grown for this long.
 _ABANDONED_SECONDS = 3600
+#: Ends the name of a file or folder that takes another when it is complete, so that no manifest refers to it.
+PARTIAL = ".partial"
 
 
 def run_prefix(run: Run, owner: RunOwner) -> str:
-    """What the names of the files that ``owner`` wrote start with."""
-    return f"{run.job.files.prefix}{owner.run}-"
+    """What the names of the files that ``owner`` wrote contain."""
+    return f"{run.job.files.mark}{owner.run}-"
 
 
 def tidy(run: Run, only: RunOwner | None = None) -> None:
     """Notes the records that no run reported, and drops the unfinished ones that killed workers left."""
     owners = [only] if only else run.journal.unfinished_runs()
-    prefix = run_prefix(run, only) if only else run.job.files.prefix
+    mark = run_prefix(run, only) if only else run.job.files.mark
     still_open: set[RunOwner | None] = set()
     with os.scandir(run.folder) as files:
         for file in files:
-            if not file.name.endswith(SUFFIX):
+            if not file.name.endswith((SUFFIX, PARTIAL)):
                 continue
-            # An unfinished run may have had other settings, and so another prefix.
+            # An unfinished run may have had other settings, and so another mark.
             owner = next((each for each in owners if f"-{each.run}-" in file.name), None)
-            if not owner and not file.name.startswith(prefix):
+            if file.name.endswith(PARTIAL):
+                if owner and not _drop_partial(file, owner):
+                    still_open.add(owner)
+                continue
+            if not owner and mark not in file.name:
                 continue
             try:
                 ending = _catch_up(run.journal, file.path, file.name)
@@ -47,6 +55,13 @@ def tidy(run: Run, only: RunOwner | None = None) -> None:
     for owner in owners:
         if owner not in still_open:
             run.journal.end_run(owner.run)
+
+
+def _drop_partial(file: os.DirEntry[str], owner: RunOwner) -> bool:
+    if owner.has_ended():
+        with contextlib.suppress(OSError):  # another user's
+            (shutil.rmtree if file.is_dir(follow_symlinks=False) else os.remove)(file.path)
+    return not os.path.lexists(file.path)
 
 
 def _catch_up(journal: Journal, path: str, name: str) -> Gap | None:

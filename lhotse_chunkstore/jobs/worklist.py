@@ -23,7 +23,7 @@ CREATE TABLE arrays (
     id INTEGER PRIMARY KEY, source INTEGER, key TEXT, start INTEGER, stop INTEGER, stamp TEXT, size INTEGER,
     manifest INTEGER, line INTEGER, label TEXT, step INTEGER, lost_source BLOB, descriptions TEXT, problem BLOB,
     entry TEXT, UNIQUE (source, key, start, stop));
-CREATE INDEX by_source ON arrays (step, source);
+CREATE INDEX by_source ON arrays (step, manifest, source);
 CREATE TABLE files (device TEXT, inode TEXT, PRIMARY KEY (device, inode)) WITHOUT ROWID;
 """
 
@@ -106,8 +106,8 @@ class WorkList:
         return self._item(self.database.execute("SELECT * FROM arrays WHERE id = ?", (item_id,)).fetchone())
 
     def pending(self, step: Step) -> Iterator[WorkItem]:
-        """Source by source, and within one in the manifests' order."""
-        query = "SELECT * FROM arrays WHERE step = ? AND problem IS NULL ORDER BY source, id"
+        """By the manifest that first needs them, then source by source, and within one in the manifest's order."""
+        query = "SELECT * FROM arrays WHERE step = ? AND problem IS NULL ORDER BY manifest, source, id"
         return map(self._item, self.database.execute(query, (int(step),)))
 
     def amount(self, step: Step) -> Amount:

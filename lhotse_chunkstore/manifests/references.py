@@ -51,8 +51,8 @@ class Reference:
         if self.is_in_shar:
             return Problem(
                 Fault.BAD_REFERENCE,
-                f"its storage_type is {self.fields['storage_type']!r}: the data is in Shar's tar files, which this "
-                "command does not handle. Use the manifest that the Shar folder was made from",
+                f"its storage_type is {self.fields['storage_type']!r}: the data is in Shar's tar files. Give the "
+                "whole Shar folder to `lhotse-chunkstore migrate`",
             )
         for name in STORAGE_FIELDS:
             value = self.fields.get(name)
@@ -90,6 +90,11 @@ class Reference:
         return tuple(shape) if all(type(length) is int and length >= 0 for length in shape) else None
 
     @property
+    def declared_rows(self) -> int:
+        """Or 0."""
+        return min(next(iter(self.declared_shape or ()), 0), _MOST_VALUES)
+
+    @property
     def declared_values(self) -> int:
         """How many values the manifest says the array has, or 1."""
         return min(math.prod(self.declared_shape or ()), _MOST_VALUES)
@@ -124,6 +129,19 @@ def all_references(item: Item) -> Iterator[Reference]:
                 yield Reference(node, parent if is_temporal else node)
             children = node.values()
         stack += [(child, node) for child in reversed(children) if type(child) in (dict, list)]
+
+
+def audio_sources(node: object, types: tuple[str, ...] = ("file",)) -> Iterator[Item]:
+    """The audio sources of these types, at any depth: a transform can hold a recording too."""
+    if type(node) is dict:
+        if node.get("type") in types and "source" in node:
+            yield node
+            return
+        node = list(node.values())
+    if type(node) is list:
+        for child in node:
+            if type(child) in (dict, list):
+                yield from audio_sources(child, types)
 
 
 def _names_a_file(node: Item) -> bool:

@@ -1,27 +1,27 @@
 """The ``migrate`` function."""
 
-import os
 import time
 from typing import Any, Literal
 
 from ..codec.layout import DEFAULT_TICK_POWER, check_tick_power
 from ..codec.table import codec_named
 from ..errors import MigrationError
-from ..jobs.job import JobError, ManifestPair
+from ..jobs.copying import corpus_and_folder
+from ..jobs.job import JobError
 from ..jobs.run import Options
-from ..jobs.runner import run_job
 from ..storage.locations import StrPath
-from .copier import CopyOptions
 from .job import Migration
-from .report import MigrationReport, make_report
+from .records import CopyOptions
+from .report import MigrationReport, Remark
 
 _IS_FUSED = {"auto": None, "plain": False, "fused": True}
+_LONGEST_MARGIN = 1_000_000
 
 
 def migrate(
     input_manifest: StrPath,
     output_manifest: StrPath,
-    storage_dir: StrPath,
+    storage_dir: StrPath | None = None,
     *,
     jobs: int = 1,
     executor: Any = None,
@@ -30,6 +30,8 @@ def migrate(
     codec: Literal["lilcom", "rice", "lossless"] = "lilcom",
     tick_power: int = DEFAULT_TICK_POWER,
     arithmetic: Literal["auto", "plain", "fused"] = "auto",
+    trim: bool = False,
+    margin: float = 0.0,
     skip_errors: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -37,14 +39,16 @@ def migrate(
 ) -> MigrationReport:
     """Copies each array of a manifest once into archives in ``storage_dir``, and writes the new manifest.
 
+    The input and the output can be folders, and ``storage_dir`` is then the output by default. The input can be a Shar
+    folder too. ``trim`` keeps only what the cuts use, and ``margin`` seconds around it.
+
     The copy is exact, unless ``recompress`` encodes floats again in ``codec``, at ``tick_power``. It runs on
     ``jobs`` local processes, on the Dask cluster at ``scheduler``, or on ``executor`` (a Dask client
     or a ``concurrent.futures`` executor). After any interruption the same call carries on, and after
     damage it repairs. A manifest that is not an earlier output is replaced only with ``overwrite``.
     docs/migration.md has the rest.
     """
-    manifests = ManifestPair(os.fspath(input_manifest), os.fspath(output_manifest))
-    folder = os.fspath(storage_dir)
+    started = time.monotonic()
     options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
     if arithmetic not in tuple(_IS_FUSED):
         raise ValueError(f"arithmetic must be auto, plain or fused, not {arithmetic!r}.")
@@ -52,11 +56,18 @@ def migrate(
     if codec != "lilcom" and not recompress:
         raise ValueError(f"codec={codec!r} goes with recompress=True. An exact copy keeps its source's codec.")
     tick_power = check_tick_power(tick_power)
-    job = Migration(folder, CopyOptions(new_codec.id if recompress else None, tick_power, _IS_FUSED[arithmetic]))
-
-    started = time.monotonic()
+    if not 0 <= margin <= _LONGEST_MARGIN or (margin and not trim):
+        raise ValueError(f"margin goes with trim=True, and is from 0 to {_LONGEST_MARGIN:,} seconds, not {margin!r}.")
+    copy = CopyOptions(new_codec.id if recompress else None, tick_power, _IS_FUSED[arithmetic])
+    corpus, folder = corpus_and_folder(input_manifest, output_manifest, storage_dir)
+    job = Migration(corpus, folder, options, copy, margin if trim else None)
     try:
-        totals = run_job(job, [manifests], folder, options)
+        totals = job.run()
     except JobError as error:
         raise MigrationError(str(error)) from error.__cause__
-    return make_report(totals, tick_power, time.monotonic() - started)
+    return MigrationReport(
+        **job.common_fields(totals),
+        copied=totals.made,
+        seconds=time.monotonic() - started,
+        notes=totals.notes(Remark, error=2.0**tick_power / 2) + job.notes,
+    )

@@ -1,6 +1,7 @@
-"""Migration as a job: it needs every array that a cut refers to, and changes only the storage fields."""
+"""Migration as a job: it needs every array that a cut refers to, or with trimming a span of it."""
 
 import contextlib
+import functools
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -8,21 +9,33 @@ from collections.abc import Iterator
 from .. import storage_types
 from ..archive.format import pack_name
 from ..archive.listing import record_at
+from ..archive.paths import LARGEST_SETTINGS_FILE, settings_file_name
+from ..archive.reading import checked_key
 from ..errors import ChunkStoreError
 from ..foreign.files import FileState
-from ..foreign.finder import Finder
+from ..foreign.formats import format_for
 from ..jobs.archives import RunArchives
-from ..jobs.job import ArrayId, FileNames, ManifestPair, Need, Order, Pace, Settings, Stored, Wording
+from ..jobs.copying import CopyJob
+from ..jobs.corpus import Corpus
+from ..jobs.job import WHOLE, ArrayId, FileNames, ManifestPair, Need, Order, Settings, Stored, Wording
+from ..jobs.run import Options, Totals
+from ..manifests.overwriting import same_cuts
 from ..manifests.problems import Problem
-from ..manifests.reading import Entry, Item, read_manifest
+from ..manifests.reading import Item, read_manifest
 from ..manifests.references import Address, array_references
-from ..storage.locations import locate
-from .copier import Copier, CopyOptions
-from .earlier_outputs import is_earlier_output
+from ..manifests.timing import windows_in
+from ..manifests.writing import replacing
+from ..progress import progress_bar
+from ..storage.locations import PathSource, locate
+from .copier import Copier, settings_id_of
+from .estimate import SizeSample
+from .records import CopyOptions
+from .trimming import Trimming, values_in
 
 
-class Migration:
-    """``folder`` goes into the outputs as it is spelt, so that a relative path stays relative."""
+
+class Migration(CopyJob):
+    """With no ``margin``, arrays are copied whole."""
 
     wording = Wording(
         noun="migration",
@@ -31,77 +44,102 @@ class Migration:
         busy="another migration is writing here. Wait, or use another folder.",
     )
     #: The first release used these names too.
-    files = FileNames(journal=".migration.sqlite", lock=".migration.lock", prefix="migrated-")
-    pace: Pace | None = None
+    files = FileNames(journal=".migration.sqlite", lock=".migration.lock", mark="migrated-")
 
-    def __init__(self, folder: str, options: CopyOptions) -> None:
-        self.settings = Settings("migrate", options.text())
-        self._folder = folder
-        self._real_folder = locate(folder).canonical()
-        self._options = options
-
-    def read(self, manifests: ManifestPair) -> Iterator[Entry]:
-        return read_manifest(manifests.input)
+    def __init__(self, corpus: Corpus, folder: str, options: Options, copy: CopyOptions, margin: float | None) -> None:
+        super().__init__(corpus, folder, options)
+        self.settings = Settings("migrate", copy.text())
+        self._copy = copy
+        self._margin = margin
+        self._trimming: Trimming | None = None
+        self._sample = SizeSample() if options.dry_run and margin is not None else None
+        self._kept_longer = False
+        self._carry_settings = functools.lru_cache(256)(self._copy_settings)
 
     def is_earlier_output(self, manifests: ManifestPair) -> bool:
-        return is_earlier_output(manifests, self._real_folder, self.files.prefix)
+        if super().is_earlier_output(manifests):
+            return True
+        # Archives that are in the folder already are not copied, so an output can equal its input.
+        references = (each for entry in read_manifest(manifests.output) for each in array_references(entry.item))
+        is_all_ours = not any(reference.is_in_other_backend for reference in references)
+        return is_all_ours and same_cuts(manifests.output, manifests.input, ("storage_path",))
 
     def begin(self, scratch: sqlite3.Connection) -> None:
-        self._finder = Finder(scratch)
-        self._largest = _LargestArrays(scratch)
+        super().begin(scratch)
+        if self._margin is None:
+            return
+        self._trimming = Trimming(scratch, self.finder, self._margin, to_the_row=self._copy.recompress is not None)
+        with progress_bar("Finding spans", " cuts", self.options.progress) as bar:
+            for manifests in self.corpus.pairs:
+                for entry in self.read(manifests):
+                    self._trimming.add(entry.item)
+                    bar.update()
+            self._trimming.join()
 
     def needs(self, item: Item) -> Iterator[Need | Problem]:
-        for reference in array_references(item):
-            if problem := reference.problem:
-                yield problem
-            else:
-                array = ArrayId(self._finder.canonical(reference.address))
-                yield Need(array, reference.declared_values, reference.description, reference)
+        windows = windows_in(item) if self._trimming else {}
+        for need in super().needs(item):
+            if self._trimming and isinstance(need, Need) and need.reference:
+                span = self._trimming.span_for(need.array.source, windows.get(id(need.reference.fields)))
+                values = values_in(span, need.reference.declared_rows, need.values)
+                need = need._replace(array=need.array._replace(span=span), values=values)
+            yield need
 
     def inspect(self, need: Need) -> FileState:
-        state = self._finder.state(need.array.source)
-        if not state.problem:
-            self._largest.offer(need.array.source, need.values)
-        return state
+        state = super().inspect(need)
+        if state.problem:
+            return state
+        if settings_id := settings_id_of(need.array.source):
+            self._carry_settings(os.path.dirname(need.array.source.path), settings_id)
+        if self._sample:
+            self._sample.offer(need.array, need.values)
+        return state if state.shared or self._is_first_span(need.array) else state._replace(size=0)
 
     def record_name(self, array: ArrayId) -> str:
-        """The source's key, or for a record of ours the name that it has. That is not worth a request to a store."""
+        """The source's own, or for a record of ours the name that it has. That is not worth a request to a store."""
         storage_type, path, key = array.source
         if storage_type in storage_types.OURS and locate(path).is_file():
             with contextlib.suppress(ChunkStoreError):
                 return record_at(path, key).name
-        return pack_name(key).decode()
+        return pack_name(format_for(storage_type).name_in(key)).decode()
 
     def maker(self, orders: list[Order], run_prefix: str) -> Copier:
-        sources = {order.id: self._finder.source_array(order.array.source) for order in orders}
-        one_per_path = {order.array.source.path: order.array.source for order in orders}
-        largest_keys = {path: self._largest.key_beside(source) for path, source in one_per_path.items()}
-        return Copier(self._options, RunArchives(self._real_folder, run_prefix), sources, largest_keys)
+        archives = RunArchives(self.real_folder, self.corpus.label(orders[0].manifest) + run_prefix)
+        later_spans = {order.id for order in orders if not self._is_first_span(order.array)}
+        return Copier(self._copy, archives, self.sources_of(orders), later_spans)
 
     def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
+        windows = windows_in(item) if self._trimming else {}
         for need, stored in results:
             assert need.reference and stored
-            need.reference.point_at(Address(stored.storage_type, os.path.join(self._folder, stored.file), stored.key))
+            need.reference.point_at(Address(stored.storage_type, os.path.join(self.folder, stored.file), stored.key))
+            self._kept_longer |= stored.span == WHOLE != need.array.span
+            if stored.span != WHOLE:
+                rows = checked_key(stored.file, stored.key).rows
+                windows[id(need.reference.fields)].narrow(stored.span.start, rows, stored.span.stop is None)
 
+    def finish(self, totals: Totals) -> None:
+        if self._trimming:
+            self.notes += self._trimming.notes()
+        if self._kept_longer:
+            self.notes.append("Some arrays were in the folder already, and stay whole. Trim into a new folder.")
+        if self._sample:
+            totals.stored_bytes = round(totals.made_values * self._sample.bytes_per_value(self.finder, self._copy))
+        super().finish(totals)
 
-class _LargestArrays:
-    """The largest array at each path, which shows best in which arithmetic lilcom wrote them all."""
+    def _is_first_span(self, array: ArrayId) -> bool:
+        return self._trimming is None or self._trimming.is_first_span(array)
 
-    def __init__(self, scratch: sqlite3.Connection) -> None:
-        self._db = scratch
-        self._db.execute(
-            "CREATE TABLE largest (type TEXT, path TEXT, key TEXT, size INTEGER, PRIMARY KEY (type, path)) "
-            "WITHOUT ROWID"
-        )
-
-    def offer(self, source: Address, values: int) -> None:
-        self._db.execute(
-            "INSERT INTO largest VALUES (?, ?, ?, ?) ON CONFLICT (type, path) DO UPDATE "
-            "SET key = excluded.key, size = excluded.size WHERE excluded.size > size",
-            (*source, values),
-        )
-
-    def key_beside(self, source: Address) -> str:
-        query = "SELECT key FROM largest WHERE type = ? AND path = ?"
-        row = self._db.execute(query, (source.storage_type, source.path)).fetchone()
-        return str(row[0]) if row else source.key
+    def _copy_settings(self, source_folder: str, settings_id: str) -> None:
+        """The fallback looks for them beside the archives. It also says so if they are missing, and needed."""
+        name = settings_file_name(settings_id)
+        source, copy = PathSource(os.path.join(source_folder, name)), os.path.join(self.real_folder, name)
+        self.note_carried(source.path)
+        if self.options.dry_run or os.path.exists(copy):
+            return
+        try:
+            content = source.read(0, min(source.size(), LARGEST_SETTINGS_FILE))
+        except ChunkStoreError:
+            return
+        with replacing(copy) as write:
+            write(content)

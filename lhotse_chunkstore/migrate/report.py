@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
-from ..jobs.run import Totals
-
 _OTHER_MACHINE = (
     "{count} arrays were written with lilcom's {name} arithmetic, as on {machines}, which is not this machine's. "
     "Stock Lhotse misreads them here; their copies read right on any machine. --arithmetic overrides this."
@@ -38,7 +36,7 @@ class MigrationReport:
 
     In a dry run, ``copied`` and ``source_bytes`` tell what a real run would copy, and ``skipped``
     how many cuts it could not. ``problems`` holds the first 100 reasons, and ``skipped_list`` is
-    the file with all of them.
+    the file with all of them. ``left_behind`` holds the first 100 other files of an input folder.
     """
 
     cuts: int = 0
@@ -53,24 +51,6 @@ class MigrationReport:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     skipped_list: str | None = None
-
-
-def make_report(totals: Totals, tick_power: int, seconds: float) -> MigrationReport:
-    counts = {**totals.remarks, Remark.GONE: totals.without_source, Remark.REPAIRED: totals.repaired}
-    error = 2.0**tick_power / 2
-    return MigrationReport(
-        cuts=totals.cuts,
-        arrays=totals.arrays,
-        copied=totals.made,
-        reused=totals.reused,
-        unreadable=totals.failed,
-        skipped=totals.skipped,
-        source_bytes=totals.source_bytes,
-        stored_bytes=totals.stored_bytes,
-        seconds=seconds,
-        notes=[
-            remark.value.format(count=f"{counts[remark]:,}", error=error) for remark in Remark if counts.get(remark)
-        ],
-        problems=totals.problems,
-        skipped_list=next(iter(totals.skipped_lists), None),
-    )
+    manifests: int = 0
+    left_behind: list[str] = field(default_factory=list)
+    left_behind_count: int = 0

@@ -1,15 +1,24 @@
 """Decodes arrays to see whether they are sound. This is the part of ``verify`` that runs on workers."""
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 from ..archive import diagnosis
 from ..archive.format import Malformed
 from ..archive.listing import LaterRecord, Record, Stretch
 from ..archive.reading import checked_key, open_bounded
+from ..codec.layout import Array
 from ..errors import ChunkStoreError
 from ..storage.locations import open_source
 from ..storage.patience import Patience
 from .findings import Finding, FindingKind, finding_for
+
+
+#: Arrays that a worker is sent at a time: enough that sending them costs little beside decoding them.
+TASK_ARRAYS = 128
 
 
 class Verdict(NamedTuple):
@@ -17,6 +26,27 @@ class Verdict(NamedTuple):
 
     shape: tuple[int, ...] | None
     finding: Finding | None = None
+    #: The largest magnitude among its finite floats.
+    peak: float = 0.0
+    is_finite: bool = True
+    #: It does not show which of lilcom's arithmetics wrote it, and that matters.
+    doubtful: bool = False
+
+
+def verdict_on(shape: tuple[int, ...], blocks: Iterable[Array]) -> Verdict:
+    peak, is_finite = 0.0, True
+    for block in blocks:
+        if block.dtype.kind in "fc":
+            values = np.abs(block) if block.dtype.kind == "c" else block
+            if not math.isfinite(largest := _peak(values)):
+                largest, is_finite = _peak(values[np.isfinite(values)]), False
+            peak = max(peak, largest)
+    return Verdict(shape, None, peak, is_finite)
+
+
+def _peak(values: Array) -> float:
+    """NaN if any value is."""
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 
 
 def check_keys(arrays: list[tuple[str, str]]) -> list[tuple[str, str, Verdict]]:
@@ -46,16 +76,15 @@ def _check_stretch(path: str, stretch: Stretch) -> Verdict:
 
 
 def _check_array(path: str, key: str, footer: bool) -> Verdict:
-    offset = shape = None
+    offset, verdict = None, Verdict(None)
     try:
         parsed = checked_key(path, key)
         offset = parsed.offset
         with open_source(path) as source:
             stored = open_bounded(source, parsed)
-            stored.check()
-            shape = stored.layout.shape
+            verdict = verdict_on(stored.layout.shape, stored.blocks(range(stored.layout.chunks)))
             if footer and not stored.has_sound_footer():
                 raise diagnosis.bad_record(path, offset, Malformed("its footer is wrong, though its values read right"))
     except ChunkStoreError as error:
-        return Verdict(shape, finding_for(error, path, offset, key))
-    return Verdict(shape)
+        return verdict._replace(finding=finding_for(error, path, offset, key))
+    return verdict

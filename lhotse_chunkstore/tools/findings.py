@@ -39,6 +39,8 @@ class FindingKind(str, Enum):
     UNSUPPORTED = "unsupported"
     #: The fault is in the manifest.
     MANIFEST = "manifest"
+    #: Another backend's lilcom file, which stock Lhotse misreads on this kind of processor.
+    ARCHITECTURE = "architecture"
     #: The archive ends in a part of a record, as a killed writer leaves it. That is not damage.
     UNFINISHED = "unfinished"
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..archive.format import SUFFIX
 from ..archive.paths import archive_path, existing_archive, is_settings_file
 from ..errors import MissingArchiveError
+from ..manifests.folders import walk
 from ..manifests.formats import format_of
 from ..storage.locations import locate
 
@@ -34,8 +35,8 @@ class Inputs:
     dead_links: list[str] = field(default_factory=list)
 
 
-def find_inputs(paths: Iterable[str], with_manifests: bool) -> Inputs:
-    """A folder stands for its archives at any depth, through links, and ``with_manifests`` for its manifests too."""
+def find_inputs(paths: Iterable[str]) -> Inputs:
+    """A folder stands for its archives and its manifests, at any depth and through links."""
     inputs, seen = Inputs(), set()
 
     def add(found: Input) -> None:
@@ -55,7 +56,7 @@ def find_inputs(paths: Iterable[str], with_manifests: bool) -> Inputs:
             elif file.endswith(SUFFIX):
                 archives.append(file)
                 add(Input(file, path))
-            elif with_manifests and format_of(file) and not is_settings_file(file):
+            elif format_of(file) and not is_settings_file(file):
                 add(Input(file, path))
             else:
                 continue
@@ -66,7 +67,7 @@ def find_inputs(paths: Iterable[str], with_manifests: bool) -> Inputs:
 
 
 def nothing_in(folder: str) -> MissingArchiveError:
-    return MissingArchiveError(f"{folder}: there is no {SUFFIX} archive in this folder. Check the path.")
+    return MissingArchiveError(f"{folder}: there is no {SUFFIX} archive in this folder, nor a manifest of arrays. Check the path.")
 
 
 def _may_hide_data(link: str) -> bool:
@@ -77,16 +78,4 @@ def _may_hide_data(link: str) -> bool:
 def _walk(top: str) -> Iterator[str]:
     if os.path.isfile(archive_path(top)):
         yield archive_path(top)  # where a writer that is given the folder stores
-    visited = set()
-    for folder, folders, names in os.walk(top, onerror=_reraise, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders.sort()
-        # macOS leaves a "._NAME" of attributes beside each file that it copies to another filesystem.
-        yield from (os.path.join(folder, name) for name in sorted(names) if not name.startswith("._"))
-
-
-def _reraise(error: OSError) -> None:
-    raise error
+    yield from walk(top)

@@ -1,7 +1,6 @@
 """Takes one array out of an archive or a manifest, as a picture or a NumPy file, a block at a time."""
 
 import io
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,17 +8,16 @@ import numpy as np
 
 from ..archive.listing import Archive, key_for
 from ..archive.reading import StoredArray, checked_key
-from ..codec.encoding import RowReader, rows_of
+from ..codec.encoding import RowReader, blocks_of, rows_of
 from ..codec.layout import Array, divide_up
 from ..errors import ChunkStoreError, ManifestError, own_words
+from ..foreign.single_files import npy_header
 from ..manifests.formats import format_of
 from ..manifests.problems import name_line
 from ..manifests.reading import read_manifest
 from ..manifests.writing import replacing
 from ..storage.locations import PathSource
 
-#: Held at a time: 4 MB of float32.
-_BLOCK_VALUES = 1 << 20
 #: Over three times as many as the picture has pixels.
 _MOST_COLUMNS = 4000
 
@@ -39,11 +37,8 @@ class Selection(NamedTuple):
 
     def blocks(self, multiple: int = 1) -> Iterator[Array]:
         """Each but the last has a multiple of ``multiple`` rows."""
-        end = self.first_row + (self.shape[0] if self.shape else 1)
-        row_values = max(1, math.prod(self.shape[1:]))
-        step = max(1, _BLOCK_VALUES // (row_values * multiple)) * multiple
-        for start in range(self.first_row, end, step):
-            yield self.read_rows(start, min(start + step, end))
+        first = self.first_row
+        return blocks_of(self.shape, lambda start, stop: self.read_rows(first + start, first + stop), multiple)
 
 
 def select(source: str, name: str) -> Selection:
@@ -76,11 +71,8 @@ def _from_manifest(path: str, label: str) -> Selection:
 
 
 def save_npy(selection: Selection, path: str) -> None:
-    header = io.BytesIO()
-    fields = {"descr": selection.dtype.str, "fortran_order": False, "shape": selection.shape}
-    np.lib.format.write_array_header_1_0(header, fields)  # type: ignore[no-untyped-call, unused-ignore]
     with replacing(path) as write:
-        write(header.getvalue())
+        write(npy_header(selection.dtype, selection.shape))
         for block in selection.blocks():
             write(block.tobytes())
 

@@ -4,21 +4,24 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..archive.listing import LaterRecord, Record, Stretch, record_at, records_and_gaps
-from ..errors import ChunkStoreError
+from ..errors import ChunkStoreError, ManifestError
 from ..jobs.scratch import scratch_database
+from ..manifests.folders import is_manifest
 from ..manifests.problems import CutOff
 from ..manifests.reading import Entry, read_manifest
-from ..manifests.references import Address, array_references
+from ..manifests.references import STORAGE_FIELDS, Address, Reference, array_references
 from ..storage.locations import PathSource
 from ..storage.path_map import path_to_read
 from ..storage.patience import Patience
 from .checking import Verdict
 from .findings import Finding, FindingKind, dead_link, finding_for
-from .inputs import Inputs
+from .inputs import Input, Inputs
 from .ledger import Ledger
+from .resolving import FolderArchives
+from .usage import Usage
 
 #: So many cuts share one wait for an object store that is down.
 _CUTS_PER_GROUP = 1000
@@ -39,8 +42,17 @@ class Summary:
     #: Bytes of records that only a later release can describe.
     too_new_bytes: int = 0
     cuts: int = 0
-    #: References of manifests to arrays in other backends.
+    #: Arrays of the manifests that are in other backends.
     other_arrays: int = 0
+    manifests: int = 0
+    #: Of the distinct cuts that have arrays, and of the features that are stored for them.
+    hours: float = 0.0
+    stored_hours: float = 0.0
+    #: The rest is for folders with manifests. These are the bytes of their archives that a manifest refers to.
+    bytes_in_use: int | None = None
+    unreferenced_archives: list[dict[str, Any]] = field(default_factory=list)
+    #: Arrays of ours that their manifests refer to, and their archives do not hold.
+    arrays_elsewhere: int = 0
     #: Arrays by codec, tick_power and dtype.
     codecs: Counter[tuple[str, int | None, str]] = field(default_factory=Counter)
 
@@ -71,19 +83,22 @@ class SurveyReport(NamedTuple):
 def survey(inputs: Inputs, on_record: OnRecord, on_finding: Callable[[Finding], None]) -> SurveyReport:
     """Counts each array once. A manifest brings only the arrays that it refers to."""
     with scratch_database() as database:
-        surveyor = _Surveyor(Ledger(database), on_record, on_finding)
+        surveyor = _Surveyor(Ledger(database), Usage(database), on_record, on_finding)
         for link in inputs.dead_links:
             surveyor.report(dead_link(link))
         for archive in inputs.archives:
             surveyor.add_archive(archive.path, remember=bool(inputs.manifests))
+        folders = {folder: FolderArchives(folder, archives) for folder, archives in inputs.folders.items()}
         for manifest in inputs.manifests:
-            surveyor.add_manifest(manifest.path)
+            surveyor.add_manifest(manifest, folders.get(manifest.folder or ""))
+        surveyor.sum_up_usage(inputs)
     return SurveyReport(surveyor.summary, surveyor.complete)
 
 
 @dataclass
 class _Surveyor:
     ledger: Ledger
+    usage: Usage
     on_record: OnRecord
     on_finding: Callable[[Finding], None]
     summary: Summary = field(default_factory=Summary)
@@ -107,31 +122,66 @@ class _Surveyor:
                     self.ledger.add_verdict(archive, stretch.key, Verdict(stretch.shape))
                 self.on_record(stretch, None)
 
-    def add_manifest(self, path: str) -> None:
+    def add_manifest(self, manifest: Input, folder: FolderArchives | None) -> None:
+        """A ``folder``'s manifest adds no record, since the folder's archives are counted whole."""
+        self.ledger.begin_manifest()
         try:
-            for entry in read_manifest(path):
-                if self.summary.cuts % _CUTS_PER_GROUP == 0:
+            if folder and not is_manifest(manifest.path):
+                return
+            self.summary.manifests += 1
+            for number, entry in enumerate(read_manifest(manifest.path)):
+                if number % _CUTS_PER_GROUP == 0:
                     self._patience = Patience()
                 with self._patience.shared():
-                    findings = self._add_entry(entry)
+                    findings = self._add_entry(entry, manifest, folder)
                 for finding in findings:
-                    self.report(finding.in_entry(path, entry))
-        except CutOff as error:
-            self.report(Finding(FindingKind.MANIFEST, str(error), manifest=path))
+                    self.report(finding.in_entry(manifest.path, entry))
+        except ManifestError as error:
+            if folder is None and not isinstance(error, CutOff):
+                raise
+            self.report(Finding(FindingKind.MANIFEST, str(error), manifest=manifest.path))
 
-    def _add_entry(self, entry: Entry) -> list[Finding]:
+    def sum_up_usage(self, inputs: Inputs) -> None:
+        summary = self.summary
+        summary.hours, summary.stored_hours = self.usage.cut_seconds / 3600, self.usage.stored_seconds / 3600
+        if not (inputs.folders and summary.manifests):
+            return
+        summary.bytes_in_use = 0
+        for archive in (each.path for each in inputs.archives if each.folder):
+            used, size = self.usage.bytes_used_of(self.ledger.archive_id(archive)), PathSource(archive).size()
+            summary.bytes_in_use += min(used, size)
+            if not used:
+                summary.unreferenced_archives.append({"path": archive, "bytes": size})
+
+    def _add_entry(self, entry: Entry, manifest: Input, folder: FolderArchives | None) -> list[Finding]:
         if entry.problem:
             return [Finding(FindingKind.MANIFEST, f"{entry.problem}.")]
-        self.summary.cuts += 1
-        findings = []
-        for reference in array_references(entry.item):
-            if reference.is_in_other_backend:
-                self.summary.other_arrays += 1
-            elif problem := reference.problem:
-                findings.append(Finding(FindingKind.MANIFEST, f"{problem}."))
-            elif finding := self._add_array(reference.address, entry.label).finding:
-                findings.append(finding)
-        return findings
+        references = array_references(entry.item)
+        is_new = bool(references) and self.usage.add_cut(entry)
+        self.summary.cuts += is_new or folder is None
+        findings = (self._add_reference(reference, entry.label, manifest, folder) for reference in references)
+        return list(filter(None, findings))
+
+    def _add_reference(
+        self, reference: Reference, cut: str, manifest: Input, folder: FolderArchives | None
+    ) -> Finding | None:
+        is_new = reference.is_in_shar or self.usage.is_new(*map(reference.fields.get, STORAGE_FIELDS))
+        if is_new:
+            self.usage.add_features(reference)
+        if reference.is_in_other_backend:
+            self.summary.other_arrays += is_new
+            return None
+        if problem := reference.problem:
+            return Finding(FindingKind.MANIFEST, f"{problem}.")
+        _, path, key = reference.address
+        if folder is None:
+            self.usage.add_record(self.ledger.archive_id(path_to_read(path)), key)
+            return self._add_array(reference.address, cut).finding
+        if (archive := self.ledger.resolved(path)) is None:
+            self.ledger.resolve(path, archive := self.ledger.archive_id(folder.resolve(manifest, path, key)))
+        self.usage.add_record(archive, key)
+        self.summary.arrays_elsewhere += is_new and not self.ledger.verdict(archive, key)
+        return None
 
     def _add_array(self, address: Address, cut: str) -> Verdict:
         address = address._replace(path=path_to_read(address.path))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,22 +13,23 @@ from typing import TypeVar
 from ..archive.keys import parse_key
 from ..archive.listing import Record, Stretch, records_and_gaps
 from ..errors import ArchiveIOError, ManifestError, UnsupportedFormatError
+from ..foreign.lilcom_array import ORDINARY_PEAK
+from ..foreign.shar import Shards
 from ..jobs.executors import Workers
-from ..manifests.problems import CutOff, Fault, NotAList, name_line
+from ..manifests.folders import is_manifest
+from ..manifests.problems import CutOff, name_line
 from ..manifests.reading import Entry, Item, read_manifest
 from ..manifests.references import Address, Reference, array_references
 from ..progress import ProgressBar
 from ..storage.path_map import path_to_read
-from .checking import Verdict, check_keys, check_stretches
+from .checking import TASK_ARRAYS, Verdict, check_keys, check_stretches
 from .findings import Finding, FindingKind, Tally, dead_link, finding_for
 from .inputs import Input, Inputs
 from .ledger import Ledger
+from .other_backends import OtherArrays
 from .resolving import FolderArchives
 
 _T = TypeVar("_T")
-
-#: Arrays that a worker is sent at a time: enough that sending them costs little beside decoding them.
-_TASK_ARRAYS = 128
 
 #: Is given each cut that could be checked, and whether it is sound.
 OnCut = Callable[[Item, bool], None]
@@ -36,9 +38,9 @@ _ArchiveFor = Callable[[Address], int]
 
 
 class _Note(Enum):
-    """Something that was not done in the plain way. The paths that it applies to follow the text."""
+    """Something that is no problem, and that the user should know. What it applies to follows the text."""
 
-    SHAR = "{count} manifests keep arrays in Shar's tar files, which cannot be checked"
+    SHAR = "{count} manifests keep arrays in Shar's tar files, which were not checked"
     PASSED_OVER = "{count} files are not manifests, and were passed over"
     COPIED = (
         "{count} archives were looked for in the folder, and not at the paths that its manifests give, which "
@@ -46,6 +48,9 @@ class _Note(Enum):
     )
     MAPPED = "{count} archives were looked for where LHOTSE_CHUNKSTORE_PATH_MAP leads"
     OUTSIDE = "{count} archives are not in the folder, and were looked for at the paths that its manifests give"
+    DOUBTFUL = "{count} cuts may come from the other architecture (x86 or ARM), and their values do not show it clearly"
+    CUTS_NOT_FINITE = "{count} cuts use arrays with NaN or infinite values, which is no damage, but can stop a training"
+    RECORDS_NOT_FINITE = "{count} records hold NaN or infinite values, as they were written"
 
 
 @dataclass
@@ -54,25 +59,30 @@ class VerifyTotals:
     manifests: int = 0
     cuts: int = 0
     bad_cuts: int = 0
-    #: Distinct arrays of ours.
+    #: Distinct arrays that were checked.
     arrays: int = 0
-    #: References to arrays in other backends, which have no checksums.
+    #: Distinct arrays in other backends that were not.
     unchecked_arrays: int = 0
     problems: int = 0
     unfinished: int = 0
     #: Cuts that only a later release can check. They are neither sound nor bad.
     too_new_cuts: int = 0
+    #: Bad cuts whose only fault is that stock Lhotse misreads them on this kind of processor.
+    other_architecture_cuts: int = 0
 
 
 @dataclass
 class Verifier:
     workers: Workers
     ledger: Ledger
+    others: OtherArrays
+    all_backends: bool
     bar: ProgressBar
     on_finding: Callable[[Finding], None]
     on_cut: OnCut | None = None
     totals: VerifyTotals = field(default_factory=VerifyTotals)
     _notes: defaultdict[_Note, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    _shards: Shards = field(default_factory=Shards)
 
     def verify(self, inputs: Inputs) -> None:
         for link in inputs.dead_links:
@@ -110,15 +120,17 @@ class Verifier:
             self.totals.arrays += 1
             if archive is not None:
                 # An array that reads has at worst a wrong footer, which does not trouble a cut.
-                for_cuts = verdict if verdict.shape is None else Verdict(verdict.shape)
+                for_cuts = verdict if verdict.shape is None else verdict._replace(finding=None)
                 self.ledger.add_verdict(archive, stretch.key, for_cuts)
+            if not verdict.is_finite:
+                self._notes[_Note.RECORDS_NOT_FINITE].add(repr(stretch.name))
             finding = finding and finding._replace(name=stretch.name)
         if finding:
             self._report(finding)
 
     def _verify_manifest(self, manifest: Input, folder: FolderArchives | None) -> None:
         """Lists the arrays, decodes those that are new, and reads the manifest again to name the cuts."""
-        if folder and not _is_manifest(manifest.path):
+        if folder and not is_manifest(manifest.path):
             self._notes[_Note.PASSED_OVER].add(manifest.path)
             return
         self.totals.manifests += 1
@@ -130,23 +142,46 @@ class Verifier:
                 self.ledger.add_verdict(self.ledger.archive_id(path), key, verdict)
                 self.totals.arrays += 1
                 self.bar.update(parsed.size if (parsed := parse_key(key)) else 0)
-        for entry in read_manifest(manifest.path):
+        for size in self.others.check_new(self.workers) if self.all_backends else ():
+            self.bar.update(size)
+        for entry in self._entries(manifest):
             self._judge_entry(manifest, entry, archive_for)
+
+    def _entries(self, manifest: Input) -> Iterator[Entry]:
+        """Cuts that are to be written out must stay as they are, so Shar's get no fields then."""
+        return self._shards.read(manifest.path) if self.all_backends and not self.on_cut else read_manifest(manifest.path)
 
     def _queue_arrays(self, manifest: Input, archive_for: _ArchiveFor) -> None:
         has_shar = False
         with contextlib.suppress(ManifestError if manifest.folder else CutOff):  # the second reading meets it again
-            for entry in read_manifest(manifest.path):
-                for reference in array_references(entry.item):
+            for entry in self._entries(manifest):
+                for reference in [] if entry.problem else array_references(entry.item):
                     has_shar |= reference.is_in_shar
                     if has_shar and self.on_cut:
                         where = name_line(manifest.path, entry.line, entry.label)
                         raise ManifestError(f"{where}: {reference.problem}.")
-                    if not reference.is_in_other_backend and not reference.problem:
-                        address = reference.address
-                        self.ledger.queue(archive_for(address), address.key)
+                    if reference.problem:
+                        continue
+                    if reference.is_in_other_backend:
+                        self._add_other_array(manifest, reference)
+                    else:
+                        self.ledger.queue(archive_for(reference.address), reference.address.key)
         if has_shar:
             self._notes[_Note.SHAR].add(manifest.path)
+
+    def _add_other_array(self, manifest: Input, reference: Reference) -> None:
+        address = _address_to_read(manifest, reference)
+        if not self.others.add(address, reference.declared_values):
+            return
+        if not self.all_backends:
+            self.totals.unchecked_arrays += 1
+            return
+        self.totals.arrays += 1
+        subject = self.others.subject(address)
+        is_outside = manifest.folder and not subject.startswith(os.path.join(os.path.realpath(manifest.folder), ""))
+        is_mapped = address != reference.address
+        if (is_outside or is_mapped) and self.ledger.first_sight(self.ledger.archive_id(subject)):
+            self._notes[_Note.MAPPED if is_mapped else _Note.OUTSIDE].add(subject)
 
     def _archive_for(self, manifest: Input, folder: FolderArchives | None, address: Address) -> int:
         path = address.path
@@ -167,44 +202,61 @@ class Verifier:
         return archive
 
     def _judge_entry(self, manifest: Input, entry: Entry, archive_for: _ArchiveFor) -> None:
-        if entry.problem:
+        if entry.problem and not entry.item:
             message = f"{entry.problem}. The line counts as neither sound nor bad."
             self._report(Finding(FindingKind.MANIFEST, message).in_entry(manifest.path, entry))
             return
         references = array_references(entry.item)
         if manifest.folder and not references and not str(entry.item.get("type")).endswith("Cut"):
             return  # a folder also holds recordings and supervisions
-        findings = []
-        for reference in references:
-            if reference.is_in_other_backend:
-                self.totals.unchecked_arrays += 1
-            elif problem := reference.problem:
-                findings.append(Finding(FindingKind.MANIFEST, f"{problem}."))
-            elif finding := self._judge_reference(manifest.path, reference, archive_for):
-                findings.append(finding)
+        if entry.problem:  # with a field of Shar's
+            verdicts = [Verdict(None, Finding(FindingKind.CORRUPT, f"{entry.problem}.", archive=manifest.path))]
+        else:
+            verdicts = [self._judge_reference(manifest, reference, archive_for) for reference in references]
+        findings = [verdict.finding for verdict in verdicts if verdict.finding]
         for finding in findings:
             self._report(finding.in_entry(manifest.path, entry))
+        if not all(verdict.is_finite for verdict in verdicts):
+            self._notes[_Note.CUTS_NOT_FINITE].add(repr(entry.label))
+        if any(verdict.doubtful for verdict in verdicts):
+            self._notes[_Note.DOUBTFUL].add(repr(entry.label))
         is_bad = any(not finding.too_new for finding in findings)
         self.totals.cuts += 1
         self.totals.bad_cuts += is_bad
+        self.totals.other_architecture_cuts += {finding.kind for finding in findings} == {FindingKind.ARCHITECTURE}
         if findings and not is_bad:
             self.totals.too_new_cuts += 1
         elif self.on_cut:
             self.on_cut(entry.item, not is_bad)
 
-    def _judge_reference(self, manifest: str, reference: Reference, archive_for: _ArchiveFor) -> Finding | None:
-        address = reference.address
-        archive = archive_for(address)
-        verdict = self.ledger.verdict(archive, address.key)
+    def _judge_reference(self, manifest: Input, reference: Reference, archive_for: _ArchiveFor) -> Verdict:
+        is_other = reference.is_in_other_backend
+        if reference.is_in_shar or (is_other and not self.all_backends):
+            self.totals.unchecked_arrays += reference.problem is not None  # the others were counted once each
+            return Verdict(None)
+        if problem := reference.problem:
+            return Verdict(None, Finding(FindingKind.MANIFEST, f"{problem}."))
+        address = _address_to_read(manifest, reference) if is_other else reference.address
+        verdict = self.others.verdict(address) if is_other else self.ledger.verdict(archive_for(address), address.key)
         if verdict is None:
-            raise ManifestError(f"{manifest}: it changed while it was being verified. Verify it again.")
-        if verdict.shape is None or reference.fits(verdict.shape):
-            return verdict.finding
-        path = self.ledger.path_of(archive)
-        declared = reference.declared_shape or ()
-        said = f"{declared[0]} frames of {declared[1]} values" if reference.is_features else f"shape {declared}"
-        message = f"it declares {said}, and {path} holds shape {verdict.shape}. Mend the line, or extract it again."
-        return Finding(FindingKind.MANIFEST, message, archive=path, key=address.key)
+            raise ManifestError(f"{manifest.path}: it changed while it was being verified. Verify it again.")
+        if verdict.shape is None or (reference.fits(verdict.shape) and not self._has_blown_up(reference, verdict)):
+            return verdict
+        path = self.others.subject(address) if is_other else self.ledger.path_of(archive_for(address))
+        if reference.fits(verdict.shape):
+            kind = FindingKind.CORRUPT
+            message = f"{path}: its log-mel values have blown up, to {verdict.peak:.3g}. Extract the cut again."
+        else:
+            declared = reference.declared_shape or ()
+            said = f"{declared[0]} frames of {declared[1]} values" if reference.is_features else f"shape {declared}"
+            kind = FindingKind.MANIFEST
+            message = f"it declares {said}, and {path} holds shape {verdict.shape}. Mend the line, or extract it again."
+        return verdict._replace(finding=Finding(kind, message, archive=path, key=address.key))
+
+    def _has_blown_up(self, reference: Reference, verdict: Verdict) -> bool:
+        """A damaged lilcom stream can decode, and its values can have been copied to any backend since."""
+        is_log_mel = str(reference.description.get("type")).endswith("fbank")
+        return self.all_backends and is_log_mel and verdict.peak >= ORDINARY_PEAK
 
     def _report(self, finding: Finding) -> None:
         if finding.kind is FindingKind.UNFINISHED:
@@ -214,15 +266,12 @@ class Verifier:
         self.on_finding(finding)
 
 
-def _is_manifest(path: str) -> bool:
-    """A file with such a name may hold settings, or a list of something else."""
-    try:
-        first = next(read_manifest(path), None)
-    except NotAList:
-        return False
-    return not (first and first.problem and first.problem.fault is Fault.NOT_A_CUT)
+def _address_to_read(manifest: Input, reference: Reference) -> Address:
+    """For another backend. As for ours, the path map applies to a manifest that was named itself."""
+    address = reference.address
+    return address if manifest.folder else address._replace(path=path_to_read(address.path))
 
 
 def _tasks(items: Iterator[_T]) -> Iterator[list[_T]]:
-    while task := list(islice(items, _TASK_ARRAYS)):
+    while task := list(islice(items, TASK_ARRAYS)):
         yield task

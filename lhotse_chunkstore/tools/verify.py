@@ -15,6 +15,7 @@ from ..storage.locations import PathSource
 from .findings import Finding
 from .inputs import find_inputs, nothing_in
 from .ledger import Ledger
+from .other_backends import OtherArrays
 from .verifier import OnCut, Verifier, VerifyTotals
 
 
@@ -34,18 +35,18 @@ class Verification:
         self._paths = paths
         self._sound = sound
         self._bad = bad
-        self._inputs = find_inputs(paths, with_manifests=True)
+        self._inputs = find_inputs(paths)
         self._check_outputs([path for path in (sound, bad) if path], overwrite)
         self._archive_bytes = sum(PathSource(archive.path).size() for archive in self._inputs.archives)
 
-    def run(self, jobs: int, progress: bool, on_finding: Callable[[Finding], None]) -> VerifyReport:
+    def run(self, jobs: int, all_backends: bool, progress: bool, on_finding: Callable[[Finding], None]) -> VerifyReport:
         with (
             self._splitting() as on_cut,
             scratch_database() as database,
             open_workers(jobs) as workers,
-            progress_bar("Verifying", "B", progress, total=self._archive_bytes or None) as bar,
+            progress_bar("Verifying", "B", progress, total=None if all_backends else self._archive_bytes or None) as bar,
         ):
-            verifier = Verifier(workers, Ledger(database), bar, on_finding, on_cut)
+            verifier = Verifier(workers, Ledger(database), OtherArrays(database), all_backends, bar, on_finding, on_cut)
             verifier.verify(self._inputs)
         totals = verifier.totals
         only_folders_were_named = all(manifest.folder for manifest in self._inputs.manifests)
@@ -80,7 +81,7 @@ class Verification:
         not_sound = totals.bad_cuts + totals.too_new_cuts
         if self._sound and not_sound == totals.cuts:
             yield f"No cut is sound, so {self._sound} was not written. An earlier one is unchanged, and out of date."
-        if totals.bad_cuts:
+        if totals.bad_cuts > totals.other_architecture_cuts:
             yield (
                 "To repair, run the command that made them again. Or, for features of cuts that have audio, run: "
                 "lhotse-chunkstore extract --missing-only MANIFEST NEW_MANIFEST STORAGE_DIR"

@@ -1,4 +1,4 @@
-"""Large corpora of short arrays, for the benchmarks in which the count matters and not the length."""
+"""Large corpora, for the benchmarks in which the count matters and not the length."""
 
 import json
 import shutil

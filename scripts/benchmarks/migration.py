@@ -1,9 +1,11 @@
 """``lhotse-chunkstore migrate`` beside ``lhotse copy-feats``, as whole commands."""
 
+import gzip
 import shutil
 import statistics
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +26,10 @@ print(time.perf_counter() - started, peak / (1e6 if sys.platform == "darwin" els
 """
 _MIGRATE = ["lhotse-chunkstore", "migrate", "--quiet"]
 _COPY_FEATS = ["lhotse", "copy-feats", "-t", "lilcom_chunky", "-j", "1"]
+_CUTS_PER_SPLIT = 20
+_SPLIT_CUT_FRAMES = 1000
+#: A shell loop starts a command for each manifest, so this many show what it costs.
+_LOOPED_SPLITS = 20
 
 
 class Cost(NamedTuple):
@@ -38,21 +44,28 @@ def run(bench: Bench) -> Result:
     return {
         "whole_utterances": whole_utterances(bench, arrays),
         "long_matrix": long_matrix(bench, speech),
+        "folder": folder_of_manifests(bench, speech),
+        "trimming": trimming(bench, speech),
         "many_cuts": [many_cuts(bench, speech, files) for files in (10, 100, 1000)],
     }
+
+
+def timed(command: list[str], *paths: Path) -> tuple[float, float]:
+    """Its seconds and its peak in MB."""
+    program = str(Path(sys.executable).with_name(command[0]))
+    seconds, peak = subprocess.check_output([sys.executable, "-c", _MEASURE, program, *command[1:], *paths]).split()
+    return float(seconds), float(peak)
 
 
 def measure(command: list[str], manifest: Path, keep: bool = False) -> Cost:
     """With ``keep``, the output stays for the next command to find."""
     out = manifest.with_name("out")
-    program = str(Path(sys.executable).with_name(command[0]))
-    paths = [str(manifest), str(manifest.with_name("out.jsonl")), str(out)]
-    seconds, peak = subprocess.check_output([sys.executable, "-c", _MEASURE, program, *command[1:], *paths]).split()
+    seconds, peak = timed(command, manifest, manifest.with_name("out.jsonl"), out)
     size = size_of(out)
     if not keep:
         shutil.rmtree(out)
         manifest.with_name("out.jsonl").unlink()
-    return Cost(float(seconds), float(peak), size)
+    return Cost(seconds, peak, size)
 
 
 def whole_utterances(bench: Bench, arrays: list[np.ndarray]) -> Result:
@@ -94,6 +107,67 @@ def long_matrix(bench: Bench, speech: np.ndarray) -> Result:
         sources[backend] = {"seconds": cost.seconds, "peak_mb": cost.peak_mb}
         shutil.rmtree(folder)
     return {"hours": cut.duration / 3600, "sources": sources}
+
+
+def folder_of_manifests(bench: Bench, speech: np.ndarray) -> Result:
+    """A manifest for each HDF5 file, and one more that repeats them all."""
+    files, old, new = bench.scaled(1000), bench.folder / "fbank", bench.folder / "fbank_new"
+    announce(f"a folder of {files:,} manifests")
+    combined = many_files(old, "lilcom_hdf5", speech, files, _CUTS_PER_SPLIT, frames=_SPLIT_CUT_FRAMES)
+    with open(combined) as lines:
+        for number in range(files):
+            with gzip.open(old / f"cuts-{number:04}.jsonl.gz", "wt") as split:
+                split.writelines(islice(lines, _CUTS_PER_SPLIT))
+
+    runs = {}
+    for jobs in (1, 2):
+        shutil.rmtree(new, ignore_errors=True)
+        runs[f"migrate -j {jobs}"] = timed([*_MIGRATE, "-j", str(jobs)], old, new)
+    runs["migrate -j 2, a second time"] = timed([*_MIGRATE, "-j", "2"], old, new)
+    sizes = {"source_bytes": size_of(old), "migrated_bytes": size_of(new)}
+    runs["verify --all-backends -j 2"] = timed(["lhotse-chunkstore", "verify", "-q", "--all-backends", "-j", "2"], old)
+    runs["info"] = timed(["lhotse-chunkstore", "info", "-q"], new)
+    export = ["lhotse-chunkstore", "export", "-q", "--to", "lilcom_hdf5", "-j", "2"]
+    runs["export --to lilcom_hdf5 -j 2"] = timed(export, new, bench.folder / "back")
+
+    splits, loop, loops = sorted(old.glob("cuts-*"))[:_LOOPED_SPLITS], bench.folder / "loop", {}
+    for name, command in (("migrate", _MIGRATE), ("copy-feats", _COPY_FEATS)):
+        (loop / name).mkdir(parents=True)
+        turns = (timed(command, each, loop / name / each.name, loop / name / each.stem) for each in splits)
+        loops[name] = statistics.fmean(seconds for seconds, _ in turns)
+    for folder in (old, new, loop, bench.folder / "back"):
+        shutil.rmtree(folder)
+    return {
+        "files": files,
+        "cuts_per_file": _CUTS_PER_SPLIT,
+        "cut_seconds": _SPLIT_CUT_FRAMES / 100,
+        "runs": {name: {"seconds": seconds, "peak_mb": peak} for name, (seconds, peak) in runs.items()},
+        "looped_splits": len(splits),
+        "seconds_per_split": loops,
+        **sizes,
+    }
+
+
+def trimming(bench: Bench, speech: np.ndarray) -> Result:
+    """Each recording has two cuts, at random places, which use a tenth of it."""
+    announce("trimming")
+    rng, count, sources = np.random.default_rng(0), bench.scaled(100), {}
+    for backend in ("chunked_lilcom_hdf5", "lilcom_chunky", "lilcom_hdf5", "numpy_hdf5"):
+        folder = bench.folder / "recordings"
+        recordings = store(folder, backend, (np.roll(speech, -517 * i, axis=0)[:9000] for i in range(count)))
+        source_bytes = size_of(folder)
+        CutSet.from_cuts(
+            cut.truncate(offset=round(half * 45 + rng.uniform(0, 40), 3), duration=4.5)
+            for cut in recordings
+            for half in (0, 1)
+        ).to_file(folder / "cuts.jsonl")
+        options = {"exact": [], "rice": ["--recompress", "--codec", "rice"]}
+        sources[backend] = {
+            name: measure([*_MIGRATE, "--trim", *more], folder / "cuts.jsonl").bytes_written / source_bytes
+            for name, more in options.items()
+        }
+        shutil.rmtree(folder)
+    return {"recordings": count, "sources": sources}
 
 
 def many_cuts(bench: Bench, speech: np.ndarray, files: int) -> Result:

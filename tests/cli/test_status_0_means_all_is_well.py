@@ -168,11 +168,12 @@ def test_a_record_from_a_later_release_is_reported_and_passed_over(tmp_path, cut
 
 
 @pytest.mark.parametrize("kind", ["shar", "shar_ptr_array"])
-def test_shar_is_refused_or_named_as_unchecked(cuts, kind):
+def test_shar_without_its_tar_files_is_refused_or_named_as_unchecked(cuts, kind):
     Path("shar").mkdir()
     CutSet.from_cuts(cuts).to_shar("shar", fields={"features": "numpy"})
     manifest = Path("shar/cuts.000000.jsonl")
     manifest.write_text(gzip.decompress(Path(f"{manifest}.gz").read_bytes()).decode().replace('"shar"', f'"{kind}"'))
+    os.remove("shar/features.000000.tar")
     for line in ["migrate {} out.jsonl new", "relocate {} out.jsonl --from . --to x", "verify {} --sound out.jsonl"]:
         assert "Shar's tar files" in cli(*line.format(manifest).split(), status=2).output
     assert not os.path.exists("out.jsonl")

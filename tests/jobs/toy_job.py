@@ -16,17 +16,16 @@ from lhotse_chunkstore import Archive
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.foreign.files import look_at
 from lhotse_chunkstore.jobs.archives import RunArchives
-from lhotse_chunkstore.jobs.job import ArrayId, FileNames, MadeArray, Need, Settings, SourceError, Span, Stored, Wording
+from lhotse_chunkstore.jobs.job import ArrayId, FileNames, Job, MadeArray, Need, Settings, SourceError, Span, Stored, Wording
 from lhotse_chunkstore.manifests.reading import read_manifest
 from lhotse_chunkstore.manifests.references import Address
 
 from ..support.archives import layout_for
 
 
-class Scaling:
+class Scaling(Job):
     wording = Wording(noun="scaling", participle="scaled", activity="Scaling", busy="another scaling is writing here.")
-    files = FileNames(journal=".scaling.sqlite", lock=".scaling.lock", prefix="scaled-")
-    pace = None
+    files = FileNames(journal=".scaling.sqlite", lock=".scaling.lock", mark="scaled-")
 
     def __init__(self, folder, gain, to_files=False):
         self.settings = Settings("scale", f"gain={gain} to_files={to_files}")

@@ -1,0 +1,62 @@
+"""What ``migrate`` and ``export`` print."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from ..export.report import ExportReport
+from ..manifests.formats import format_of
+from ..migrate.report import MigrationReport
+from .output import finish_job, size_text
+
+
+def finish_copy(
+    report: MigrationReport | ExportReport, made: int, verbs: tuple[str, str], arguments: dict[str, Any]
+) -> None:
+    """``verbs`` are such as "copy" and "copied", and ``arguments`` are the function's."""
+    dry_run, output = arguments["dry_run"], arguments["output_manifest"]
+    is_tree = not format_of(output)
+    counts = (
+        f"{f'{report.manifests:,} manifests, ' if is_tree else ''}{report.cuts:,} cuts, {report.arrays:,} arrays: "
+        f"{made:,} {f'to {verbs[0]}' if dry_run else verbs[1]}, {report.reused:,} already there, "
+        f"{report.unreadable:,} {'missing' if dry_run else 'unreadable'}."
+    )
+    lines = [counts, *(_dry_sizes(report, verbs[0]) if dry_run else _sizes(report)), *report.notes]
+    if report.left_behind:
+        lines.append(f"{report.left_behind_count:,} other files {'would be' if dry_run else 'were'} left behind:")
+        lines += [f"  {path}" for path in report.left_behind]
+        lines += ["  ..."] * (report.left_behind_count > len(report.left_behind))
+    if is_tree and not dry_run:
+        lines += _how_to_switch(arguments["input_manifest"], output, arguments["storage_dir"] or output)
+    finish_job(report, lines, None if dry_run else output)
+
+
+def _sizes(report: MigrationReport | ExportReport) -> Iterator[str]:
+    before, after = report.source_bytes, report.stored_bytes
+    if before:
+        yield f"{size_text(before)} became {size_text(after)} ({after / before:.2f}x) in {report.seconds:.1f} s."
+
+
+def _dry_sizes(report: MigrationReport | ExportReport, verb: str) -> Iterator[str]:
+    before, after = report.source_bytes, report.stored_bytes
+    yield f"The sources to {verb} take {size_text(before)}. Nothing was written."
+    if after:
+        saving = f"saves {size_text(before - after)} ({1 - after / before:.0%})" if after < before else "saves nothing"
+        yield f"Trimmed, they would take about {size_text(after)}, which {saving}."
+    if report.skipped:
+        yield f"{report.skipped:,} cuts cannot be {'migrated' if verb == 'copy' else 'exported'}."
+
+
+def _how_to_switch(source: str, output: str, storage: str) -> Iterator[str]:
+    old = os.path.normpath(source)
+    yield f"To switch a recipe over, point it at {output} (in icefall, with --manifest-dir)."
+    real_old = os.path.realpath(old)
+    needed = map(os.path.realpath, (output, storage, os.curdir))
+    has_shar = any(".tar" in name for name in os.listdir(old))
+    if has_shar or any(os.path.commonpath([real_old, path]) == real_old for path in needed):
+        return  # renaming the input would break the output
+    link = os.path.relpath(os.path.realpath(output), os.path.realpath(os.path.dirname(old)))
+    yield "If its paths are fixed, copy over any file left behind that it reads, and run:"
+    yield f"  {shlex.join(['mv', old, f'{old}.old'])} && {shlex.join(['ln', '-s', link, old])}"
+    yield f"The new manifests name {storage}, so leave that folder where it is."

@@ -1,0 +1,122 @@
+"""Finds the spans of each array that any cut uses, before the arrays are listed."""
+
+import math
+import sqlite3
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+from ..codec.layout import divide_up
+from ..foreign.files import OpenFile
+from ..foreign.finder import Finder
+from ..jobs.database import span_columns, span_from
+from ..jobs.job import WHOLE, ArrayId, Span
+from ..manifests.reading import Item
+from ..manifests.references import Address, array_references
+from ..manifests.timing import Window, windows_in
+
+_SCHEMA = """
+CREATE TABLE uses (type TEXT, path TEXT, key TEXT, start INTEGER, stop INTEGER, row_count INTEGER, size INTEGER);
+CREATE TABLE spans (
+    type TEXT, path TEXT, key TEXT, start INTEGER, stop INTEGER, is_first INTEGER,
+    PRIMARY KEY (type, path, key, start)) WITHOUT ROWID;
+"""
+_TO_THE_END = span_columns(WHOLE)[1]
+
+
+class Trimming:
+    """``margin`` is in seconds. Unless ``to_the_row``, spans are made of whole chunks, which can be copied."""
+
+    def __init__(self, scratch: sqlite3.Connection, finder: Finder, margin: float, to_the_row: bool) -> None:
+        self._db = scratch
+        self._db.executescript(_SCHEMA)
+        self._finder = finder
+        self._margin = margin
+        self._to_the_row = to_the_row
+        #: The declared values of all arrays, and of their spans.
+        self._values = self._kept_values = 0
+        self._uncuttable = 0
+
+    def add(self, item: Item) -> None:
+        windows = windows_in(item)
+        for reference in array_references(item):
+            if not reference.problem:
+                window = windows.get(id(reference.fields))
+                rows = reference.declared_rows
+                start, stop = self._with_margin(window) if window else (0, rows)
+                row = *self._finder.canonical(reference.address), start, stop, rows, reference.declared_values
+                self._db.execute("INSERT INTO uses VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def join(self) -> None:
+        """Call it once all items are added."""
+        uses = self._db.execute("SELECT * FROM uses ORDER BY type, path, key, start, stop >= row_count DESC")
+        with OpenFile() as open_file:
+            for source, group in groupby(uses, key=lambda row: Address(*row[:3])):
+                self._join_uses(source, (row[3:] for row in group), open_file)
+
+    def span_for(self, source: Address, window: Window | None) -> Span:
+        query = "SELECT start, stop FROM spans WHERE type = ? AND path = ? AND key = ? AND start <= ? ORDER BY start DESC"
+        rows = window.rows() if window else range(_TO_THE_END)
+        found = self._db.execute(query, (*source, rows.start)).fetchone()
+        return span_from(*found) if found and rows.stop <= found[1] else WHOLE
+
+    def is_first_span(self, array: ArrayId) -> bool:
+        """Only that one counts its source's size."""
+        query = "SELECT is_first FROM spans WHERE type = ? AND path = ? AND key = ? AND start = ?"
+        found = self._db.execute(query, (*array.source, array.span.start)).fetchone()
+        return found is None or bool(found[0])
+
+    def notes(self) -> Iterator[str]:
+        if self._values:
+            yield f"Trimming keeps {self._kept_values / self._values:.1%} of the values."
+        if self._uncuttable:
+            yield (
+                f"{self._uncuttable:,} arrays are one lilcom chunk each, so an exact copy keeps them whole. "
+                "--recompress trims them."
+            )
+
+    def _with_margin(self, window: Window) -> tuple[int, int]:
+        rows, margin = window.rows(), math.ceil(round(self._margin / window.row_seconds, 6))
+        return max(0, rows.start - margin), min(rows.stop + margin, _TO_THE_END)
+
+    def _join_uses(self, source: Address, uses: Iterator[tuple[int, int, int, int]], open_file: OpenFile) -> None:
+        start, stop, rows, values = next(uses)
+        self._values += values
+        is_whole = start == 0 and stop >= rows
+        step = 1 if is_whole or self._to_the_row else self._chunk_rows(source, open_file)
+        if is_whole or step is None or step >= rows:
+            self._kept_values += values
+            self._uncuttable += not is_whole and step is None
+            return
+
+        def widened(start: int, stop: int, rows: int, *_: int) -> tuple[int, int]:
+            stop = divide_up(stop, step) * step
+            return start - start % step, stop if stop < rows else _TO_THE_END
+
+        joined = _joined(widened(start, stop, rows), (widened(*use) for use in uses))
+        for number, (start, stop) in enumerate(joined):
+            self._db.execute("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?)", (*source, start, stop, number == 0))
+            self._kept_values += values_in(span_from(start, stop), rows, values)
+
+    def _chunk_rows(self, source: Address, open_file: OpenFile) -> int | None:
+        form, path, key = self._finder.source_array(source)
+        try:
+            rows = form.chunk_rows(path, key, open_file)
+        except Exception:  # reported when the array is listed or read, unless an earlier copy stands in
+            return 1
+        return None if rows is None else max(1, rows)
+
+
+def _joined(first: tuple[int, int], others: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Takes starts and stops, in the order of the starts. Those that overlap or touch become one."""
+    start, stop = first
+    for next_start, next_stop in others:
+        if next_start > stop:
+            yield start, stop
+            start = next_start
+        stop = max(stop, next_stop)
+    yield start, stop
+
+
+def values_in(span: Span, rows: int, values: int) -> int:
+    """Of an array that has so many ``rows`` and ``values``."""
+    return values if span == WHOLE or not rows else values * len(range(rows)[slice(*span)]) // rows

@@ -1,0 +1,137 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from lhotse import CutSet, Fbank, FbankConfig
+
+from lhotse_chunkstore import Archive, PrecomputedWithFallback, extract, migrate
+
+from ..support.corpora import fbank_folder, files_under
+from ..support.cuts import audio_cuts
+from ..support.data import assert_same_bits
+from ..support.manifests import assert_migrated, cli, lines, save
+
+
+@pytest.fixture
+def cuts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return fbank_folder()
+
+
+def assert_tree_migrated(cuts, top="data/new"):
+    for name, each in cuts.items():
+        assert_migrated(each, Path(top, name))
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_the_tree_is_kept_and_each_array_copied_once(cuts, jobs):
+    before = files_under("data/fbank")
+    report = migrate("data/fbank", "data/new", jobs=jobs, progress=False)
+    assert_tree_migrated(cuts)
+    assert (report.manifests, report.cuts, report.arrays, report.copied) == (5, 10, 5, 5)
+    assert lines(Path("data/new/supervisions.jsonl")) == lines(Path("data/fbank/supervisions.jsonl"))
+    assert report.left_behind == ["data/fbank/.librispeech.done", "data/fbank/config.yaml"]
+    counts = {path.name.split("-")[0]: len(Archive(path)) for path in Path("data/new").glob("*.lcs")}
+    assert counts == {"cuts_dev": 1, "cuts_train": 4}
+    assert files_under("data/fbank") == before
+    cli("verify", "data/new")
+
+
+def test_archives_are_named_after_the_way_to_the_first_manifest(cuts):
+    os.remove("data/fbank/cuts_train.jsonl.gz")
+    migrate("data/fbank", "data/new", "data/store", progress=False)
+    names = {path.name.split("-")[0] for path in Path("data/store").glob("*.lcs")}
+    assert names == {"cuts_dev", "split_cuts_train.1", "split_cuts_train.2"}
+
+
+@pytest.mark.parametrize("loses_journal", [False, True])
+def test_a_second_run_copies_nothing(cuts, loses_journal):
+    migrate("data/fbank", "data/new", progress=False)
+    archives = {path: path.read_bytes() for path in Path("data/new").glob("*.lcs")}
+    if loses_journal:
+        os.remove("data/new/.migration.sqlite")
+    assert migrate("data/fbank", "data/new", progress=False).reused == 5
+    assert {path: path.read_bytes() for path in Path("data/new").glob("*.lcs")} == archives
+
+
+def test_the_commands_in_the_summary_switch_the_recipe_over(cuts):
+    expected = [cut.load_features() for cut in cuts["cuts_train.jsonl.gz"]]
+    summary = cli("migrate", "data/fbank/", "data/new").stdout
+    assert "2 other files were left behind" in summary and "--manifest-dir" in summary
+    (command,) = [line for line in summary.splitlines() if line.strip().startswith("mv ")]
+    subprocess.run(command, shell=True, check=True)
+    shutil.rmtree("data/fbank.old")
+    for cut, values in zip(CutSet.from_file("data/fbank/cuts_train.jsonl.gz"), expected, strict=True):
+        assert_same_bits(cut.load_features(), values)
+    assert "it is the input folder" in cli("migrate", "data/fbank", "data/new", status=2).output
+
+
+def test_an_output_inside_the_input_is_not_taken_for_input(cuts):
+    for _ in range(2):
+        summary = cli("migrate", "data/fbank", "data/fbank/new").stdout
+        assert "5 manifests" in summary and "mv " not in summary
+    assert_tree_migrated(cuts, "data/fbank/new")
+
+
+def test_links_keep_their_names_and_a_loop_ends(cuts):
+    os.symlink("split", "data/fbank/again")
+    os.symlink("..", "data/fbank/split/up")
+    os.symlink("cuts_dev.jsonl.gz", "data/fbank/cuts_valid.jsonl.gz")
+    assert migrate("data/fbank", "data/new", progress=False).copied == 5
+    assert_migrated(cuts["cuts_dev.jsonl.gz"], "data/new/cuts_valid.jsonl.gz")
+    assert_migrated(cuts["split/cuts_train.1.jsonl.gz"], "data/new/again/cuts_train.1.jsonl.gz")
+
+
+def test_a_manifest_that_loses_every_cut_does_not_stop_the_others(cuts):
+    os.remove("data/fbank/feats_dev.h5")
+    assert "cuts_dev.jsonl.gz, line 1" in cli("migrate", "data/fbank", "data/new", status=2).output
+    assert "1 manifests have no cut left" in cli("migrate", "data/fbank", "data/new", "--skip-errors", status=1).stdout
+    del cuts["cuts_dev.jsonl.gz"]
+    assert_tree_migrated(cuts)
+    assert [path.name for path in Path("data/new").glob("cuts_dev*")] == ["cuts_dev.jsonl.gz.skipped.txt"]
+
+
+def test_many_other_files_are_listed_in_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fbank_folder(backend="lilcom_files")
+    for number in range(120):
+        Path(f"data/fbank/{number}.log").touch()
+    assert migrate("data/fbank", "data/new", dry_run=True).left_behind_count == 122
+    assert not os.path.exists("data/new")
+    report = migrate("data/fbank", "data/new", progress=False)
+    assert (len(report.left_behind), report.left_behind_count) == (100, 122)
+    assert len(Path("data/new/left-behind.txt").read_text().splitlines()) == 122
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("data/fbank out.jsonl store", "the output must be a folder"),
+        ("data/fbank data/fbank/.librispeech.done", "cannot be a folder"),
+        ("data/fbank/cuts_dev.jsonl.gz out.jsonl", "name a STORAGE_DIR"),
+        ("empty data/new", "no manifest in this folder"),
+        ("data/fbank other", "not an earlier output"),
+    ],
+)
+def test_slips_are_refused_and_nothing_is_written(cuts, arguments, message):
+    os.mkdir("empty")
+    os.mkdir("other")
+    shutil.copy("data/fbank/cuts_train.jsonl.gz", "other/cuts_dev.jsonl.gz")
+    before = files_under(".")
+    assert message in cli("migrate", *arguments.split(), status=2).output
+    assert files_under(".") == before
+
+
+def test_the_extractors_settings_come_along(tmp_path):
+    audio = audio_cuts(tmp_path / "audio", 2)
+    extractor = Fbank(FbankConfig(preemph_coeff=0.5))
+    extract(save(tmp_path / "audio.jsonl", audio), tmp_path / "old/cuts.jsonl", tmp_path / "old", extractor=extractor)
+    assert migrate(tmp_path / "old", tmp_path / "new", progress=False).left_behind == []
+    shutil.rmtree(tmp_path / "old")
+    cuts = CutSet.from_file(tmp_path / "new/cuts.jsonl").to_eager()
+    stored = PrecomputedWithFallback()(cuts)[0]
+    (archive,) = (tmp_path / "new").glob("*.lcs")
+    archive.write_bytes(b"")
+    assert (PrecomputedWithFallback()(cuts)[0] - stored).abs().max() < 0.02
