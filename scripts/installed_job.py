@@ -51,7 +51,9 @@ def main(folder: Path, compiled: bool) -> None:
     np.save(folder / "expected.npy", np.concatenate([cut.load_features() for cut in rice]))
     rice.to_file(folder / "rice.jsonl")
     for to in ("lilcom_chunky", "lilcom_files", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_files", "numpy_hdf5"):
-        lhotse_chunkstore.export(folder / "rice.jsonl", folder / f"export-{to}.jsonl", folder / "plain", to=to, progress=False)
+        lhotse_chunkstore.export(
+            folder / "rice.jsonl", folder / f"export-{to}.jsonl", folder / "plain", to=to, progress=False
+        )
 
 
 if __name__ == "__main__":

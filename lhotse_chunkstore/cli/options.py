@@ -21,7 +21,9 @@ def check_tick_goes_with(codec: str | None, tick_power: int | None) -> None:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-dry_run_of_a_copy = click.option("--dry-run", is_flag=True, help="Write nothing; report counts, size and missing sources.")
+dry_run_of_a_copy = click.option(
+    "--dry-run", is_flag=True, help="Write nothing; report counts, size and missing sources."
+)
 jobs = click.option("-j", "--jobs", type=click.IntRange(1), default=1, show_default=True, help="Local processes.")
 modules = click.option(
     "--import",

@@ -22,7 +22,14 @@ from .output import ExitStatus, json_list, say
 @options.as_json
 @options.quiet
 def command(
-    paths: tuple[str, ...], jobs: int, all_backends: bool, sound: str | None, bad: str | None, overwrite: bool, as_json: bool, quiet: bool
+    paths: tuple[str, ...],
+    jobs: int,
+    all_backends: bool,
+    sound: str | None,
+    bad: str | None,
+    overwrite: bool,
+    as_json: bool,
+    quiet: bool,
 ) -> None:
     """Read and check every array.
 

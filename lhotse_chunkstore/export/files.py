@@ -1,6 +1,7 @@
 """Writes the files of Lhotse's backends, as its writers would, but a part of an array at a time."""
 
 import contextlib
+import io
 import os
 import struct
 from abc import ABC, abstractmethod
@@ -109,7 +110,7 @@ class LilcomChunky(_FlatFile):
 
 
 class KaldiArk(_FlatFile):
-    """Uncompressed binary matrices of float32. A manifest names each by its location, as after ``lhotse kaldi import``."""
+    """Uncompressed matrices of float32. A manifest names each by its location, as after ``lhotse kaldi import``."""
 
     suffix = ".ark"
 
@@ -128,14 +129,39 @@ class KaldiArk(_FlatFile):
         return f"{path}:{offset}", name
 
 
+class _FileUnderHdf5(io.FileIO):
+    """Keeps a failure from HDF5, which would meet it in a destructor, lose it, and go on with a broken file."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        with self._keeping_failure():
+            while rest:
+                rest = rest[super().write(rest) :]
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._keeping_failure():
+            super().truncate(size)
+        return size or 0
+
+    @contextlib.contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = self.failure or error
+
+
 class _Hdf5(Output):
     suffix = ".h5"
 
     def __init__(self, path: str) -> None:
         import h5py
 
-        self._path = path
-        self._file = h5py.File(path, "x")
+        self._bytes = _FileUnderHdf5(path, "x+")
+        self._file = h5py.File(self._bytes, "w")
 
     def write(self, name: str, payload: Payload) -> str:
         try:
@@ -144,14 +170,19 @@ class _Hdf5(Output):
             if name in self._file:
                 del self._file[name]
             raise
+        if self._bytes.failure:
+            raise self._bytes.failure
         return name
 
     @abstractmethod
     def _fill(self, name: str, payload: Payload) -> None: ...
 
     def close(self) -> None:
-        self._file.close()
-        _sync(self._path)
+        with self._bytes:
+            self._file.close()
+            if self._bytes.failure:
+                raise self._bytes.failure
+            os.fsync(self._bytes.fileno())
 
 
 class LilcomHdf5(_Hdf5):

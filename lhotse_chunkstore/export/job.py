@@ -110,6 +110,6 @@ class Export(CopyJob):
             self.notes.append(f"Kaldi finds each cut's frames under its id, in {where}.")
         if lines and lines.left_out:
             self.notes.append(
-                f"{lines.left_out:,} cuts have no line in a .scp file: a mix has no matrix of its own, Kaldi takes only "
-                "float32 matrices, and its ids can neither repeat nor hold spaces."
+                f"{lines.left_out:,} cuts have no line in a .scp file: a mix has no matrix of its own, Kaldi takes "
+                "only float32 matrices, and its ids can neither repeat nor hold spaces."
             )

@@ -58,7 +58,9 @@ class Receipt(NamedTuple):
 
 def address_of(stored: Stored, folder: str) -> Address:
     output = TARGETS[stored.storage_type].output
-    return Address(stored.storage_type, *output.path_and_key(os.path.join(folder, stored.file), Receipt.of(stored).place))
+    return Address(
+        stored.storage_type, *output.path_and_key(os.path.join(folder, stored.file), Receipt.of(stored).place)
+    )
 
 
 class Role(NamedTuple):
@@ -101,7 +103,7 @@ class Exporter:
             with contextlib.closing(files), OpenFile() as open_file:
                 yield functools.partial(self._export, SourceReader(self.sources, open_file), files)
             files.publish()
-        except (OSError, RuntimeError) as error:  # h5py raises the second for a full disk
+        except OSError as error:
             raise restate(error, "write the exported arrays", self.folder) from error
 
     def _export(self, reader: SourceReader, files: "_TaskFiles", order: Order) -> MadeArray:

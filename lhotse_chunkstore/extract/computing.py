@@ -15,8 +15,8 @@ from ..codec.layout import Array
 from ..errors import forget_traceback, own_words
 from ..jobs.job import JobError, SourceError
 from ..manifests.reading import Item
-from .recipe import Recipe, missing_package
 from ..manifests.references import audio_sources
+from .recipe import Recipe, missing_package
 from .targets import Timing, to_lhotse
 
 #: One batch is being computed while this many more are loaded.

@@ -19,14 +19,13 @@ from ..codec.table import BY_NAME, plan
 from ..jobs.archives import RunArchives, TaskArchive
 from ..jobs.job import MadeArray, Order, SourceError, Stored
 from ..manifests.reading import Item
-from ..manifests.references import all_references
+from ..manifests.references import all_references, audio_sources
 from ..storage.locations import locate
 from .checking import FeatureChecker
 from .computing import Clip, Outcome, compute
 from .precision import Precision
 from .recipe import Recipe
 from .report import Remark
-from ..manifests.references import audio_sources
 from .targets import Timing
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
+from ..archive.paths import LARGEST_SETTINGS_FILE
 from ..backend.lhotse_internals import extractor_types, is_lhotses_own
 from ..dataset.extractors import Extractors
 from ..dataset.fingerprints import state_digest
 from ..dataset.kinds import FeatureKind
 from ..dataset.lhotse_types import Extractor
-from ..archive.paths import LARGEST_SETTINGS_FILE
 from ..dataset.settings import ExtractorSettings, WrongExtractor, is_whole_samples
 from ..errors import own_words
 from ..jobs.job import JobError, SourceError

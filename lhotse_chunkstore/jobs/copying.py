@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -91,7 +91,7 @@ class CopyJob(Job):
         self.db.execute("CREATE TABLE carried (identity TEXT PRIMARY KEY) WITHOUT ROWID")
         self._note_identity = functools.lru_cache(256)(self._add_identity)
 
-    def needs(self, item: Item) -> Iterator[Need | Problem]:
+    def needs(self, item: Item) -> Iterable[Need | Problem]:
         for reference in array_references(item):
             if problem := reference.problem:
                 yield problem

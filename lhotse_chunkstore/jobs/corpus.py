@@ -32,7 +32,9 @@ class Corpus:
         try:
             self.pairs = self._tree() if self.is_tree else [self._single()]
         except OSError as error:
-            raise ManifestError(f"{error.filename}: cannot list it: {error.strerror}. Check its permissions.") from error
+            raise ManifestError(
+                f"{error.filename}: cannot list it: {error.strerror}. Check its permissions."
+            ) from error
 
     def read(self, manifests: ManifestPair) -> Iterator[Entry]:
         for manifest in self._files_of(manifests):

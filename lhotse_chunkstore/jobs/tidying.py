@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 
-from ..archive.format import SUFFIX
+from ..archive.format import FILE_HEADER_SIZE, SUFFIX
 from ..archive.listing import Record, records_and_gaps
 from ..archive.reading import checked_key, is_present
 from ..archive.scanning import Gap
@@ -40,8 +40,9 @@ def tidy(run: Run, only: RunOwner | None = None) -> None:
                 continue
             # An unfinished run may have had other settings, and so another mark.
             owner = next((each for each in owners if f"-{each.run}-" in file.name), None)
-            if file.name.endswith(PARTIAL):
-                if owner and not _drop_partial(file, owner):
+            # An archive is empty if its tasks found all their arrays in the folder.
+            if file.name.endswith(PARTIAL) or (owner and file.stat().st_size == FILE_HEADER_SIZE):
+                if owner and not _drop_leftover(file, owner):
                     still_open.add(owner)
                 continue
             if not owner and mark not in file.name:
@@ -57,7 +58,7 @@ def tidy(run: Run, only: RunOwner | None = None) -> None:
             run.journal.end_run(owner.run)
 
 
-def _drop_partial(file: os.DirEntry[str], owner: RunOwner) -> bool:
+def _drop_leftover(file: os.DirEntry[str], owner: RunOwner) -> bool:
     if owner.has_ended():
         with contextlib.suppress(OSError):  # another user's
             (shutil.rmtree if file.is_dir(follow_symlinks=False) else os.remove)(file.path)

@@ -14,7 +14,9 @@ def walk(top: str, left_out: Collection[str] = ()) -> Iterator[str]:
     Links are followed, unless they lead back to a folder that they are in.
     """
     with os.scandir(top) as entries:
-        names = sorted((os.path.isdir(entry) if entry.is_symlink() else entry.is_dir(), entry.name) for entry in entries)
+        names = sorted(
+            (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir(), entry.name) for entry in entries
+        )
     left_out = {*left_out, os.path.realpath(top)}
     for is_folder, name in names:
         path = os.path.join(top, name)

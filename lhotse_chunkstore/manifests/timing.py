@@ -80,14 +80,16 @@ class Window(NamedTuple):
         if self.reference.is_features:
             hop = round(said["frame_shift"] * said["sampling_rate"])
             return int((round(seconds * said["sampling_rate"]) + hop // 2) // hop)
-        return int(math.floor(round(seconds / said["frame_shift"], 8) + 0.5))
+        return math.floor(round(seconds / self.row_seconds, 8) + 0.5)
 
 
 def windows_in(item: Item) -> dict[int, Window]:
     """By the ``id`` of their references' fields. Any other reference of the item may be loaded whole."""
     windows = list(_candidates(item))
     uses = Counter(id(each.reference.fields) for each in windows)  # YAML can give two tracks one node
-    return {id(each.reference.fields): each for each in windows if uses[id(each.reference.fields)] == 1 and each.is_plain()}
+    return {
+        id(each.reference.fields): each for each in windows if uses[id(each.reference.fields)] == 1 and each.is_plain()
+    }
 
 
 def _candidates(cut: Any) -> Iterator[Window]:
@@ -98,7 +100,7 @@ def _candidates(cut: Any) -> Iterator[Window]:
         yield from _candidates(track.get("cut") if type(track) is dict else None)
     if "supervisions" not in cut and not str(cut.get("type")).endswith("Cut"):
         return
-    times = cut.get("start"), cut.get("duration")
+    times: tuple[Any, Any] = cut.get("start"), cut.get("duration")
     if type(features) is dict:
         yield Window(Reference(features, features), *times)
     for field in custom.values() if type(custom) is dict else ():

@@ -33,7 +33,6 @@ from .records import CopyOptions
 from .trimming import Trimming, values_in
 
 
-
 class Migration(CopyJob):
     """With no ``margin``, arrays are copied whole."""
 

@@ -54,7 +54,9 @@ class Trimming:
                 self._join_uses(source, (row[3:] for row in group), open_file)
 
     def span_for(self, source: Address, window: Window | None) -> Span:
-        query = "SELECT start, stop FROM spans WHERE type = ? AND path = ? AND key = ? AND start <= ? ORDER BY start DESC"
+        query = (
+            "SELECT start, stop FROM spans WHERE type = ? AND path = ? AND key = ? AND start <= ? ORDER BY start DESC"
+        )
         rows = window.rows() if window else range(_TO_THE_END)
         found = self._db.execute(query, (*source, rows.start)).fetchone()
         return span_from(*found) if found and rows.stop <= found[1] else WHOLE

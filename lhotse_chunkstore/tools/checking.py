@@ -16,7 +16,6 @@ from ..storage.locations import open_source
 from ..storage.patience import Patience
 from .findings import Finding, FindingKind, finding_for
 
-
 #: Arrays that a worker is sent at a time: enough that sending them costs little beside decoding them.
 TASK_ARRAYS = 128
 

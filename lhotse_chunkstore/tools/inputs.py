@@ -67,7 +67,9 @@ def find_inputs(paths: Iterable[str]) -> Inputs:
 
 
 def nothing_in(folder: str) -> MissingArchiveError:
-    return MissingArchiveError(f"{folder}: there is no {SUFFIX} archive in this folder, nor a manifest of arrays. Check the path.")
+    return MissingArchiveError(
+        f"{folder}: there is no {SUFFIX} archive in this folder, nor a manifest of arrays. Check the path."
+    )
 
 
 def _may_hide_data(link: str) -> bool:

@@ -149,7 +149,9 @@ class Verifier:
 
     def _entries(self, manifest: Input) -> Iterator[Entry]:
         """Cuts that are to be written out must stay as they are, so Shar's get no fields then."""
-        return self._shards.read(manifest.path) if self.all_backends and not self.on_cut else read_manifest(manifest.path)
+        return (
+            self._shards.read(manifest.path) if self.all_backends and not self.on_cut else read_manifest(manifest.path)
+        )
 
     def _queue_arrays(self, manifest: Input, archive_for: _ArchiveFor) -> None:
         has_shar = False

@@ -44,7 +44,9 @@ class Verification:
             self._splitting() as on_cut,
             scratch_database() as database,
             open_workers(jobs) as workers,
-            progress_bar("Verifying", "B", progress, total=None if all_backends else self._archive_bytes or None) as bar,
+            progress_bar(
+                "Verifying", "B", progress, total=None if all_backends else self._archive_bytes or None
+            ) as bar,
         ):
             verifier = Verifier(workers, Ledger(database), OtherArrays(database), all_backends, bar, on_finding, on_cut)
             verifier.verify(self._inputs)

@@ -14,7 +14,15 @@ from ..support.data import logmel
 from ..support.lilcom_files import lilcom_files
 from ..support.manifests import cli, findings, lines, save
 
-BACKENDS = ["lilcom_chunky", "lilcom_files", "lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_files", "numpy_hdf5", "kaldiio"]
+BACKENDS = [
+    "lilcom_chunky",
+    "lilcom_files",
+    "lilcom_hdf5",
+    "chunked_lilcom_hdf5",
+    "numpy_files",
+    "numpy_hdf5",
+    "kaldiio",
+]
 
 
 @pytest.fixture(autouse=True)

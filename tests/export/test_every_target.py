@@ -135,7 +135,9 @@ def test_an_array_keeps_its_own_tick_unless_told():
 def test_kaldi_finds_each_cuts_own_frames_under_its_id(tmp_path):
     kaldi = pytest.importorskip("kaldi_native_io")
     first, second = feature_cuts(tmp_path / "feats", "chunkstore", [900, 100])
-    cuts = [first.truncate(offset=start, duration=2).with_id(name) for name, start in [("b", 1.234), ("B", 7), ("a", 0)]]
+    cuts = [
+        first.truncate(offset=start, duration=2).with_id(name) for name, start in [("b", 1.234), ("B", 7), ("a", 0)]
+    ]
     cuts += [second.with_id("é/x"), second.with_id("with space"), second.pad(2)]
     report, new = exported(cuts, "kaldiio")
     assert report.exported == 2 and largest_error(cuts, new) == 0

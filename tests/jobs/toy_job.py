@@ -16,7 +16,18 @@ from lhotse_chunkstore import Archive
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.foreign.files import look_at
 from lhotse_chunkstore.jobs.archives import RunArchives
-from lhotse_chunkstore.jobs.job import ArrayId, FileNames, Job, MadeArray, Need, Settings, SourceError, Span, Stored, Wording
+from lhotse_chunkstore.jobs.job import (
+    ArrayId,
+    FileNames,
+    Job,
+    MadeArray,
+    Need,
+    Settings,
+    SourceError,
+    Span,
+    Stored,
+    Wording,
+)
 from lhotse_chunkstore.manifests.reading import read_manifest
 from lhotse_chunkstore.manifests.references import Address
 

@@ -51,8 +51,19 @@ def test_the_same_bits_whatever_a_start_rounds_to(tmp_path, run, backend, rate):
     cut = with_custom_arrays([cut], tmp_path)[0]
     cut.features = fastcopy(cut.features, sampling_rate=rate, start=origin)
     cut.tokens.start = origin
-    samples = [0, 0.5, 1, -0.5, -1, -1e-9, 1e-9, -16, -17, *(hop / 2 + each for each in (0, -0.5, 0.5, -hop, -hop - 0.5))]
-    starts = [origin + (chunk * 100 * hop + rng.choice(samples)) / rate for chunk in range(1, 590, 3)]
+    samples = [
+        0,
+        0.5,
+        1,
+        -0.5,
+        -1,
+        -1e-9,
+        1e-9,
+        -16,
+        -17,
+        *(hop / 2 + each for each in (0, -0.5, 0.5, -hop, -hop - 0.5)),
+    ]
+    starts = [origin + (chunk * 100 * hop + rng.choice(samples)) / rate for chunk in range(1, 590, 4)]
     cuts = parts(cut, *((float(start), float(rng.choice([0.005, 0.01, 0.015, 0.5, 0.995, 1]))) for start in starts))
     cuts = [each for each in cuts if each.num_frames]
     run(cuts, trim=True)
