@@ -1,7 +1,5 @@
 """What ``migrate`` and ``export`` print."""
 
-import os
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,14 +20,12 @@ def finish_copy(
         f"{made:,} {f'to {verbs[0]}' if dry_run else verbs[1]}, {report.reused:,} already there, "
         f"{report.unreadable:,} {'missing' if dry_run else 'unreadable'}."
     )
-    lines = [counts, *(_dry_sizes(report, verbs[0]) if dry_run else _sizes(report)), *report.notes]
+    lines = [counts, *(_dry_sizes(report, verbs[0]) if dry_run else _sizes(report))]
     if report.left_behind:
         lines.append(f"{report.left_behind_count:,} other files {'would be' if dry_run else 'were'} left behind:")
         lines += [f"  {path}" for path in report.left_behind]
         lines += ["  ..."] * (report.left_behind_count > len(report.left_behind))
-    if is_tree and not dry_run:
-        lines += _how_to_switch(arguments["input_manifest"], output, arguments["storage_dir"] or output)
-    finish_job(report, lines, None if dry_run else output)
+    finish_job(report, lines + report.notes, None if dry_run else output)
 
 
 def _sizes(report: MigrationReport | ExportReport) -> Iterator[str]:
@@ -46,17 +42,3 @@ def _dry_sizes(report: MigrationReport | ExportReport, verb: str) -> Iterator[st
         yield f"Trimmed, they would take about {size_text(after)}, which {saving}."
     if report.skipped:
         yield f"{report.skipped:,} cuts cannot be {'migrated' if verb == 'copy' else 'exported'}."
-
-
-def _how_to_switch(source: str, output: str, storage: str) -> Iterator[str]:
-    old = os.path.normpath(source)
-    yield f"To switch a recipe over, point it at {output} (in icefall, with --manifest-dir)."
-    real_old = os.path.realpath(old)
-    needed = map(os.path.realpath, (output, storage, os.curdir))
-    has_shar = any(".tar" in name for name in os.listdir(old))
-    if has_shar or any(os.path.commonpath([real_old, path]) == real_old for path in needed):
-        return  # renaming the input would break the output
-    link = os.path.relpath(os.path.realpath(output), os.path.realpath(os.path.dirname(old)))
-    yield "If its paths are fixed, copy over any file left behind that it reads, and run:"
-    yield f"  {shlex.join(['mv', old, f'{old}.old'])} && {shlex.join(['ln', '-s', link, old])}"
-    yield f"The new manifests name {storage}, so leave that folder where it is."

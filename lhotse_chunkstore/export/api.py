@@ -56,5 +56,5 @@ def export(
         exported=totals.made,
         max_error=job.max_error,
         seconds=time.monotonic() - started,
-        notes=job.notes + totals.notes(Remark),
+        notes=totals.notes(Remark) + job.notes,
     )

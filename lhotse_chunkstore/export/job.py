@@ -39,14 +39,13 @@ class Export(CopyJob):
         self._script_lines: scripts.ScriptLines | None = None
         #: The most that any value of the outputs has moved by, in this run or an earlier one.
         self.max_error = 0.0
-        if target.storage_type == kaldi.STORAGE_TYPE and not options.overwrite:
-            for manifests in corpus.pairs:
-                scripts.check_replaceable(scripts.script_path(manifests.output, folder), self.files.mark)
+        if target.storage_type == kaldi.STORAGE_TYPE:
+            scripts.check_scripts([each.output for each in corpus.pairs], folder, self.files.mark, options.overwrite)
 
     def begin(self, scratch: sqlite3.Connection) -> None:
         super().begin(scratch)
         self.db.execute("CREATE TABLE roles (type TEXT, path TEXT, key TEXT, role BLOB, UNIQUE (type, path, key))")
-        self.db.execute("CREATE TABLE stood_in (file TEXT, key TEXT, PRIMARY KEY (file, key)) WITHOUT ROWID")
+        self.db.execute("CREATE TABLE stood_in (type TEXT, file TEXT, key TEXT, PRIMARY KEY (file, key)) WITHOUT ROWID")
         if self._target.storage_type == kaldi.STORAGE_TYPE:
             self._script_lines = scripts.ScriptLines(scratch)
 
@@ -82,7 +81,7 @@ class Export(CopyJob):
             if stored.storage_type == self._target.storage_type:
                 in_target.append((need.reference, receipt.rows))
             else:
-                self.db.execute("INSERT OR IGNORE INTO stood_in VALUES (?, ?)", (stored.file, stored.key))
+                self.db.execute("INSERT OR IGNORE INTO stood_in VALUES (?, ?, ?)", stored[:3])
         if self._script_lines:
             self._script_lines.add(item, in_target)
 
@@ -100,9 +99,10 @@ class Export(CopyJob):
             self.notes.append(f"Encoding again added an error of at most {self.max_error:.6g} to each value.")
         else:
             self.notes.append("No error was added: every value is as it was.")
-        if count := self.db.execute("SELECT count(*) FROM stood_in").fetchone()[0]:
-            storage_type, stand_in = self._target.storage_type, self._target.stand_in
-            self.notes.append(f"{count:,} arrays that {storage_type} cannot hold exactly went to {stand_in}.")
+        for stand_in, count in self.db.execute("SELECT type, count(*) FROM stood_in GROUP BY type"):
+            self.notes.append(
+                f"{count:,} arrays that {self._target.storage_type} cannot hold exactly went to {stand_in}."
+            )
         lines = self._script_lines
         if lines and lines.written:
             one = scripts.script_path(self.corpus.output, self.folder)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..codec.layout import DEFAULT_TICK_POWER, Array
+from ..codec.layout import DEFAULT_TICK_POWER, DTYPES, Array
 from ..codec.lilcom_stream import METHODS, from_chunk, machine_is_fused, read_header
 from ..codec.precision import describe_loss
 from ..foreign.sources import ChunkedArray, OpenArray
@@ -100,7 +100,8 @@ def ways_to_store(array: OpenArray, is_features: bool, target: Target, tick_powe
             tick = DEFAULT_TICK_POWER if tick_power is None else tick_power
             yield _NewStreams(array, target, tick, was_exact=tick_power is None)
     is_kaldi_matrix = not target.is_lilcom and is_floats and len(array.shape) == 2
-    yield Way(array, target if target.stand_in is None or is_kaldi_matrix else TARGETS[target.stand_in])
+    exact = target if target.stand_in is None or is_kaldi_matrix else TARGETS[target.stand_in]
+    yield Way(array, exact if array.dtype.str in DTYPES else TARGETS["numpy_files"])  # HDF5 takes no text or dates
 
 
 def _has_chunks_of(array: ChunkedArray, rows: int | None) -> bool:

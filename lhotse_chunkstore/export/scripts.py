@@ -4,8 +4,8 @@ import os
 import sqlite3
 
 from ..errors import ManifestError
-from ..jobs.corpus import label_for
 from ..jobs.scratch import as_blob
+from ..manifests.formats import without_ending
 from ..manifests.reading import Entry, Item
 from ..manifests.references import Reference
 from ..manifests.timing import windows_in
@@ -16,14 +16,24 @@ _LONGEST_LINE = 1 << 14
 
 
 def script_path(output: str, folder: str) -> str:
-    """Named after the way to the output manifest, since ``train/cuts`` and ``dev/cuts`` can share a folder."""
+    """It repeats the way to the output manifest, since ``train/cuts`` and ``dev/cuts`` can share a folder."""
     manifest = os.path.abspath(output)
     top = os.path.commonpath([os.path.dirname(manifest), os.path.abspath(folder)])
-    return os.path.join(folder, f"{label_for(manifest, top)}.scp")
+    return os.path.join(folder, f"{without_ending(os.path.relpath(manifest, top))}.scp")
 
 
-def check_replaceable(script: str, mark: str) -> None:
+def check_scripts(outputs: list[str], folder: str, mark: str, overwrite: bool) -> None:
     """The names of exported files contain ``mark``."""
+    owners: dict[str, str] = {}
+    for output in outputs:
+        script = script_path(output, folder)
+        if owners.setdefault(script, output) != output:
+            raise ManifestError(f"{script}: both {owners[script]} and {output} would write it. Rename one's input.")
+        if not overwrite:
+            _check_replaceable(script, mark)
+
+
+def _check_replaceable(script: str, mark: str) -> None:
     if os.path.isfile(script):
         with open(script, "rb") as file:
             line = file.readline(_LONGEST_LINE)
@@ -31,6 +41,14 @@ def check_replaceable(script: str, mark: str) -> None:
             raise ManifestError(
                 f"{script}: it exists, and no export wrote it. Name the output otherwise, or give --overwrite."
             )
+
+
+def _rows_used(item: Item, features: Reference, rows: int) -> range:
+    """None, for a cut that Lhotse could not load either."""
+    if features.fields is item:  # of a feature set
+        return range(rows)
+    window = windows_in(item).get(id(features.fields))
+    return range(rows)[window.loaded_rows().start : window.loaded_rows().stop] if window else range(0)
 
 
 class ScriptLines:
@@ -48,8 +66,7 @@ class ScriptLines:
         if found and key.split() == [key] and key.isprintable():
             reference, rows = found
             reference.fields["storage_key"] = key
-            window = windows_in(item).get(id(features))
-            used = range(rows)[window.loaded_rows().start : window.loaded_rows().stop] if window else range(rows)
+            used = _rows_used(item, reference, rows)
             location = reference.address.path + (f"[{used[0]}:{used[-1]}]" if 0 < len(used) < rows else "")
             row = as_blob(key), os.fsencode(location)
             if used and self._db.execute("INSERT OR IGNORE INTO lines VALUES (?, ?)", row).rowcount:

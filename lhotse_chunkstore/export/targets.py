@@ -9,7 +9,7 @@ from . import files
 class Target(NamedTuple):
     storage_type: str
     output: type[files.Output]
-    #: The backend for arrays that this one cannot hold. None if it holds any.
+    #: The backend for arrays that this one cannot hold. None if it holds any numbers.
     stand_in: str | None = None
     is_lilcom: bool = False
     #: The rows in a lilcom stream. None if an array is one stream.

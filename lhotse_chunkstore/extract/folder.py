@@ -11,6 +11,7 @@ from ..dataset.provenance import read_settings
 from ..dataset.settings import ExtractorSettings
 from ..jobs.job import FileNames
 from ..manifests.digests import digest
+from ..manifests.formats import without_ending
 from ..manifests.overwriting import mostly_in
 from ..manifests.reading import Entry, read_manifest
 from ..manifests.references import array_references
@@ -30,8 +31,7 @@ class JobFolder:
         self.real_path = locate(path).canonical()
         self.output = output
         self._saved = False
-        stem = os.path.splitext(re.sub(r"(?i)\.gz$", "", os.path.basename(output)))[0]
-        stem = re.sub(r"[^\w.+-]|^[.-]", "_", stem)[:_LONGEST_STEM]
+        stem = re.sub(r"[^\w.+-]|^[.-]", "_", without_ending(os.path.basename(output)))[:_LONGEST_STEM]
         # Outputs in two folders can have one name. The way from here to there survives a move of the whole tree.
         way = os.path.relpath(os.path.realpath(output), self.real_path)
         self._name = f"{stem}-{xxhash.xxh3_64_hexdigest(os.fsencode(way))[:8]}"

@@ -62,19 +62,35 @@ class Shards:
 
     def __init__(self) -> None:
         self._files_by_shard = functools.lru_cache(4)(_files_by_shard)
+        self._common_fields = functools.lru_cache(4)(self._find_common_fields)
 
     def in_folder(self, folder: str) -> list[str]:
-        """The files of cuts that have fields beside them."""
-        shards = self._files_by_shard(folder).values()
-        return [files["cuts"] for files in shards if "cuts" in files and self.fields_of(files["cuts"])]
+        """The files of cuts that have fields, including any that is missing beside its fields."""
+        shards = self._files_by_shard(folder).items()
+        manifests = (files.get("cuts") or os.path.join(folder, f"cuts{shard}.jsonl.gz") for shard, files in shards)
+        return sorted(filter(self.fields_of, manifests))
 
     def fields_of(self, manifest: str) -> dict[str, str]:
-        """The file of each field. There are none for any other manifest."""
-        name = _FILE_NAME.fullmatch(os.path.basename(manifest))
-        if not name or (name["field"], name["kind"]) != ("cuts", "jsonl") or not os.path.isfile(manifest):
+        """The file of each field, which may be missing. There are none for any other manifest."""
+        folder, name = os.path.dirname(manifest), _FILE_NAME.fullmatch(os.path.basename(manifest))
+        if not name or (name["field"], name["kind"]) != ("cuts", "jsonl") or not os.path.isdir(folder or "."):
             return {}
-        files = self._files_by_shard(os.path.dirname(manifest))[name["shard"]]
-        return {field: path for field, path in files.items() if field != "cuts" and _is_field(path, manifest)}
+        shard = name["shard"]
+        files = self._files_by_shard(folder).get(shard, {})
+        if not _is_numbered(shard):
+            return {field: path for field, path in files.items() if field != "cuts" and _starts_with(path, manifest)}
+        common = self._common_fields(folder).items()
+        return {field: files.get(field) or os.path.join(folder, field + shard + ending) for field, ending in common}
+
+    def _find_common_fields(self, folder: str) -> dict[str, str]:
+        """Those that any numbered shard has, and so all must, with the endings of their files' names."""
+        endings: dict[str, str | None] = {"cuts": None}
+        for shard, files in self._files_by_shard(folder).items():
+            for field, path in files.items() if _is_numbered(shard) and "cuts" in files else ():
+                if field not in endings:
+                    is_field = _is_tar(path) or _starts_with(path, files["cuts"])
+                    endings[field] = os.path.basename(path).removeprefix(field + shard) if is_field else None
+        return {field: ending for field, ending in endings.items() if ending}
 
     def read(self, manifest: str) -> Iterator[Entry]:
         """Any manifest's items. A shard's cuts get their fields, as from ``CutSet.from_shar``."""
@@ -92,18 +108,19 @@ def _files_by_shard(folder: str) -> dict[str, dict[str, str]]:
     files: dict[str, dict[str, str]] = defaultdict(dict)
     for name in filter(None, map(_FILE_NAME.fullmatch, sorted(os.listdir(folder or ".")))):
         files[name["shard"]][name["field"]] = os.path.join(folder, name[0])
-    return files
+    return dict(files)
 
 
 def _is_tar(path: str) -> bool:
     return ".tar" in os.path.basename(path)[-len(".tar.bz2") :]
 
 
-def _is_field(path: str, manifest: str) -> bool:
-    """Other files have such names too, as ``backup.tar`` beside ``cuts.jsonl.gz``, or ``recordings.1.jsonl.gz``."""
-    is_numbered = os.path.basename(manifest).split(".")[1].isdigit()
-    if is_numbered and _is_tar(path):
-        return True
+def _is_numbered(shard: str) -> bool:
+    return shard[1:].isdigit()
+
+
+def _starts_with(path: str, manifest: str) -> bool:
+    """With the same cut. Other files have a field's name too, as ``backup.tar`` and ``recordings.1.jsonl.gz`` do."""
     with contextlib.suppress(*_DAMAGE, StopIteration), contextlib.closing(_values_in(path, "")) as values:
         return next(values)[0] == next(read_manifest(manifest)).label
     return False

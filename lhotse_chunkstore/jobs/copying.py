@@ -22,6 +22,7 @@ from .corpus import Corpus
 from .job import ArrayId, Job, ManifestPair, Need, Order, SourceError
 from .run import Options, Totals
 from .runner import run_job
+from .switching import Switch
 
 _T = TypeVar("_T")
 
@@ -50,6 +51,7 @@ class CopyJob(Job):
         self.notes: list[str] = []
         self._left_behind: list[str] = []
         self._left_behind_count = 0
+        self._switch = Switch(corpus.source, corpus.output, folder) if corpus.is_tree and not options.dry_run else None
 
     def run(self) -> Totals:
         return run_job(self, self.corpus.pairs, self.folder, self.options)
@@ -92,6 +94,8 @@ class CopyJob(Job):
         self._note_identity = functools.lru_cache(256)(self._add_identity)
 
     def needs(self, item: Item) -> Iterable[Need | Problem]:
+        if self._switch:
+            self._switch.look_at(item)
         for reference in array_references(item):
             if problem := reference.problem:
                 yield problem
@@ -123,6 +127,8 @@ class CopyJob(Job):
         if self.corpus.shar_fields:
             self.notes.append("Read the cuts with CutSet.from_file. Audio in Shar's tar files stays there: keep those.")
         self._list_left_behind(filter(self._is_left_behind, self.corpus.other_files()))
+        if self._switch:
+            self.notes += self._switch.advice()
 
     def _list_left_behind(self, paths: Iterator[str]) -> None:
         self._left_behind = list(islice(paths, _MOST_LEFT_BEHIND))

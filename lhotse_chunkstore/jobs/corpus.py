@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..errors import ManifestError
 from ..foreign.shar import Shards
 from ..manifests.folders import is_manifest, walk
-from ..manifests.formats import format_of
+from ..manifests.formats import format_of, without_ending
 from ..manifests.reading import Entry
 from .job import ManifestPair
 
@@ -50,7 +50,7 @@ class Corpus:
 
     def label(self, position: int) -> str:
         """What starts the names of the files that a manifest is the first to need. Only a tree has labels."""
-        return f"{label_for(self.pairs[position].input, self.source)}-" if self.is_tree else ""
+        return f"{_label_for(self.pairs[position].input, self.source)}-" if self.is_tree else ""
 
     def _files_of(self, manifests: ManifestPair) -> list[str]:
         return self._shards.in_folder(self.source) if self._is_folder and not self.is_tree else [manifests.input]
@@ -60,8 +60,8 @@ class Corpus:
         manifests = self._files_of(pair)
         if not manifests:
             raise ManifestError(
-                f"{self.source}: it is a folder, and not Shar's, so the output must be a folder too. Name one in the "
-                f"stead of {self.output}."
+                f"{self.source}: it is a folder, and not Shar's, so the output must be a folder too. Name one "
+                f"instead of {self.output}."
             )
         self._note_fields(manifests)
         return pair
@@ -86,8 +86,8 @@ class Corpus:
             self.shar_fields.update(self._shards.fields_of(manifest).values())
 
 
-def label_for(manifest: str, top: str) -> str:
+def _label_for(manifest: str, top: str) -> str:
     """A plain name for a manifest under ``top``, such as ``train_cuts`` for ``train/cuts.jsonl.gz``."""
-    stem = os.path.splitext(re.sub(r"(?i)\.gz$", "", os.path.relpath(manifest, top)))[0]
+    stem = without_ending(os.path.relpath(manifest, top))
     ending = os.fsencode(stem)[-_LONGEST_LABEL:].decode(errors="ignore")
     return re.sub(r"[^\w.+-]|^[.-]", "_", ending)

@@ -1,5 +1,7 @@
 """Which format a manifest's name promises."""
 
+import os
+import re
 from pathlib import PurePath
 
 from ..errors import ManifestError
@@ -9,6 +11,10 @@ _FORMATS = {".jsonl": "jsonl", ".json": "json", ".yaml": "yaml", ".yml": "yaml"}
 
 def format_of(path: str) -> str | None:
     return _FORMATS.get(PurePath(path.lower().removesuffix(".gz")).suffix)
+
+
+def without_ending(manifest: str) -> str:
+    return os.path.splitext(re.sub(r"(?i)\.gz$", "", manifest))[0]
 
 
 def checked_format(path: str) -> str:

@@ -51,8 +51,8 @@ class Reference:
         if self.is_in_shar:
             return Problem(
                 Fault.BAD_REFERENCE,
-                f"its storage_type is {self.fields['storage_type']!r}: the data is in Shar's tar files. Give the "
-                "whole Shar folder to `lhotse-chunkstore migrate`",
+                f"its storage_type is {self.fields['storage_type']!r}: the data is in Shar's tar files. They must "
+                "lie beside their cuts, and only `migrate`, `export` and `verify --all-backends` read them",
             )
         for name in STORAGE_FIELDS:
             value = self.fields.get(name)

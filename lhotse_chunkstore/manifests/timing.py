@@ -10,6 +10,8 @@ from .references import Reference
 
 #: Seconds. It is under a hundredth of a sample, and enough to decide a tie in rounding.
 _NUDGE = 1e-7
+#: Lhotse lets a cut start this many seconds before its features.
+_EARLY_START = 1e-3
 #: No time or rate in a sound manifest is this large.
 _LARGEST_NUMBER = 1e9
 
@@ -70,10 +72,13 @@ class Window(NamedTuple):
         return self.reference.is_features or (said.get("temporal_dim") == 0 and count <= shape[0])
 
     def _first_row(self, origin: float) -> int | None:
-        """If the array starts at ``origin``. None if the cut starts before that."""
+        """If the array starts at ``origin``. None if the cut starts too far before that."""
         if math.isclose(self.start, origin):
             return 0
-        return self._rows_in(self.start - origin) if self.start > origin else None
+        if self.start < origin - (_EARLY_START if self.reference.is_features else 0):
+            return None
+        first = self._rows_in(self.start - origin)
+        return first if first >= 0 else None
 
     def _rows_in(self, seconds: float) -> int:
         said = self.reference.description

@@ -34,7 +34,7 @@ class Trimming:
         self._to_the_row = to_the_row
         #: The declared values of all arrays, and of their spans.
         self._values = self._kept_values = 0
-        self._uncuttable = 0
+        self._uncuttable = self._also_whole = 0
 
     def add(self, item: Item) -> None:
         windows = windows_in(item)
@@ -70,6 +70,11 @@ class Trimming:
     def notes(self) -> Iterator[str]:
         if self._values:
             yield f"Trimming keeps {self._kept_values / self._values:.1%} of the values."
+        if self._also_whole:
+            yield (
+                f"{self._also_whole:,} arrays that cuts use parts of stay whole, since a feature set or an untrimmed "
+                "cut refers to them too. Leave such manifests out to trim them."
+            )
         if self._uncuttable:
             yield (
                 f"{self._uncuttable:,} arrays are one lilcom chunk each, so an exact copy keeps them whole. "
@@ -88,6 +93,7 @@ class Trimming:
         if is_whole or step is None or step >= rows:
             self._kept_values += values
             self._uncuttable += not is_whole and step is None
+            self._also_whole += is_whole and any(start > 0 or stop < rows for start, stop, rows, _ in uses)
             return
 
         def widened(start: int, stop: int, rows: int, *_: int) -> tuple[int, int]:

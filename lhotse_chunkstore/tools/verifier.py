@@ -233,6 +233,8 @@ class Verifier:
 
     def _judge_reference(self, manifest: Input, reference: Reference, archive_for: _ArchiveFor) -> Verdict:
         is_other = reference.is_in_other_backend
+        if self.all_backends and reference.fields.get("storage_type") == "shar":  # no tar file has filled it
+            return Verdict(None, Finding(FindingKind.MISSING, f"{reference.problem}.", archive=manifest.path))
         if reference.is_in_shar or (is_other and not self.all_backends):
             self.totals.unchecked_arrays += reference.problem is not None  # the others were counted once each
             return Verdict(None)

@@ -149,6 +149,26 @@ def test_kaldi_finds_each_cuts_own_frames_under_its_id(tmp_path):
         assert_same_bits(found[cut.id], cut.load_features())
 
 
+def test_a_cut_that_starts_just_before_its_features_gets_its_own_rows(tmp_path):
+    (cut,) = feature_cuts(tmp_path / "feats", "chunkstore", [900])
+    cut.features.start, cut.start, cut.duration = 1.2340625, 1.234, 2
+    exported([cut], "kaldiio")
+    assert Path("plain/out.scp").read_text().endswith("[0:199]\n")
+
+
+def test_text_goes_where_it_can(tmp_path):
+    (cut,) = feature_cuts(tmp_path / "feats", "chunkstore", [10])
+    cut.words = WRITER_BACKENDS["numpy_files"]("words").store_array("words", np.array(["a", "bc"]))
+    report, (new,) = exported([cut], "numpy_hdf5")
+    assert list(new.load_words()) == ["a", "bc"] and "went to numpy_files" in report.notes[-1]
+
+
+def test_two_manifests_never_share_a_script_file():
+    cuts = fbank_folder(backend="chunkstore")
+    save("data/fbank/cuts_dev.json", cuts["cuts_train.jsonl.gz"])
+    assert "would write it" in cli("export", "data/fbank", "plain", "--to", "kaldiio", status=2).output
+
+
 def test_a_script_file_of_the_users_is_not_replaced(tmp_path):
     cuts = save("in.jsonl", feature_cuts(tmp_path / "feats", "chunkstore", [10]))
     Path("feats.scp").write_text("a raw_fbank.1.ark:2\n")
@@ -161,8 +181,10 @@ def test_a_folder():
     assert "5 manifests, 10 cuts, 5 arrays" in cli("export", "data/fbank", "plain", "--to", "kaldiio", "-j", 2).stdout
     for name, each in cuts.items():
         assert largest_error(each, CutSet.from_file(f"plain/{name}")) == 0
-    scripts = {path.name: len(path.read_text().splitlines()) for path in Path("plain").glob("*.scp")}
-    assert scripts == {"cuts_dev.scp": 1, "cuts_train.scp": 4, "split_cuts_train.1.scp": 2, "split_cuts_train.2.scp": 2}
+    scripts = {
+        str(path.relative_to("plain")): len(path.read_text().splitlines()) for path in Path("plain").rglob("*.scp")
+    }
+    assert scripts == {"cuts_dev.scp": 1, "cuts_train.scp": 4, "split/cuts_train.1.scp": 2, "split/cuts_train.2.scp": 2}
 
 
 def test_the_manifest_that_was_migrated_from_is_not_replaced(tmp_path):

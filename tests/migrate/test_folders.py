@@ -75,6 +75,13 @@ def test_an_output_inside_the_input_is_not_taken_for_input(cuts):
     assert_tree_migrated(cuts, "data/fbank/new")
 
 
+def test_no_renaming_is_advised_that_would_lose_something(cuts):
+    os.mkdir("data/fbank.old")
+    assert "mv data/fbank data/fbank.old1 " in cli("migrate", "data/fbank", "data/new").stdout
+    save("data/fbank/raw.jsonl", audio_cuts(Path("data/fbank/wav"), 1))
+    assert "mv " not in cli("migrate", "data/fbank", "data/new").stdout
+
+
 def test_links_keep_their_names_and_a_loop_ends(cuts):
     os.symlink("split", "data/fbank/again")
     os.symlink("..", "data/fbank/split/up")

@@ -73,6 +73,22 @@ def test_a_tar_file_that_is_cut_off_loses_only_the_later_cuts(shar):
     assert findings("shar", "--all-backends")["bad_cuts"] == 3
 
 
+@pytest.mark.parametrize("lost", ["features.000001.tar", "recording.000001.tar", "cuts.000001.jsonl.gz"])
+def test_a_missing_file_of_one_shard_is_named(shar, lost):
+    shar()
+    os.remove(f"shar/{lost}")
+    assert lost in cli("migrate", "shar", "cuts.jsonl", "store", status=2).output
+    if lost.endswith(".tar"):
+        assert findings("shar", "--all-backends")["bad_cuts"] == 2
+
+
+def test_verify_finds_that_a_whole_field_is_gone(shar):
+    shar()
+    for path in Path("shar").glob("features.*"):
+        path.unlink()
+    assert findings("shar", "--all-backends")["bad_cuts"] == 5
+
+
 def test_another_shards_tar_file_is_never_taken(shar):
     cuts = shar()
     shutil.copy("shar/features.000001.tar", "shar/features.000000.tar")

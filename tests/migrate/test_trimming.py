@@ -120,7 +120,8 @@ def test_what_may_be_loaded_whole_stays_whole(tmp_path):
     whole = recording(tmp_path, "numpy_hdf5")
     save(tmp_path / "old/cuts.jsonl", parts(whole, (10, 2)))
     FeatureSet.from_features([whole.features]).to_file(tmp_path / "old/features.jsonl")
-    assert migrate(tmp_path / "old", tmp_path / "new", trim=True, progress=False).copied == 1
+    report = migrate(tmp_path / "old", tmp_path / "new", trim=True, progress=False)
+    assert report.copied == 1 and "since a feature set" in report.notes[1]
     (features,) = FeatureSet.from_file(tmp_path / "new/features.jsonl")
     assert_same_bits(features.load(), whole.load_features())
 
