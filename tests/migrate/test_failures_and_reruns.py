@@ -33,8 +33,8 @@ from lhotse_chunkstore.cli import main
 from lhotse_chunkstore.jobs import making
 from lhotse_chunkstore.migrate import copier
 multiprocessing.set_start_method("fork")
-making.TASK_ARRAYS, copy = 3, copier._OpenCopier.copy
-copier._OpenCopier.copy = lambda *given: time.sleep(0.1) or copy(*given)
+making.TASK_ARRAYS, copy = 3, copier.Copier._copy
+copier.Copier._copy = lambda *given: time.sleep(0.1) or copy(*given)
 main()
 """
 
