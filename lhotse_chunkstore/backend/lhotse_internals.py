@@ -19,6 +19,7 @@ from lhotse.features.base import FEATURE_EXTRACTORS
 from lhotse.utils import compute_num_frames
 
 from ..codec.layout import Array
+from ..manifests.timing import START_TOLERANCE
 from .reader import first_row
 
 # Writing
@@ -42,8 +43,6 @@ def called_by_copy_feats() -> bool:
 
 #: The storage type of features in a Shar manifest that have not been filled in from their shard.
 SHAR_PLACEHOLDER = "shar"
-#: ``Features.load`` accepts a start that is this many seconds before the features' own.
-_START_TOLERANCE = 1e-3
 #: A cut mends a difference of this many frames between what it loads and what its duration calls for.
 MOST_FRAMES_MENDED = 1
 
@@ -56,7 +55,7 @@ class _FeaturesTiming(Protocol):
 
 def starts_too_early(features: _FeaturesTiming, start: float) -> bool:
     """Whether ``Features.load`` refuses to load from ``start``, which is in seconds into the recording."""
-    return start < features.start - _START_TOLERANCE
+    return start < features.start - START_TOLERANCE
 
 
 def first_frame(features: _FeaturesTiming, start: float) -> int:

@@ -5,7 +5,7 @@ import click
 from ..export.api import export
 from ..export.targets import TARGETS
 from . import options
-from .copying import finish_copy
+from .copying import Verbs, finish_copy
 
 
 @click.command("export")
@@ -41,4 +41,4 @@ def command(quiet: bool, **arguments: Any) -> None:
     if arguments["tick_power"] is not None and not TARGETS[arguments["to"]].is_lilcom:
         raise click.UsageError(f"--tick-power goes with a lilcom backend. {arguments['to']} keeps every bit.")
     report = export(progress=not quiet, **arguments)
-    finish_copy(report, report.exported, ("export", "exported"), arguments)
+    finish_copy(report, report.exported, Verbs("export", "exported", "exported"), arguments)

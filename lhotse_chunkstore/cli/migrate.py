@@ -6,7 +6,7 @@ import click
 from ..codec.table import BY_NAME
 from ..migrate.api import migrate
 from . import options
-from .copying import finish_copy
+from .copying import Verbs, finish_copy
 
 
 @click.command("migrate")
@@ -75,4 +75,4 @@ def command(quiet: bool, codec: str | None, tick_power: int | None, margin: floa
             raise click.UsageError("--margin is a number of seconds, and goes with --trim.")
         arguments["margin"] = margin
     report = migrate(progress=not quiet, **arguments)
-    finish_copy(report, report.copied, ("copy", "copied"), arguments)
+    finish_copy(report, report.copied, Verbs("copy", "copied", "migrated"), arguments)

@@ -8,13 +8,13 @@ from ..archive.format import record_size
 from ..archive.staging import StagedArray
 from ..foreign.files import FileState
 from ..jobs.job import JobError, Need, SourceError
+from ..jobs.sampling import Sample
 from ..manifests.problems import Problem
 from ..manifests.reading import Item
 from .checking import FeatureChecker
 from .computing import Clip, Computed, compute
 from .job import Extraction
 from .maker import Method, Request
-from .sampling import Sample
 
 #: Speech compresses alike to within a few percent, so this many cuts tell the size.
 _SAMPLE = 32

@@ -16,12 +16,12 @@ from ..dataset.proving import Prover
 from ..dataset.settings import ExtractorSettings, WrongExtractor
 from ..errors import ChunkStoreError
 from ..jobs.job import JobError, SourceError
+from ..jobs.sampling import Sample
 from ..progress import progress_bar
 from ..storage.path_map import path_to_read
 from .inputs import InputCuts
 from .precision import Precision
 from .recipe import DEFAULT_TYPE, Recipe, recipe_for, recipe_from
-from .sampling import Sample
 from .targets import MALFORMED, Target, to_lhotse
 
 #: Tracks to try the extractor on, for each kind of features. Many, since most of them may be what is lost.

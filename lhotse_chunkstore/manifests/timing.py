@@ -11,7 +11,7 @@ from .references import Reference
 #: Seconds. It is under a hundredth of a sample, and enough to decide a tie in rounding.
 _NUDGE = 1e-7
 #: Lhotse lets a cut start this many seconds before its features.
-_EARLY_START = 1e-3
+START_TOLERANCE = 1e-3
 #: No time or rate in a sound manifest is this large.
 _LARGEST_NUMBER = 1e9
 
@@ -75,7 +75,7 @@ class Window(NamedTuple):
         """If the array starts at ``origin``. None if the cut starts too far before that."""
         if math.isclose(self.start, origin):
             return 0
-        if self.start < origin - (_EARLY_START if self.reference.is_features else 0):
+        if self.start < origin - (START_TOLERANCE if self.reference.is_features else 0):
             return None
         first = self._rows_in(self.start - origin)
         return first if first >= 0 else None

@@ -19,6 +19,7 @@ from ..jobs.copying import CopyJob
 from ..jobs.corpus import Corpus
 from ..jobs.job import WHOLE, ArrayId, FileNames, ManifestPair, Need, Order, Settings, Stored, Wording
 from ..jobs.run import Options, Totals
+from ..jobs.sampling import Sample
 from ..manifests.overwriting import same_cuts
 from ..manifests.problems import Problem
 from ..manifests.reading import Item, read_manifest
@@ -28,7 +29,7 @@ from ..manifests.writing import replacing
 from ..progress import progress_bar
 from ..storage.locations import PathSource, locate
 from .copier import Copier, settings_id_of
-from .estimate import SizeSample
+from .estimate import SAMPLED_ARRAYS, bytes_per_value
 from .records import CopyOptions
 from .trimming import Trimming, values_in
 
@@ -51,7 +52,7 @@ class Migration(CopyJob):
         self._copy = copy
         self._margin = margin
         self._trimming: Trimming | None = None
-        self._sample = SizeSample() if options.dry_run and margin is not None else None
+        self._sample: Sample[ArrayId] = Sample(SAMPLED_ARRAYS)
         self._kept_longer = False
         self._carry_settings = functools.lru_cache(256)(self._copy_settings)
 
@@ -90,8 +91,8 @@ class Migration(CopyJob):
             return state
         if settings_id := settings_id_of(need.array.source):
             self._carry_settings(os.path.dirname(need.array.source.path), settings_id)
-        if self._sample:
-            self._sample.offer(need.array, need.values)
+        if self._trimming and self.options.dry_run:
+            self._sample.offer(lambda: need.array)
         return state if state.shared or self._is_first_span(need.array) else state._replace(size=0)
 
     def record_name(self, array: ArrayId) -> str:
@@ -122,8 +123,8 @@ class Migration(CopyJob):
             self.notes += self._trimming.notes()
         if self._kept_longer:
             self.notes.append("Some arrays were in the folder already, and stay whole. Trim into a new folder.")
-        if self._sample:
-            totals.stored_bytes = round(totals.made_values * self._sample.bytes_per_value(self.finder, self._copy))
+        if sample := self._sample.members:
+            totals.stored_bytes = round(totals.made_values * bytes_per_value(sample, self.finder, self._copy))
         super().finish(totals)
 
     def _is_first_span(self, array: ArrayId) -> bool:

@@ -1,4 +1,4 @@
-"""Decodes arrays to see whether they are sound. This is the part of ``verify`` that runs on workers."""
+"""Decodes arrays to see whether they are sound. That is the part of ``verify`` that runs on workers."""
 
 import math
 from collections.abc import Iterable
@@ -12,6 +12,8 @@ from ..archive.listing import LaterRecord, Record, Stretch
 from ..archive.reading import checked_key, open_bounded
 from ..codec.layout import Array
 from ..errors import ChunkStoreError
+from ..foreign.lilcom_array import ORDINARY_PEAK
+from ..manifests.references import Reference
 from ..storage.locations import open_source
 from ..storage.patience import Patience
 from .findings import Finding, FindingKind, finding_for
@@ -46,6 +48,24 @@ def verdict_on(shape: tuple[int, ...], blocks: Iterable[Array]) -> Verdict:
 def _peak(values: Array) -> float:
     """NaN if any value is."""
     return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+
+
+def is_blown_up(reference: Reference, verdict: Verdict) -> bool:
+    """A damaged lilcom stream can decode, and its values can have been copied to any backend since."""
+    return verdict.peak >= ORDINARY_PEAK and str(reference.description.get("type")).endswith("fbank")
+
+
+def not_as_declared(reference: Reference, verdict: Verdict, path: str) -> Finding:
+    """For an array at ``path`` that reads, and has another shape or has blown up."""
+    if reference.fits(verdict.shape or ()):
+        kind = FindingKind.CORRUPT
+        message = f"{path}: its log-mel values have blown up, to {verdict.peak:.3g}. Extract the cut again."
+    else:
+        declared = reference.declared_shape or ()
+        said = f"{declared[0]} frames of {declared[1]} values" if reference.is_features else f"shape {declared}"
+        kind = FindingKind.MANIFEST
+        message = f"it declares {said}, and {path} holds shape {verdict.shape}. Mend the line, or extract it again."
+    return Finding(kind, message, archive=path, key=reference.address.key)
 
 
 def check_keys(arrays: list[tuple[str, str]]) -> list[tuple[str, str, Verdict]]:

@@ -13,7 +13,6 @@ from typing import TypeVar
 from ..archive.keys import parse_key
 from ..archive.listing import Record, Stretch, records_and_gaps
 from ..errors import ArchiveIOError, ManifestError, UnsupportedFormatError
-from ..foreign.lilcom_array import ORDINARY_PEAK
 from ..foreign.shar import Shards
 from ..jobs.executors import Workers
 from ..manifests.folders import is_manifest
@@ -22,7 +21,7 @@ from ..manifests.reading import Entry, Item, read_manifest
 from ..manifests.references import Address, Reference, array_references
 from ..progress import ProgressBar
 from ..storage.path_map import path_to_read
-from .checking import TASK_ARRAYS, Verdict, check_keys, check_stretches
+from .checking import TASK_ARRAYS, Verdict, check_keys, check_stretches, is_blown_up, not_as_declared
 from .findings import Finding, FindingKind, Tally, dead_link, finding_for
 from .inputs import Input, Inputs
 from .ledger import Ledger
@@ -244,23 +243,11 @@ class Verifier:
         verdict = self.others.verdict(address) if is_other else self.ledger.verdict(archive_for(address), address.key)
         if verdict is None:
             raise ManifestError(f"{manifest.path}: it changed while it was being verified. Verify it again.")
-        if verdict.shape is None or (reference.fits(verdict.shape) and not self._has_blown_up(reference, verdict)):
+        has_blown_up = self.all_backends and is_blown_up(reference, verdict)
+        if verdict.shape is None or (reference.fits(verdict.shape) and not has_blown_up):
             return verdict
         path = self.others.subject(address) if is_other else self.ledger.path_of(archive_for(address))
-        if reference.fits(verdict.shape):
-            kind = FindingKind.CORRUPT
-            message = f"{path}: its log-mel values have blown up, to {verdict.peak:.3g}. Extract the cut again."
-        else:
-            declared = reference.declared_shape or ()
-            said = f"{declared[0]} frames of {declared[1]} values" if reference.is_features else f"shape {declared}"
-            kind = FindingKind.MANIFEST
-            message = f"it declares {said}, and {path} holds shape {verdict.shape}. Mend the line, or extract it again."
-        return verdict._replace(finding=Finding(kind, message, archive=path, key=address.key))
-
-    def _has_blown_up(self, reference: Reference, verdict: Verdict) -> bool:
-        """A damaged lilcom stream can decode, and its values can have been copied to any backend since."""
-        is_log_mel = str(reference.description.get("type")).endswith("fbank")
-        return self.all_backends and is_log_mel and verdict.peak >= ORDINARY_PEAK
+        return verdict._replace(finding=not_as_declared(reference, verdict, path))
 
     def _report(self, finding: Finding) -> None:
         if finding.kind is FindingKind.UNFINISHED:
