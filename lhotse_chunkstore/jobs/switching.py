@@ -34,6 +34,7 @@ class Switch:
         yield "If its paths are fixed, copy over any file left behind that it reads, and run:"
         yield f"  {shlex.join(['mv', old, aside])} && {shlex.join(['ln', '-s', link, old])}"
         yield f"The new manifests name {self._storage}, so leave that folder where it is."
+        yield f"Any other manifest that names files in {old} will then need `lhotse-chunkstore relocate`."
 
     def _lies_inside(self, path: str) -> bool:
         """By its name or by where that leads."""

@@ -87,7 +87,8 @@ class Reference:
         shape = [fields.get("num_frames"), fields.get("num_features")] if self.is_features else fields["shape"]
         if not isinstance(shape, list) or len(shape) > MAX_AXES:
             return None
-        return tuple(shape) if all(type(length) is int and length >= 0 for length in shape) else None
+        lengths = tuple(int(each) if type(each) is float and each.is_integer() else each for each in shape)
+        return lengths if all(type(length) is int and length >= 0 for length in lengths) else None
 
     @property
     def declared_rows(self) -> int:

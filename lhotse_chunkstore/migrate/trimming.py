@@ -34,13 +34,14 @@ class Trimming:
         self._to_the_row = to_the_row
         #: The declared values of all arrays, and of their spans.
         self._values = self._kept_values = 0
-        self._uncuttable = self._also_whole = 0
+        self._uncuttable = self._also_whole = self._unclear = 0
 
     def add(self, item: Item) -> None:
         windows = windows_in(item)
         for reference in array_references(item):
             if not reference.problem:
                 window = windows.get(id(reference.fields))
+                self._unclear += window is None and reference.fields is item.get("features")
                 rows = reference.declared_rows
                 start, stop = self._with_margin(window) if window else (0, rows)
                 row = *self._finder.canonical(reference.address), start, stop, rows, reference.declared_values
@@ -70,6 +71,8 @@ class Trimming:
     def notes(self) -> Iterator[str]:
         if self._values:
             yield f"Trimming keeps {self._kept_values / self._values:.1%} of the values."
+        if self._unclear:
+            yield f"{self._unclear:,} cuts keep their features whole: their times are not numbers, or lie outside them."
         if self._also_whole:
             yield (
                 f"{self._also_whole:,} arrays that cuts use parts of stay whole, since a feature set or an untrimmed "

@@ -126,6 +126,17 @@ def test_what_may_be_loaded_whole_stays_whole(tmp_path):
     assert_same_bits(features.load(), whole.load_features())
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "note"),
+    [('"num_frames": 9000', '"num_frames": 9000.0', "keeps 2.2%"), ('"start": 10', '"start": "10"', "not numbers")],
+)
+def test_numbers_in_other_spellings_are_trimmed_or_named(tmp_path, run, old, new, note):
+    manifest = save(tmp_path / "in.jsonl", parts(recording(tmp_path), (10, 2)))
+    assert old in manifest.read_text()
+    manifest.write_text(manifest.read_text().replace(old, new))
+    assert note in run(trim=True).notes[-1]
+
+
 def test_the_tracks_of_a_mix_are_trimmed(tmp_path, run):
     speech, noise = parts(recording(tmp_path), (10.5, 3), (70.25, 1))
     mix = speech.mix(noise, offset_other_by=1, snr=10).pad(5)
