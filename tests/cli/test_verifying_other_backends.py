@@ -111,6 +111,7 @@ def test_files_from_the_other_architecture_are_said_to_be_so():
 
 
 @pytest.mark.parametrize("backend", ["numpy_hdf5", "chunkstore", "chunkstore_rice", "chunkstore_lossless"])
+@pytest.mark.filterwarnings("ignore:.*an array has non-finite values")  # the writer's own
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_values_that_are_not_finite_are_a_note(backend, value):
     odd = logmel(50)

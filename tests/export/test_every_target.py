@@ -67,6 +67,7 @@ def test_each_array_once_with_the_error_that_is_stated(tmp_path, to):
     cli("verify", "--all-backends", "out.jsonl")
 
 
+@pytest.mark.slow
 def test_the_results_load_without_this_package(tmp_path):
     cuts = with_custom_arrays(list(feature_cuts(tmp_path / "store/feats", "chunkstore", [30, 700])), tmp_path / "store")
     expected = [cut.load_features() for cut in cuts] + [cut.load_tokens() for cut in cuts]

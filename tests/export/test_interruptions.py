@@ -51,6 +51,7 @@ def assert_exported(cuts):
 
 
 @pytest.mark.parametrize("to", ["numpy_hdf5", "lilcom_chunky", "numpy_files"])
+@pytest.mark.slow
 def test_a_killed_export_carries_on_and_clears_up(tmp_path, cuts, to):
     python(KILLED, to, cwd=tmp_path, status=-signal.SIGKILL)
     assert not os.path.exists("out.jsonl") and list(Path("plain").glob(".*.partial"))
@@ -60,6 +61,7 @@ def test_a_killed_export_carries_on_and_clears_up(tmp_path, cuts, to):
 
 
 @pytest.mark.parametrize("to", ["numpy_hdf5", "kaldiio"])
+@pytest.mark.slow
 def test_a_full_disk_stops_it_with_a_message(tmp_path, cuts, to):
     errors = python(FULL_DISK, to, cwd=tmp_path, status=2).stderr
     assert "cannot write the exported arrays" in errors and "Traceback" not in errors
