@@ -17,8 +17,12 @@ from ..support.data import assert_same_bits, logmel
 from ..support.lilcom_files import lilcom_files
 from ..support.manifests import cli, save
 from ..support.processes import python
+from ..support.versions import needs_lhotse_1_33
 
 LILCOM = [name for name, target in TARGETS.items() if target.is_lilcom]
+#: All but lilcom_url, which has the files of lilcom_files.
+LOCAL = [name for name in TARGETS if name != "lilcom_url"]
+URL = pytest.param("lilcom_url", marks=needs_lhotse_1_33("whose reader of URLs takes a path without smart_open"))
 
 #: Loads every array of some manifests where this package cannot be imported. check_install.sh uninstalls it instead.
 WITHOUT_THE_PACKAGE = """
@@ -52,7 +56,7 @@ def test_every_file_writer_of_lhotse_is_a_target():
     assert set(TARGETS) == {name for name in own if "memory" not in name}
 
 
-@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("to", [*LOCAL, URL])
 def test_each_array_once_with_the_error_that_is_stated(tmp_path, to):
     cuts = with_custom_arrays(list(feature_cuts(tmp_path / "feats", "chunkstore_rice", [2, 500, 1234])), tmp_path)
     report, new = exported([*cuts, cuts[-1].truncate(offset=4.5, duration=2)], to)
@@ -71,9 +75,9 @@ def test_each_array_once_with_the_error_that_is_stated(tmp_path, to):
 def test_the_results_load_without_this_package(tmp_path):
     cuts = with_custom_arrays(list(feature_cuts(tmp_path / "store/feats", "chunkstore", [30, 700])), tmp_path / "store")
     expected = [cut.load_features() for cut in cuts] + [cut.load_tokens() for cut in cuts]
-    errors = {to: export(save("in.jsonl", cuts), f"{to}.jsonl", to, to=to).max_error for to in TARGETS}
+    errors = {to: export(save("in.jsonl", cuts), f"{to}.jsonl", to, to=to).max_error for to in LOCAL}
     shutil.rmtree("store")
-    manifests = [f"{to}.jsonl" for to in TARGETS]
+    manifests = [f"{to}.jsonl" for to in LOCAL]
     python(WITHOUT_THE_PACKAGE, *manifests, cwd=tmp_path, env={"LHOTSE_CHUNKSTORE_NO_HOOK": "1"})
     for to, error in errors.items():
         for old, new in zip(expected, np.load(f"{to}.jsonl.npz").values(), strict=True):
