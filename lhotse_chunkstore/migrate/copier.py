@@ -40,18 +40,17 @@ class Copier:
 
     @contextlib.contextmanager
     def open(self, orders: list[Order]) -> Iterator[Callable[[Order], MadeArray]]:
+        settings_ids = {settings_id_of(order.array.source) for order in orders}
         with contextlib.ExitStack() as stack:
-
-            @functools.cache
-            def archive_for(settings_id: str) -> TaskArchive:
-                """An archive's name tells the fallback which settings made its features."""
-                prefix = self.archives.run_prefix + (settings_id and f"{settings_id}-")
-                return stack.enter_context(self.archives._replace(run_prefix=prefix).open())
-
+            archives = {each: stack.enter_context(self._archives_for(each).open()) for each in settings_ids}
             reader = SourceReader(self.sources, stack.enter_context(OpenFile()), self.options.fused)
-            yield functools.partial(self._copy, reader, archive_for)
+            yield functools.partial(self._copy, reader, archives)
 
-    def _copy(self, reader: SourceReader, archive_for: Callable[[str], TaskArchive], order: Order) -> MadeArray:
+    def _archives_for(self, settings_id: str) -> RunArchives:
+        """An archive's name tells the fallback which settings made its features."""
+        return self.archives._replace(run_prefix=self.archives.run_prefix + (settings_id and f"{settings_id}-"))
+
+    def _copy(self, reader: SourceReader, archives: dict[str, TaskArchive], order: Order) -> MadeArray:
         source = self.sources.arrays[order.id]
         with blaming(source):
             array = reader.open(order.id)
@@ -61,7 +60,7 @@ class Copier:
                 stored = Stored(array.layout.codec.storage_type, os.path.basename(source.path), source.key)
                 return MadeArray(stored, written_bytes=None, source_bytes=0, links=array.links)
             record = new_record(array, order.array.span, self.options)
-        archive = archive_for(settings_id_of(order.array.source))
+        archive = archives[settings_id_of(order.array.source)]
         stored, written_bytes = archive.store(order, array.name, record.layout, blamed(source, record.slabs))
         with blaming(source):
             source_bytes = 0 if order.id in self.later_spans else array.size()
