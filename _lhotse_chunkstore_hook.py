@@ -30,7 +30,7 @@ def register_with_lhotse() -> None:
 
 def _register() -> None:
     try:
-        __import__("lhotse_chunkstore.backend")
+        __import__("lhotse_chunkstore.plugin")
     except Exception as error:
         # Not a warning: under `-W error` that would break `import lhotse`.
         import logging

@@ -64,7 +64,6 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from .archive.listing import Archive, Record
-    from .backend import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
     from .dataset.precomputed import PrecomputedWithFallback
     from .export.api import export
     from .export.report import ExportReport
@@ -72,21 +71,22 @@ if _TYPE_CHECKING:
     from .extract.report import ExtractionReport
     from .migrate.api import migrate
     from .migrate.report import MigrationReport
+    from .plugin import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
     from .storage.handles import close_handles, handle_scope, handle_stats, set_max_open_files
     from .storage.pool import HandleStats
 else:
     _HOMES = {
         "Archive": ".archive.listing",
-        "ChunkStoreReader": ".backend",
-        "ChunkStoreWriter": ".backend",
+        "ChunkStoreReader": ".plugin",
+        "ChunkStoreWriter": ".plugin",
         "ExportReport": ".export.report",
         "ExtractionReport": ".extract.report",
         "HandleStats": ".storage.pool",
-        "LosslessChunkStoreWriter": ".backend",
+        "LosslessChunkStoreWriter": ".plugin",
         "MigrationReport": ".migrate.report",
         "PrecomputedWithFallback": ".dataset.precomputed",
         "Record": ".archive.listing",
-        "RiceChunkStoreWriter": ".backend",
+        "RiceChunkStoreWriter": ".plugin",
         "close_handles": ".storage.handles",
         "export": ".export.api",
         "extract": ".extract.api",

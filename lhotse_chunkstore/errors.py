@@ -1,8 +1,13 @@
 """What the package raises. Lhotse re-raises an error as ``type(e)(message)``, so each takes one string."""
 
+from .redaction import redact
+
 
 class ChunkStoreError(Exception):
-    """The base of every error below."""
+    """The base of every error below. Its message holds no password or signature from a URL."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
 
     def __str__(self) -> str:
         # KeyError would quote the message, and OSError would drop it once errno is set.
@@ -69,14 +74,9 @@ class ChunkStoreWarning(UserWarning):
     """The category of every warning from the package."""
 
 
-def is_setup_fault(error: ChunkStoreError) -> bool:
-    """Whether it is a wrong setting or a missing package, and so says nothing of the data."""
-    return type(error) is ChunkStoreError or isinstance(error.__cause__, ImportError)
-
-
 def own_words(error: Exception) -> str:
-    """Its message, without the whole cut that Lhotse adds to one."""
-    return str(error).partition("\n[extra info]")[0]
+    """Its message, without the whole cut that Lhotse adds to one, and without secrets."""
+    return redact(str(error).partition("\n[extra info]")[0])
 
 
 def forget_traceback(error: BaseException | None) -> None:

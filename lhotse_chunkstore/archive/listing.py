@@ -12,6 +12,7 @@ import numpy as np
 
 from ..codec.layout import Array, Layout
 from ..errors import ChunkStoreWarning, CorruptArchiveError, StaleKeyError, UpgradeNeededError
+from ..redaction import redact
 from ..storage.locations import PathSource, StrPath, open_source
 from ..storage.path_map import path_to_read
 from . import diagnosis, format
@@ -115,7 +116,7 @@ class Archive:
         next(scan(PathSource(self.path)), None)  # fails now if this is not an archive
 
     def __repr__(self) -> str:
-        return f"Archive({self.path!r})"
+        return f"Archive({redact(self.path)!r})"
 
     def __iter__(self) -> Iterator[Record]:
         for item in records_and_gaps(self.path):

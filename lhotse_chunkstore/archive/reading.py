@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..codec.chunks import INDEX_ENTRY, SLACK, BadChunk, ByteRange, Bytes, ChunkFault, ChunkRun, Slab
+from ..codec.chunks import INDEX_ENTRY, SLACK, BadChunk, ByteRange, Bytes, ChunkFault, ChunkRun
 from ..codec.decoding import decode_rows
 from ..codec.encoding import slab_chunks
 from ..codec.engine import ENGINE
@@ -111,24 +111,20 @@ class StoredArray:
 
     def blocks(self, chunks: range) -> Iterator[Array]:
         """The values of these chunks, a bounded number of rows at a time."""
-        for _, values in self._decoded_runs(chunks):
+        for _, values in self.decoded_runs(chunks):
             yield values
-
-    def slabs(self, chunks: range) -> Iterator[Slab]:
-        """The chunks as they are stored, each decoded once to check it."""
-        for run, _ in self._decoded_runs(chunks):
-            yield run.unsealed()
 
     def check(self) -> None:
         """Decodes all of it, in bounded memory."""
-        deque(self._decoded_runs(range(self.layout.chunks)), maxlen=0)
+        deque(self.decoded_runs(range(self.layout.chunks)), maxlen=0)
 
     def has_sound_footer(self) -> bool:
         """Checks the bytes that no read depends on. In an empty array, they include the index."""
         expected = bytes(0 if self.layout.chunks else INDEX_ENTRY) + format.pack_footer(self.key.size)
         return self._bytes(self.key.size - len(expected), len(expected)) == expected
 
-    def _decoded_runs(self, chunks: range) -> Iterator[tuple[ChunkRun, Array]]:
+    def decoded_runs(self, chunks: range) -> Iterator[tuple[ChunkRun, Array]]:
+        """These chunks as they are stored, with their values, a bounded number at a time."""
         layout = self.layout
         step = slab_chunks(layout)
         for first in chunks[::step]:

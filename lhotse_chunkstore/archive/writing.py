@@ -1,7 +1,6 @@
 """Appends records to one archive."""
 
 import contextlib
-import logging
 import os
 import threading
 import weakref
@@ -12,20 +11,20 @@ from typing import NamedTuple
 from ..codec.chunks import Bytes, Slab
 from ..codec.layout import Array, Layout
 from ..errors import ArchiveIOError, ChunkStoreError, UnsupportedArrayError, UnsupportedFormatError
+from ..redaction import LOG, redact
 from ..storage.interfaces import Source
 from ..storage.locations import locate
 from ..storage.oserrors import restate
 from . import format, scanning
 from .keys import MAX_OFFSET, MAX_RECORD_SIZE, Key
-from .reading import StoredArray, is_sound
+from .reading import StoredArray
+from .repeats import EarlierRecords
 from .staging import StagedArray
 
 #: How many of the latest arrays are recognised when they come again. Their keys take under 2 MB.
 RECENT_ARRAYS = 8192
 #: Parts of a record are joined up to this size, so that an utterance takes one system call.
 _WRITE_SIZE = 1 << 20
-
-_log = logging.getLogger("lhotse_chunkstore")
 
 
 class Appended(NamedTuple):
@@ -44,8 +43,9 @@ class ArchiveWriter:
         self._lock = threading.Lock()
         #: Keys by digest, oldest first.
         self._recent: OrderedDict[int, str] = OrderedDict()
-        #: Where the earlier job stored the array that is expected next, or 0.
-        self._repeat_at = 0
+        self._finds_repeats = False
+        #: Listed at the first append, if it finds repeats.
+        self._earlier: EarlierRecords | None = None
         self._sound_end = self._sink.end
         _WRITERS.add(self)
 
@@ -59,24 +59,21 @@ class ArchiveWriter:
         """The size of what the path holds before ``begin``. None if the store does not say."""
         return self._sink.earlier_size()
 
-    def begin(self, keep: bool, expect_repeat: bool = False) -> None:
+    def begin(self, keep: bool, find_repeats: bool = False) -> None:
         """Empties the archive, or with ``keep`` goes on after its last whole record. Only the first call counts.
 
-        With ``expect_repeat``, a job that stores the same arrays in the same order as the one
-        before it gets their old keys back.
+        With ``find_repeats``, an array that the archive holds already gets its old key back.
         """
         with self._lock:
             if self.begun:
                 return
-            if not keep:
-                self._warn_of_replacing()
             sink = self._sink
             if sink.end and (earlier := sink.read_back()):
                 end = _resume_point(earlier, sink.end) if keep else 0
                 if end < sink.end:
                     sink.truncate(end)
                 self._sound_end = end
-                self._repeat_at = format.FILE_HEADER_SIZE if end and expect_repeat else 0
+                self._finds_repeats = find_repeats and end > format.FILE_HEADER_SIZE
             if not self._sound_end:
                 self._write([format.pack_file_header()])
                 sink.sync()  # or a power cut could keep records without it, and the file would not pass for ours
@@ -94,7 +91,7 @@ class ArchiveWriter:
     def append_staged(self, name: str, staged: StagedArray) -> Appended:
         with self._lock:
             if self.closed:
-                raise ValueError(f"{self.path}: this writer is closed. Open another with mode='a'.")
+                raise ValueError(f"{redact(self.path)}: this writer is closed. Open another with mode='a'.")
             known = self._recent.pop(staged.digest, None) or self._repeated(staged)
             self._recent[staged.digest] = key = known or self._store(name, staged)
             if len(self._recent) > RECENT_ARRAYS:
@@ -123,6 +120,8 @@ class ArchiveWriter:
             if not self.closed:
                 self.closed = True
                 self._recent.clear()
+                if self._earlier:
+                    self._earlier.close()
                 if self.begun:
                     self._sink.close(failed)
                 else:
@@ -133,17 +132,6 @@ class ArchiveWriter:
         with self._lock:
             self.closed = True
             self._sink.discard()
-
-    def _warn_of_replacing(self) -> None:
-        size = self.earlier_size() or 0
-        if size > format.FILE_HEADER_SIZE:
-            _log.warning(
-                "%s: mode 'w' is replacing its %d bytes of records%s, so manifests that refer to them will stop "
-                "loading. To keep an archive, give each extraction a path of its own, or use mode='a'.",
-                self.path,
-                size,
-                "" if locate(self.path).appendable else " when the writer closes",
-            )
 
     def _store(self, name: str, staged: StagedArray) -> str:
         descriptor = staged.packed_layout + format.pack_name(name)
@@ -191,17 +179,10 @@ class ArchiveWriter:
         self._sound_end = sink.end
 
     def _repeated(self, staged: StagedArray) -> str | None:
-        """The array's key, if the earlier job stored it at this point too."""
-        offset, self._repeat_at = self._repeat_at, 0
-        written = self._sink.read_back() if offset else None
-        if written is None:
-            return None
-        header = format.parse_header(written.read(offset, format.HEADER_SIZE), offset)
-        if header is None or header.tag != staged.tag:
-            return None
-        self._repeat_at = offset + header.size
-        key = Key(offset, header.size, staged.layout.rows, header.tag)
-        return str(key) if is_sound(written, key) else None
+        """Returns the array's key, if it was in the archive before this writer came."""
+        if self._finds_repeats and self._earlier is None and (written := self._sink.read_back()):
+            self._earlier = EarlierRecords(written)
+        return self._earlier.find(staged.tag, staged.layout.rows) if self._earlier else None
 
 
 def check_appendable(path: str) -> None:
@@ -222,7 +203,7 @@ def _resume_point(archive: Source, size: int) -> int:
         return size
     (last,) = deque(scanning.scan(archive), maxlen=1)
     if isinstance(last, scanning.Gap) and last.unfinished:
-        _log.info("%s: dropping an unfinished record of %d bytes at its end.", archive.path, last.size)
+        LOG.info("%s: dropping an unfinished record of %d bytes at its end.", archive.path, last.size)
         return last.offset
     return size
 

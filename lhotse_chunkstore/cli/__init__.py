@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ..errors import ChunkStoreError
+from ..redaction import redact
 from . import export, extract, info, ls, migrate, relocate, show, verify
 from .output import ExitStatus, complain
 
@@ -27,7 +28,7 @@ class _Commands(click.Group):
             complain("Error: there is not enough memory. Allow the job more, or use fewer --jobs.")
             ctx.exit(ExitStatus.FAILED.value)
         except Exception:  # a bug. Python's own status for it would mean "finished, and found damage".
-            traceback.print_exc()
+            click.echo(redact(traceback.format_exc()), err=True, nl=False)
             ctx.exit(ExitStatus.FAILED.value)
         except KeyboardInterrupt:
             complain("Interrupted.")

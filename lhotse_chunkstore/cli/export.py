@@ -17,7 +17,7 @@ from .copying import Verbs, finish_copy
     "--tick-power",
     type=click.IntRange(-20, 20),
     metavar="N",
-    help="For a lilcom backend, add an error of at most 2^(N-1).  [default: each array's own, or else -5]",
+    help="For a lilcom backend, add an error of at most 2^(N-1).  [default: what each array needs]",
 )
 @options.jobs
 @options.scheduler

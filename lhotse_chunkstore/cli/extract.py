@@ -35,6 +35,11 @@ from .output import finish_job, size_text
 @click.option("--missing-only", is_flag=True, help="Compute only the features that are absent, damaged or stale.")
 @click.option("--keep-tracks", is_flag=True, help="Give each track of a mix features, instead of mixing the audio.")
 @click.option(
+    "--mono",
+    type=click.Choice(["first", "mix"]),
+    help="For channels that the extractor would drop: take the first, or their mean.  [default: refuse such cuts]",
+)
+@click.option(
     "--batch-duration",
     type=click.FloatRange(0, 1e6, min_open=True),
     metavar="SECONDS",

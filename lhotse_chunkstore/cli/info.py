@@ -1,4 +1,3 @@
-import json
 from collections.abc import Iterator
 
 import click
@@ -9,7 +8,7 @@ from ..tools.grouping import grouped_findings
 from ..tools.inputs import find_inputs, nothing_in
 from ..tools.survey import Summary, survey
 from . import options
-from .output import ExitStatus, complain, say, size_text
+from .output import ExitStatus, complain, json_text, say, size_text
 
 
 @click.command("info")
@@ -30,7 +29,7 @@ def command(paths: tuple[str, ...], as_json: bool, quiet: bool) -> None:
     if only_folders_were_named and complete and not (summary.archives or summary.cuts or summary.stored_hours):
         raise nothing_in(paths[0])
     if as_json:
-        click.echo(json.dumps(_as_json(summary), indent=2))
+        click.echo(json_text(_as_json(summary), indent=2))
     else:
         for label, text in _lines(summary, complete):
             say(f"{label:<15} {text}")
@@ -71,7 +70,10 @@ def _lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]]:
     if summary.other_arrays:
         yield "not counted", f"{summary.other_arrays:,} arrays in other backends"
     if summary.arrays_elsewhere:
-        yield "not counted", f"{summary.arrays_elsewhere:,} arrays that are not in the folder; `verify` looks for them"
+        yield (
+            "not counted",
+            f"{summary.arrays_elsewhere:,} arrays that are not in the folder; name their manifest to count them",
+        )
     yield "kernel", ENGINE.kernel_name
 
 

@@ -25,7 +25,7 @@ from .copying import Verbs, finish_copy
     "--tick-power",
     type=click.IntRange(-20, 20),
     metavar="N",
-    help="With --recompress, add an error of at most 2^(N-1).  [default: -5]",
+    help="With --recompress, add an error of at most 2^(N-1).  [default: what each array needs; -5 for Fbank]",
 )
 @click.option(
     "--arithmetic",
@@ -39,7 +39,7 @@ from .copying import Verbs, finish_copy
     "--margin",
     type=click.FloatRange(0, 1e6),
     metavar="SECONDS",
-    help="With --trim, keep this much more on each side of a cut.  [default: 0]",
+    help="With --trim, keep this much more on each side of a cut.  [default: four frames]",
 )
 @options.skip_errors
 @options.dry_run_of_a_copy

@@ -4,6 +4,8 @@ import importlib
 
 import click
 
+from ..jobs.executors import USER_MODULES
+
 
 def _import_all(context: click.Context, option: click.Parameter, modules: tuple[str, ...]) -> None:
     for module in modules:
@@ -13,6 +15,7 @@ def _import_all(context: click.Context, option: click.Parameter, modules: tuple[
             raise click.UsageError(
                 f"Cannot import {module!r}: {error}. Give a module's name, on PYTHONPATH."
             ) from error
+    USER_MODULES[:] = modules
 
 
 def check_tick_goes_with(codec: str | None, tick_power: int | None) -> None:
@@ -33,7 +36,9 @@ modules = click.option(
     expose_value=False,
     help="Import this first, to register a reader or an extractor.",
 )
-overwrite = click.option("--overwrite", is_flag=True, help="Replace an output that is unrelated to the input.")
+overwrite = click.option(
+    "--overwrite", is_flag=True, help="Replace an output that this command did not write from this input."
+)
 quiet = click.option("-q", "--quiet", is_flag=True, help="Show no progress bar.")
 scheduler = click.option(
     "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which must see the same paths."

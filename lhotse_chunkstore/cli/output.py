@@ -8,6 +8,8 @@ from typing import Protocol
 
 import click
 
+from ..redaction import redact
+
 
 class ExitStatus(IntEnum):
     """Scripts depend on these numbers. The main help says what each means."""
@@ -20,7 +22,8 @@ class ExitStatus(IntEnum):
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not be able to steer a terminal or fake a line."""
+    """Names come from files, and must not be able to steer a terminal or fake a line. URLs lose their secrets."""
+    text = redact(text)
     return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
@@ -52,6 +55,19 @@ def finish_job(report: _JobReport, summary: list[str], output: str | None) -> No
         raise SystemExit(ExitStatus.FOUND_PROBLEMS)
 
 
+def json_text(data: object, indent: int | None = None) -> str:
+    """Returns the data as JSON, without the secrets of its URLs."""
+    return json.dumps(_redacted(data), indent=indent)
+
+
+def _redacted(data: object) -> object:
+    if isinstance(data, dict):
+        return {name: _redacted(value) for name, value in data.items()}
+    if isinstance(data, list):
+        return list(map(_redacted, data))
+    return redact(data) if isinstance(data, str) else data
+
+
 def size_text(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:
@@ -67,7 +83,7 @@ def json_list() -> Iterator[Callable[[object], None]]:
 
     def add(item: object) -> None:
         nonlocal separator
-        click.echo(f"{separator}\n{json.dumps(item)}", nl=False)
+        click.echo(f"{separator}\n{json_text(item)}", nl=False)
         separator = ","
 
     click.echo("[", nl=False)

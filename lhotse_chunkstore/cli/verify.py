@@ -1,5 +1,4 @@
 import contextlib
-import json
 from collections.abc import Callable, Iterator
 
 import click
@@ -8,13 +7,17 @@ from ..tools.findings import Finding
 from ..tools.grouping import grouped_findings
 from ..tools.verify import NothingToSplit, Verification, VerifyReport
 from . import options
-from .output import ExitStatus, json_list, say
+from .output import ExitStatus, json_list, json_text, say
 
 
 @click.command("verify")
 @click.argument("paths", nargs=-1, required=True)
 @options.jobs
-@click.option("--all-backends", is_flag=True, help="Read the arrays in other backends too, such as .lca and HDF5.")
+@click.option(
+    "--all-backends/--archives-only",
+    default=True,
+    help="Read the arrays in every backend, such as .lca and HDF5, or only ours.  [default: all]",
+)
 @click.option("--sound", metavar="MANIFEST", help="Write the cuts whose arrays are all sound here.")
 @click.option("--bad", metavar="MANIFEST", help="Write the other cuts here.")
 @options.overwrite
@@ -35,8 +38,8 @@ def command(
 
     PATHS are archives, manifests, or folders of either. With a manifest it names the cuts
     affected, and also finds archives that are missing or were overwritten. A folder's manifests
-    are checked against the archives in that folder, so a copy is checked as a copy. Other backends
-    have no checksums: --all-backends finds the arrays there that fail to load or have blown up.
+    are checked against the files in that folder, so a copy is checked as a copy. Other backends
+    have no checksums: it finds the arrays there that fail to load, or have impossible values.
 
     Exits with 1 on damage, and with 3 if it finds only an unfinished record at the end of an archive.
 
@@ -53,7 +56,7 @@ def command(
     if as_json:
         _finish_json(report)
     else:
-        _print_summary(report, all_backends)
+        _print_summary(report)
     if report.totals.problems:
         raise SystemExit(ExitStatus.FOUND_PROBLEMS)
     if report.totals.unfinished:
@@ -69,17 +72,19 @@ def _json_findings() -> Iterator[Callable[[Finding], None]]:
 
 
 def _finish_json(report: VerifyReport) -> None:
-    rest = json.dumps(vars(report.totals) | {"notes": report.notes})
+    rest = json_text(vars(report.totals) | {"notes": report.notes})
     click.echo(", " + rest.removeprefix("{"))
 
 
-def _print_summary(report: VerifyReport, all_backends: bool) -> None:
+def _print_summary(report: VerifyReport) -> None:
     totals = report.totals
     cuts = f"; {totals.bad_cuts:,} of {totals.cuts:,} cuts affected" if totals.cuts else ""
     say(f"Checked {totals.arrays:,} arrays: {totals.problems:,} problems, {totals.unfinished:,} unfinished{cuts}.")
     if totals.unchecked_arrays:
-        advice = "" if all_backends else " --all-backends reads them too."
-        say(f"{totals.unchecked_arrays:,} arrays in other backends were not checked.{advice}")
+        say(
+            f"{totals.unchecked_arrays:,} arrays in other backends were not checked, so {totals.unchecked_cuts:,} cuts "
+            "count as neither sound nor bad."
+        )
     if totals.too_new_cuts:
         say(f"{totals.too_new_cuts:,} cuts need a later release to be checked, and count as neither sound nor bad.")
     for note in report.notes:

@@ -81,8 +81,8 @@ class Kernel(Protocol):
     ) -> tuple[bytearray, list[int]]:
         """As ``encode``, for Rice chunks."""
 
-    def sizes_in_ticks(self, values: Array, itemsize: int, tick_power: int, /) -> bytes:
-        """The magnitude in ticks, rounded down and at most 255, of each finite value that lies between two ticks."""
+    def peak(self, values: Array, /) -> float:
+        """The largest magnitude among float32 values, which is NaN if any value is."""
 
     def read_step(
         self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator, /

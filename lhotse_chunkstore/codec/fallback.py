@@ -152,10 +152,8 @@ def _decode_stream(stream: bytes, rows: int, cols: int, fused: bool) -> Array:
     return np.asarray(lilcom.decompress(stream))
 
 
-def sizes_in_ticks(values: Array, itemsize: int, tick_power: int) -> bytes:
-    with np.errstate(all="ignore"):
-        ticks = np.abs(values.astype(np.float64)) * 2.0**-tick_power
-    return np.minimum(ticks[ticks > np.floor(ticks)], 255).astype(np.uint8).tobytes()
+def peak(values: Array) -> float:
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 
 
 def read_step(

@@ -102,8 +102,8 @@ def is_lossy_dtype(dtype: np.dtype[Any]) -> bool:
     return dtype.char in "fd"
 
 
-def check_tick_power(tick_power: int) -> int:
-    if tick_power not in TICK_POWERS:
+def check_tick_power(tick_power: int | None) -> int:
+    if tick_power is None or tick_power not in TICK_POWERS:
         raise ValueError(f"tick_power must be a whole number from -20 to 20, not {tick_power!r}.")
     return int(tick_power)
 

@@ -1,45 +1,83 @@
-"""Whether a tick suits an array, judged by the share of its values that the tick ruins."""
+"""Which tick an array needs, judged by its values alone. ``features/precision.py`` adds what its type tells.
 
-from typing import NamedTuple
+It is the coarsest tick, up to the default, whose largest error is within 1% of the values' root mean square and within
+2% of their median magnitude. Values that lie close together get at least 160 ticks between their ends.
+"""
 
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from .encoding import blocks_of, rows_of
 from .engine import ENGINE
-from .layout import Array, for_a_kernel
+from .layout import DEFAULT_TICK_POWER, TICK_POWERS, Array, for_a_kernel
 
-#: Every write is checked, so only about this many values are looked at.
+#: A value moves by half a tick at most, so these give 40 dB of signal to noise and a median relative error of 2%.
+_TICK_PER_RMS = 0.02
+_TICK_PER_MEDIAN = 0.04
+#: Whisper's features span 2 at most, and so get -7 or finer. A fifth of a second of log-mel speech spans over 3.
+_NARROW_SPAN = 2.5
+_TICKS_IN_A_NARROW_SPAN = 160
+#: Values of more ticks than this gain little from rounding, and are stored exactly.
+_MOST_TICKS = 1 << 15
+#: Every write is judged, so about this many values are looked at first.
 _SAMPLE = 128
-#: A share of fewer values than this says too little.
-_FEWEST_VALUES = 16
-_SIZES = bytes(range(256))
+#: A sample overstates the share of large values by less than this, which is over five standard errors.
+_CHANCE = 0.25
+_DEFAULT_TICK = 2.0**DEFAULT_TICK_POWER
+_FLOAT32 = np.dtype(np.float32)
 
 
-class _Rule(NamedTuple):
-    #: A value is ruined if it is smaller than this many ticks, and the array if over this share of its values is.
-    ticks: int
-    share: float
-    effect: str
+def tick_for_array(array: Array) -> int | None:
+    """Returns the tick power that an array of floats needs, or None if it is to be stored exactly."""
+    if array.size > _SAMPLE and _plainly_takes_the_default(array):
+        return DEFAULT_TICK_POWER
+    return tick_for_blocks(blocks_of(array.shape, rows_of(array)))
 
 
-#: At the default tick, log-mel speech has 0.2% under one tick and 6% under 32, features of unit variance 3% and
-#: 68%, and a power spectrogram 88% and 98%.
-_RULES = (
-    _Rule(1, 0.25, "are smaller than the tick, so nothing is left of them"),
-    _Rule(32, 0.9, "are smaller than 32 ticks, so they keep 5 bits at best"),
-)
-
-
-def describe_loss(array: Array, tick_power: int) -> str | None:
-    """Says what the tick does to the array, if that is too much. A sample decides.
-
-    Whole numbers of ticks, such as zeros and masks, are left out, since rounding restores them.
-    """
-    stride = (array.size // _SAMPLE) | 1  # odd, so that it does not keep to a few columns of the usual even widths
-    sample = for_a_kernel(array.flat[::stride])
-    sizes = ENGINE.kernel.sizes_in_ticks(sample, sample.itemsize, tick_power)
-    if len(sizes) < _FEWEST_VALUES:
+def tick_for_blocks(blocks: Iterable[Array]) -> int | None:
+    """Returns the same for an array that comes in blocks. NaN and infinity are always kept, and do not count."""
+    powers = range(TICK_POWERS.start, DEFAULT_TICK_POWER + 1)
+    # For each of those powers, how many values are large enough for it to be the coarsest that suits them.
+    counts = np.zeros(len(powers) + 1, np.int64)
+    squares, low, high = 0.0, math.inf, -math.inf
+    for block in blocks:
+        values = block[np.isfinite(block)].astype(np.float64)
+        if values.size:
+            ticks = np.clip(np.abs(values) * _TICK_PER_MEDIAN, 2.0 ** (powers.start - 1), _DEFAULT_TICK)
+            counts += np.bincount(np.frexp(ticks)[1] - powers.start, minlength=len(counts))
+            with np.errstate(over="ignore"):
+                squares += float(np.square(values).sum())
+            low, high = min(low, float(values.min())), max(high, float(values.max()))
+    if not (count := int(counts.sum())):
+        return DEFAULT_TICK_POWER
+    by_median = 2.0 ** (powers.start - 1 + int(np.searchsorted(counts.cumsum(), count / 2)))
+    by_span = (high - low) / _TICKS_IN_A_NARROW_SPAN if high - low < _NARROW_SPAN else math.inf
+    tick = min(by_median, by_span, math.sqrt(squares / count) * _TICK_PER_RMS)
+    if tick >= _DEFAULT_TICK:
+        return DEFAULT_TICK_POWER
+    if tick < 2.0**powers.start or max(high, -low) > _MOST_TICKS * tick:
         return None
-    for rule in _RULES:
-        ruined = len(sizes) - len(sizes.translate(None, _SIZES[: rule.ticks]))
-        share = ruined / len(sizes)
-        if share > rule.share:
-            return f"{share:.0%} of its values {rule.effect}"
-    return None
+    return math.floor(math.log2(tick))
+
+
+def _plainly_takes_the_default(array: Array) -> bool:
+    """Whether a sample leaves no doubt, as one of log-mel speech does. It saves a pass over the values."""
+    stride = (array.size // _SAMPLE) | 1  # odd, so that it does not keep to a few columns of the usual even widths
+    sample = array.flat[::stride]
+    sample.sort()
+    # A half of this magnitude makes the median large enough, and a quarter of the other the root mean square.
+    median, rms = _DEFAULT_TICK / _TICK_PER_MEDIAN, 2 * _DEFAULT_TICK / _TICK_PER_RMS
+    a, b, c, d = (sample.searchsorted((-median, median, -rms, rms)) / len(sample)).tolist()
+    is_wide = _NARROW_SPAN <= float(sample[-1]) - float(sample[0]) < math.inf
+    return is_wide and bool(1 - (b - a) > 1 / 2 + _CHANCE and 1 - (d - c) > 1 / 4 + _CHANCE)
+
+
+def largest_magnitude(values: Array) -> float:
+    """Returns infinity if any value is NaN, and 0 for an array that holds no floats."""
+    if values.dtype == _FLOAT32:
+        peak = ENGINE.kernel.peak(for_a_kernel(values))
+    else:
+        peak = float(np.abs(values).max(initial=0)) if values.dtype.kind in "fc" else 0.0
+    return math.inf if math.isnan(peak) else peak

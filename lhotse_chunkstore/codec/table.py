@@ -55,15 +55,15 @@ def codec_named(name: str) -> Codec:
 
 
 @functools.lru_cache(2048)  # a corpus has about one layout for each length of utterance
-def plan(dtype: np.dtype[Any], shape: tuple[int, ...], codec: Codec, tick_power: int) -> Layout:
-    """The layout for a new array. It is lossless if ``codec`` does not take the dtype."""
+def plan(dtype: np.dtype[Any], shape: tuple[int, ...], codec: Codec, tick_power: int | None) -> Layout:
+    """The layout for a new array. It is lossless if there is no tick, or if ``codec`` does not take the dtype."""
     if dtype.str not in DTYPES:
         raise UnsupportedArrayError(
             f"dtype {dtype} cannot be stored. Convert it to booleans, integers, or floating-point or "
             "complex numbers of up to 64 bits a part."
         )
     dtype = DTYPES[dtype.str]
-    if not (codec.lossy and is_lossy_dtype(dtype)):
+    if tick_power is None or not (codec.lossy and is_lossy_dtype(dtype)):
         codec, tick_power = LOSSLESS, 0
     rows = max(1, shape[0] if shape else 1)
     cols = max(1, math.prod(shape[1:]))

@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from ..codec.layout import Array
-from .shared_memory import SharedMemory
+from ..features.shared_memory import SharedMemory
 
 #: A loader's workers start together and get nearby pids, so with this many rows two of them seldom share one.
 _ROWS = 256

@@ -4,23 +4,26 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple, TypeVar
 
-from lhotse.audio.utils import AudioLoadingError, DurationMismatchError
-
-from ..backend.lhotse_internals import copy_frames
+from ..backends.check import describe_peak, raise_unless_about_the_data
 from ..codec.layout import Array
-from ..errors import FeaturesUnavailableError, forget_traceback
+from ..codec.precision import largest_magnitude
+from ..errors import FeaturesUnavailableError, forget_traceback, own_words
+from ..features.extractors import PASS_THE_EXTRACTOR, Extractors
+from ..features.kinds import FeatureKind
+from ..features.lhotse_types import Cut, MixedCut
+from ..features.recomputing import CannotRecompute, compute_features, load_audio, load_own_audio
+from ..features.settings import WrongExtractor
+from ..features.types import feature_type
+from ..plugin.lhotse_internals import copy_frames
+from ..redaction import safe_cause
 from ..storage.patience import Patience
-from .backends import decode, fetch
-from .extractors import Extractors, fallback_refused
-from .kinds import FeatureGroup
-from .lhotse_types import Cut
 from .outcomes import Cause, NoFeaturesOrAudio, Outcome
 from .reading import FailedRead, TrackRead
-from .recomputing import compute_features, load_audio
-from .settings import WrongExtractor
+from .reads import decode, fetch
 from .slots import Computation, SlotLayout
 
 _Item = TypeVar("_Item")
+_REMEDY = "Restore either, or pass fault_tolerant=True to drop such cuts."
 
 
 class SlotResult(NamedTuple):
@@ -46,12 +49,14 @@ class SlotFiller(NamedTuple):
 
     def fill_on_threads(self, cuts: Sequence[Cut], slots: Array, threads: Executor, count: int) -> list[SlotResult]:
         layouts, reads = self._lay_out_and_fetch(cuts, slots)
-        list(threads.map(decode, shares_of([read for read in reads if read.window], count)))
+        list(threads.map(decode, shares_of(reads, count)))
         return list(threads.map(self._finish_on_thread, layouts))
 
     def _lay_out_and_fetch(self, cuts: Sequence[Cut], slots: Array) -> tuple[list[SlotLayout], list[TrackRead]]:
         pairs = zip(cuts, slots, strict=True)
-        layouts = [SlotLayout(cut, slot, self.pad_direction, self.recompute_stale) for cut, slot in pairs]
+        layouts = [
+            SlotLayout(cut, slot, self.pad_direction, self.recompute_stale, self.extractors) for cut, slot in pairs
+        ]
         reads = [source for layout in layouts for source in layout.sources if not isinstance(source, Computation)]
         fetch(reads)
         return layouts, reads
@@ -82,22 +87,23 @@ class SlotFiller(NamedTuple):
             if self.strict:
                 cause, detail = failure.reason
                 message = f"{_name_in_message(read.track, cut_id)} has {cause.value} features: {detail}"
-                raise failure.strict_class(message) from failure.__cause__
+                raise failure.strict_class(message) from safe_cause(failure.__cause__)
             forget_traceback(failure)
             return Computation(read.track, read.track.features, read.out, failure.reason)
         return None
 
     def _compute(self, computation: Computation, cut_id: str) -> None:
         cut, features, out, reason = computation
-        kind, name = FeatureGroup.of(features).kind, _name_in_message(cut, cut_id)
+        kind, name = FeatureKind.of(features), _name_in_message(cut, cut_id)
+        lacking = f"{name} has no usable features ({reason.cause.value}: {reason.detail})"
         try:
-            audio = load_audio(cut)
-        except (AudioLoadingError, DurationMismatchError, OSError) as error:
-            first_line = str(error).partition("\n")[0]
-            raise NoFeaturesOrAudio(
-                f"{name} has no usable features ({reason.cause.value}: {reason.detail}) "
-                f"and no usable audio ({first_line}). Restore either, or pass fault_tolerant=True to drop such cuts."
-            ) from error
+            audio = load_own_audio(cut) if isinstance(cut, MixedCut) or reason.cause is Cause.STALE else load_audio(cut)
+        except CannotRecompute as error:
+            raise NoFeaturesOrAudio(f"{lacking}, and they cannot be computed again: {error}.") from None
+        except Exception as error:  # every audio library has exceptions of its own
+            raise_unless_about_the_data(error)
+            first_line = own_words(error).partition("\n")[0]
+            raise NoFeaturesOrAudio(f"{lacking} and no usable audio ({first_line}). {_REMEDY}") from safe_cause(error)
         try:
             extractor = self.extractors.for_kind(kind)
         except WrongExtractor as wrong:
@@ -109,6 +115,16 @@ class SlotFiller(NamedTuple):
                 f"gave {values.shape}. Pass the extractor that made the stored features, and one that keeps "
                 "Lhotse's frame count (snip_edges=False)."
             )
+        largest = feature_type(kind.type).largest
+        if largest is not None and not (peak := largest_magnitude(out)) < largest:
+            raise NoFeaturesOrAudio(f"{lacking} and bad audio: it gives {describe_peak(peak, kind.type)}. {_REMEDY}")
+
+
+def fallback_refused(cut_id: str, kind: FeatureKind, reason: str) -> FeaturesUnavailableError:
+    """The error for a cut that needs the fallback when there is no extractor to trust."""
+    return FeaturesUnavailableError(
+        f"Cut {cut_id!r} needs the fallback, which cannot reproduce the stored {kind}: {reason}. {PASS_THE_EXTRACTOR}"
+    )
 
 
 def shares_of(items: Sequence[_Item], count: int) -> list[Sequence[_Item]]:
@@ -122,7 +138,7 @@ def _outcome_of(computation: Computation | None, cut_id: str) -> Outcome:
         return Outcome(Cause.STORED, cut_id)
     cut, features, _, reason = computation
     which_track = "" if cut.id == cut_id else f"track {cut.id!r}: "
-    return Outcome(reason.cause, cut_id, which_track + reason.detail, FeatureGroup.of(features))
+    return Outcome(reason.cause, cut_id, which_track + reason.detail, features, cut.id)
 
 
 def _name_in_message(track: Cut, cut_id: str) -> str:

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 from lhotse.utils import EPSILON
 
-from ..backend.lhotse_internals import MOST_FRAMES_MENDED, audible_tracks, snr_reference_track
 from ..codec import powers
 from ..codec.engine import ENGINE
 from ..codec.layout import Array
 from ..errors import FeaturesUnavailableError
+from ..features.kinds import LOG_MEL_TYPES
+from ..features.lhotse_types import Cut, MixedCut, MixTrack, PaddingCut, compute_num_frames
+from ..manifests.timing import MOST_FRAMES_MENDED
+from ..plugin.lhotse_internals import audible_tracks, snr_reference_track
 from .arrays import empty_features
-from .kinds import LOG_MEL_TYPES
-from .lhotse_types import Cut, MixedCut, MixTrack, PaddingCut, compute_num_frames
 
 #: Sees to it that an array gets a cut's features.
 Place = Callable[[Cut, Array], None]

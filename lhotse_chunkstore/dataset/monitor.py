@@ -1,6 +1,5 @@
 """Counts where features came from, across DataLoader workers. Warns, and enforces the limit on failures."""
 
-import logging
 import math
 import os
 import threading
@@ -8,6 +7,7 @@ import time
 from collections import deque
 
 from ..errors import FeaturesUnavailableError
+from ..redaction import LOG
 from .counters import SharedCounters
 from .outcomes import FAILED_READS, Cause, Outcome
 
@@ -17,16 +17,9 @@ WARNING_INTERVAL = 60
 RECENT_READS = 1000
 #: The cause that each of the shared counters counts.
 _CAUSES = tuple(Cause)
-_UNPROVEN_NOTE = (
-    " The extractor is unproven: no cut with both sound features and audio has been there to try it on, so check "
-    "that it is the one for these cuts."
-)
-
 _REMEDY = " To store what is computed, run `lhotse-chunkstore extract --missing-only` on the manifest."
 #: A perturbed cut is usually made as it is loaded, and a dropped one has no audio.
 _WITHOUT_REMEDY = (Cause.PERTURBED, Cause.DROPPED)
-
-_log = logging.getLogger("lhotse_chunkstore")
 
 
 class Monitor:
@@ -41,7 +34,7 @@ class Monitor:
     def _start_in_this_process(self) -> None:
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._last_warned: dict[tuple[Cause, bool], float] = {}
+        self._last_warned: dict[Cause, float] = {}
         self._recent_reads_failed: deque[bool] = deque(maxlen=max(RECENT_READS, self._min_reads))
 
     def __getstate__(self) -> dict[str, object]:
@@ -74,19 +67,18 @@ class Monitor:
                 self._check_failure_rate(self._max_failure_rate, latest_failure)
 
     def _warn(self, outcome: Outcome) -> None:
-        topic = outcome.cause, outcome.unproven
         now = time.monotonic()
-        if now - self._last_warned.get(topic, -math.inf) < WARNING_INTERVAL:
+        if now - self._last_warned.get(outcome.cause, -math.inf) < WARNING_INTERVAL:
             return
-        self._last_warned[topic] = now
-        notes = (_UNPROVEN_NOTE if outcome.unproven else "") + ("" if outcome.cause in _WITHOUT_REMEDY else _REMEDY)
-        _log.warning(
+        self._last_warned[outcome.cause] = now
+        remedy = "" if outcome.cause in _WITHOUT_REMEDY else _REMEDY
+        LOG.warning(
             "Cut %r %s [%s, %d so far; at most one such warning a minute]: %s",
             outcome.cut_id,
             "is left out of its batch" if outcome.cause is Cause.DROPPED else "falls back to its audio",
             outcome.cause.value,
             self.counts()[outcome.cause],
-            outcome.detail.rstrip(".") + "." + notes,
+            outcome.detail.rstrip(".") + "." + remedy,
         )
 
     def _check_failure_rate(self, limit: float, latest: Outcome) -> None:

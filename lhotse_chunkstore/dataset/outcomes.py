@@ -3,8 +3,9 @@
 import enum
 from typing import NamedTuple
 
+from ..backends.check import Failure
 from ..errors import FeaturesUnavailableError
-from .kinds import FeatureGroup
+from ..features.lhotse_types import Features
 
 
 class Cause(enum.Enum):
@@ -20,7 +21,7 @@ class Cause(enum.Enum):
     STALE = "stale"
     #: There is no such file.
     MISSING = "missing"
-    #: The file is corrupt or cut short.
+    #: The file is corrupt or cut short, or has values that their type cannot have.
     DAMAGED = "damaged"
     #: The file does not hold the key.
     OVERWRITTEN = "overwritten"
@@ -32,6 +33,15 @@ class Cause(enum.Enum):
     DROPPED = "dropped"
 
 
+CAUSE_OF = {
+    Failure.MISSING: Cause.MISSING,
+    Failure.UNREADABLE: Cause.UNREADABLE,
+    Failure.TRUNCATED: Cause.DAMAGED,
+    Failure.STALE: Cause.OVERWRITTEN,
+    Failure.UNSUPPORTED: Cause.DAMAGED,
+    Failure.CORRUPT: Cause.DAMAGED,
+    Failure.MISMATCHED: Cause.MISMATCHED,
+}
 #: The causes that ``strict`` and ``max_failure_rate`` apply to.
 FAILED_READS = (Cause.MISSING, Cause.DAMAGED, Cause.OVERWRITTEN, Cause.MISMATCHED, Cause.UNREADABLE)
 
@@ -52,10 +62,9 @@ class Outcome(NamedTuple):
     cut_id: str
     #: The particulars, for a message.
     detail: str = ""
-    #: The group that computed features stand in for. None if nothing was computed.
-    computed_for: FeatureGroup | None = None
-    #: Whether they were computed by an extractor that could not be tried on stored features.
-    unproven: bool = False
+    #: The features that computed ones stand in for, and the id of their track. None if nothing was computed.
+    computed_for: Features | None = None
+    track_id: str = ""
 
 
 class NoFeaturesOrAudio(FeaturesUnavailableError):

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ..codec.layout import Array
+from ..features.lhotse_types import Cut
 from .filling import SlotFiller, SlotResult, shares_of
-from .lhotse_types import Cut
 
 #: A class such as ``ThreadPoolExecutor``, or a function that makes an executor. It is called with ``max_workers=``.
 ExecutorType = Callable[..., Executor]  # type: ignore[explicit-any]

@@ -3,17 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from ..archive.paths import settings_file_name
-from .extractors import Extractors
-from .kinds import NOT_STORED, FeatureKind
-from .lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, compute_num_frames, fastcopy
+from ..features.extractors import Extractors
+from ..features.kinds import NOT_STORED, FeatureKind
+from ..features.lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, compute_num_frames, fastcopy
+from ..features.recomputing import tracks_of
 from .outcomes import NoFeaturesOrAudio
-
-
-def tracks_of(cut: Cut) -> list[DataCut]:
-    """The cut itself, or the cuts that it mixes at any depth. Padding is left out."""
-    if isinstance(cut, MixedCut):
-        return [inner for track in cut.tracks for inner in tracks_of(track.cut)]
-    return [] if isinstance(cut, PaddingCut) else [cut]
 
 
 def tracks_and_padding_of(cut: Cut) -> Iterator[DataCut | PaddingCut]:

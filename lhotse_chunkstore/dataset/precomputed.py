@@ -1,5 +1,6 @@
 """``PrecomputedWithFallback``: takes a batch through planning, filling, proving and counting."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,18 +12,20 @@ from lhotse import CutSet, FeatureExtractor
 from lhotse.dataset import PrecomputedFeatures
 
 from ..errors import FeaturesUnavailableError
+from ..features.extractors import Extractors, default_extractor
+from ..features.kinds import FeatureGroup, file_of
+from ..features.lhotse_types import Cut
+from ..features.proof import Prover, TracksByGroup
+from ..features.provenance import SettingsFinder, usual_settings
+from ..features.recomputing import tracks_of
 from ..storage.patience import Patience
 from .arrays import empty_features
-from .extractors import Extractors, default_extractor
-from .filling import SlotFiller, SlotResult
-from .kinds import NOT_STORED, FeatureGroup
-from .lhotse_types import Cut
+from .filling import SlotFiller, SlotResult, fallback_refused
 from .monitor import Monitor
 from .outcomes import Cause, NoFeaturesOrAudio, Outcome
 from .parallel import ExecutorType, fill_slots
-from .planning import Planner, tracks_of
-from .provenance import SettingsFinder, usual_settings
-from .proving import Prover, TracksByGroup
+from .planning import Planner
+from .reads import read_samples
 
 #: The sampling rate of Lhotse's ``FbankConfig()``.
 _DEFAULT_RATE = 16000
@@ -41,8 +44,8 @@ class PrecomputedWithFallback(PrecomputedFeatures):
     """Batches stored features, and computes from the audio those that are absent, stale or unreadable.
 
     :param extractor: computes what is missing. By default it is built from the settings that ``extract``
-        saved, or from the stored features' manifest, or is an 80-bin ``Fbank``. Whichever it is, it is tried
-        on a stored cut first.
+        saved, or from the stored features' manifest, or is an 80-bin ``Fbank``. One that is built from a
+        manifest is used only once it has reproduced stored features.
         A number here is ``num_workers``, and the next argument is then ``executor_type``, as in
         ``PrecomputedFeatures``.
     :param num_workers: threads that fill a batch.
@@ -86,7 +89,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         self._extractors = Extractors(extractor)
         self._settings_finder = SettingsFinder() if extractor is None else None
         self._planner = Planner(self._extractors)
-        self._prover = Prover(self._extractors, recompute_stale)
+        self._prover = Prover(self._extractors, functools.partial(read_samples, self._extractors, recompute_stale))
         self._monitor = Monitor(max_failure_rate, min_reads)
 
     @property
@@ -112,16 +115,17 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         outcomes: list[Outcome] = []
         batch_cuts = self._plan(list(cuts), outcomes)
         tracks = _tracks_by_group(batch_cuts)
+        stored = {group: each for group, each in tracks.items() if group.files is not None}
         self._check_kinds(tracks)
         patience = Patience()
         filler = SlotFiller(self._extractors, self.strict, self.recompute_stale, pad_direction, patience)
         with patience.shared():
             self._find_settings(tracks)
-            self._prover.try_in_advance(tracks)
+            self._prover.observe(stored)
             while batch_cuts:
                 features, results = self._fill(batch_cuts, filler)
                 if not any(result.failure for result in results):
-                    outcomes += self._check_computed(results, tracks)
+                    outcomes += self._check_computed(results, stored)
                     break
                 # Without the failed cuts the batch may be shorter, so the others are filled again.
                 batch_cuts = self._drop_failed(batch_cuts, results, outcomes)
@@ -163,7 +167,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
 
     def _check_kinds(self, tracks: TracksByGroup) -> None:
         """Raises if the kinds do not suit each other or the extractor: on the first batch, not a week later."""
-        examples = [(group.kind, members[0].id) for group, members in tracks.items()]
+        examples = list({group.kind: members[0].id for group, members in tracks.items()}.items())
         for kind, track_id in examples:
             self._extractors.check_sizes(kind, track_id)
             first_kind, first_id = examples[0]
@@ -176,9 +180,9 @@ class PrecomputedWithFallback(PrecomputedFeatures):
     def _find_settings(self, tracks: TracksByGroup) -> None:
         """At the first sight of their features, since the folder may be gone by the time that they are needed."""
         saved = self._extractors.saved
-        for (kind, storage_type), members in tracks.items():
+        for (kind, files), members in tracks.items():
             if self._settings_finder and kind.settings_id and kind.settings_id not in saved:
-                archive = None if storage_type == NOT_STORED else str(members[0].features.storage_path)
+                archive = str(members[0].features.storage_path) if files else None
                 if settings := self._settings_finder.find(kind.settings_id, archive) or usual_settings(kind):
                     saved[kind.settings_id] = settings
                     self._prover.forget(kind.settings_id)
@@ -197,18 +201,27 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         planned = [cut.planned for cut in batch_cuts]
         return torch.from_numpy(features), fill_slots(filler, planned, features, self.num_workers, self._pool_type)
 
-    def _check_computed(self, results: list[SlotResult], tracks: TracksByGroup) -> list[Outcome]:
-        """Returns the outcomes, marking what an unproven extractor computed. Raises if a wrong one computed any."""
+    def _check_computed(self, results: list[SlotResult], stored: TracksByGroup) -> list[Outcome]:
+        """Returns the outcomes. Raises if any track was computed by an extractor that cannot be trusted for it."""
         outcomes = [outcome for result in results for outcome in result.outcomes]
-        # In reverse, so that each group keeps its first cut, for an error to name.
-        cut_ids = {each.computed_for: each.cut_id for each in reversed(outcomes) if each.computed_for is not None}
-        unproven = set()
-        for group, cut_id in cut_ids.items():
-            if not self._prover.check_computed(group, tracks, cut_id):
-                unproven.add(group)
-        if not unproven:
+        computed = [(each, each.computed_for) for each in outcomes if each.computed_for is not None]
+        if not computed:
             return outcomes
-        return [each._replace(unproven=True) if each.computed_for in unproven else each for each in outcomes]
+        failed = {outcome.track_id for outcome, _ in computed}
+        intact = {group: [track for track in tracks if track.id not in failed] for group, tracks in stored.items()}
+        asked = set()
+        for outcome, features in computed:
+            group, file = FeatureGroup.of(features), file_of(features)
+            if (group, file) in asked:
+                continue
+            asked.add((group, file))
+            if group.files is None:
+                refusal = self._prover.refusal_for_absent(group.kind, intact)
+            else:
+                refusal = self._prover.refusal_for_lost(group, file, intact)
+            if refusal:
+                raise fallback_refused(outcome.cut_id, group.kind, refusal)
+        return outcomes
 
     def _drop_failed(
         self, batch_cuts: list[_BatchCut], results: list[SlotResult], outcomes: list[Outcome]

@@ -1,18 +1,20 @@
 """What every read of a track's stored features does: fill a given array, or say why it cannot."""
 
-import math
 from abc import ABC, abstractmethod
 
-from ..backend.lhotse_internals import SHAR_PLACEHOLDER, copy_frames, first_frame
+from ..backends.check import Contents, Damage, Declared, Failure, check, failure_of
+from ..backends.windows import LilcomWindow
 from ..codec.layout import Array
-from ..errors import ArchiveIOError, ChunkStoreError, FeaturesUnavailableError, UpgradeNeededError, is_setup_fault
-from ..foreign.lilcom_array import ORDINARY_PEAK
-from ..foreign.windows import LilcomWindow
+from ..codec.precision import largest_magnitude
+from ..errors import ChunkStoreError, FeaturesUnavailableError
+from ..features.kinds import NOT_STORED
+from ..features.lhotse_types import DataCut
+from ..features.types import feature_type
+from ..plugin.lhotse_internals import SHAR_PLACEHOLDER, copy_frames, first_frame, starts_too_early
+from ..redaction import redact
 from ..storage.fetching import Fetching
 from ..storage.path_map import path_to_read
-from .kinds import LOG_MEL_TYPES, NOT_STORED
-from .lhotse_types import DataCut
-from .outcomes import Cause, FallbackReason
+from .outcomes import CAUSE_OF, Cause, FallbackReason
 from .staleness import is_stale
 
 #: The storage types of manifests that have no array behind them.
@@ -50,7 +52,7 @@ def reason_not_to_read(track: DataCut, recompute_stale: bool) -> FallbackReason 
 class TrackRead(ABC):
     """Reads the same frames as ``Features.load``, which takes no destination.
 
-    ``backends.fetch`` and ``backends.decode`` do what gains from being done for many reads at once, and raise nothing
+    ``reads.fetch`` and ``reads.decode`` do what gains from being done for many reads at once, and raise nothing
     for one that fails. ``finish`` does the rest.
     """
 
@@ -66,7 +68,11 @@ class TrackRead(ABC):
         self._path = path_to_read(str(track.features.storage_path))
         self._key = track.features.storage_key
         self._start = first_frame(track.features, track.start)
+        if starts_too_early(track.features, track.start):
+            self._start = min(self._start, -1)
         self._stop = self._start + len(out)
+        #: The frames of the whole array. They stay as declared where a backend does not tell.
+        self._stored_frames = track.features.num_frames
 
     def fetch(self) -> Fetching:
         yield from ()
@@ -76,56 +82,42 @@ class TrackRead(ABC):
         try:
             if self.error is not None:
                 raise self.error
-            values = self._values()
+            self._fill()
         except Exception as error:
-            if not _may_be_the_data(error) or (failure := self._failure_for(error)) is None:
+            if isinstance(error, FeaturesUnavailableError) or not self._may_be_the_data(error):
                 raise
-            raise failure from error
-        if self._has_blown_up(values):
-            raise FailedRead(Cause.DAMAGED, f"{self._path}: the values have blown up")
-        if values.ndim > 2:
-            raise FeaturesUnavailableError(
-                f"Cut {self.track.id!r} has features of shape {values.shape}, and a batch takes frames by bins. "
-                "Pick one channel."
-            )
-        if values is not self.out and (values.ndim < 2 or not copy_frames(values, self.out)):
-            raise FailedRead(Cause.MISMATCHED, f"{self._path} gave shape {values.shape} instead of {self.out.shape}")
+            cause = CAUSE_OF[failure_of(error)]
+            strict_class = type(error) if isinstance(error, ChunkStoreError) else FeaturesUnavailableError
+            raise FailedRead(cause, self._quote(error), strict_class) from error
 
     def storage_error(self) -> float:
-        """The most that the backend says it changes a value by. Only ours say."""
-        return 0.0
+        """The most that the backend says it changes a value by."""
+        return 2.0 ** self.window.headers[0].tick_power / 2 if self.window and self.window.headers else 0.0
 
     @abstractmethod
     def _values(self) -> Array:
         """Returns ``out`` if they went straight there."""
 
-    def _failure_for(self, error: Exception) -> FailedRead | None:
-        """None for a bug. Bad bytes make Lhotse's readers and their libraries raise all sorts, so there none is one."""
-        quote = str(error) if isinstance(error, ArchiveIOError) else f"{self._path}: {repr(error)[:_LONGEST_QUOTE]}"
-        return FailedRead(cause_of(error), quote)
+    def _fill(self) -> None:
+        features, values = self.track.features, self._values()
+        if values.ndim > 2:
+            raise FeaturesUnavailableError(
+                f"Cut {self.track.id!r} has features of shape {values.shape}, and a batch takes frames by bins. "
+                "Pick one channel."
+            )
+        shape, largest = (features.num_frames, features.num_features), feature_type(features.type).largest
+        declared = Declared(shape, features.type, largest, range(self._start, self._stop))
+        peak = self.window.peak if self.window else 0.0 if largest is None else largest_magnitude(values)
+        if damage := check(declared, Contents((self._stored_frames, *values.shape[1:]), peak)):
+            raise damage
+        if values is not self.out and not copy_frames(values, self.out):
+            raise Damage(Failure.MISMATCHED, f"it gave shape {values.shape} instead of {self.out.shape}")
 
-    def _has_blown_up(self, values: Array) -> bool:
-        """Lilcom has no checksum, and damage often decodes to something."""
-        features, window = self.track.features, self.window
-        if "lilcom" not in features.storage_type or not values.size:
-            return False
-        limit = ORDINARY_PEAK if features.type in LOG_MEL_TYPES else math.inf
-        if window is not None and window.fits and window.peak < limit:
-            return False
-        return not -limit < values.min() <= values.max() < limit  # NaN fails this too
+    def _may_be_the_data(self, error: Exception) -> bool:
+        """False for a bug. Bad bytes make Lhotse's readers raise all sorts, so there no error is one."""
+        return True
 
-
-def _may_be_the_data(error: Exception) -> bool:
-    if isinstance(error, (FailedRead, ImportError, UpgradeNeededError)):
-        return False
-    return not (isinstance(error, ChunkStoreError) and is_setup_fault(error))
-
-
-def cause_of(error: Exception) -> Cause:
-    if isinstance(error, FileNotFoundError):
-        return Cause.MISSING
-    if isinstance(error, KeyError):
-        return Cause.OVERWRITTEN
-    # An OSError with no errno is a library's verdict on the bytes, as from HDF5, and not the system's.
-    from_system = isinstance(error, ArchiveIOError) or (isinstance(error, OSError) and error.errno)
-    return Cause.UNREADABLE if from_system else Cause.DAMAGED
+    def _quote(self, error: Exception) -> str:
+        if isinstance(error, ChunkStoreError):
+            return str(error)
+        return f"{self._path}: {error if isinstance(error, Damage) else redact(repr(error))[:_LONGEST_QUOTE]}"

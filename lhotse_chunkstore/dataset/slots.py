@@ -7,15 +7,16 @@ from typing import NamedTuple
 from lhotse.features.io import MemoryRawWriter
 from lhotse.utils import LOG_EPSILON
 
-from ..backend.lhotse_internals import audible_tracks, trailing_padding_value
 from ..codec.layout import Array
+from ..features.extractors import Extractors
+from ..features.lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, fastcopy
+from ..features.recomputing import tracks_of
+from ..plugin.lhotse_internals import audible_tracks, trailing_padding_value
 from .arrays import empty_features
-from .backends import start_read
-from .lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, fastcopy
 from .mixing import LogMelMix, log_mel_reference
 from .outcomes import Cause, FallbackReason
-from .planning import tracks_of
 from .reading import TrackRead, reason_not_to_read
+from .reads import start_read
 
 _MIX_IS_TRANSFORMED = FallbackReason(Cause.STALE, "a transform applies to its whole mix")
 
@@ -32,8 +33,11 @@ class Computation(NamedTuple):
 class SlotLayout:
     """Padding is written at once. Each ``out`` has as many frames as the cut or track that goes in it."""
 
-    def __init__(self, cut: Cut, slot: Array, pad_direction: str, recompute_stale: bool) -> None:
+    def __init__(
+        self, cut: Cut, slot: Array, pad_direction: str, recompute_stale: bool, extractors: Extractors
+    ) -> None:
         self.cut_id = cut.id
+        self._extractors = extractors
         self._recompute_stale = recompute_stale
         self.sources: list[TrackRead | Computation] = []
         #: To be called in order, once every source has filled its array. A mix inside another comes first.
@@ -58,7 +62,8 @@ class SlotLayout:
 
     def _place_track(self, track: DataCut, out: Array) -> None:
         reason = reason_not_to_read(track, self._recompute_stale)
-        self.sources.append(Computation(track, track.features, out, reason) if reason else start_read(track, out))
+        source = Computation(track, track.features, out, reason) if reason else start_read(track, out, self._extractors)
+        self.sources.append(source)
 
     def _place_mix(self, cut: MixedCut, out: Array) -> None:
         audible = audible_tracks(cut.tracks)

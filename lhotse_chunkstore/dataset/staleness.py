@@ -9,11 +9,11 @@ from lhotse.augmentation import AudioTransform
 
 from .. import storage_types
 from ..archive.listing import record_at
-from ..backend.lhotse_internals import leaves_features_stale
 from ..errors import ChunkStoreError
+from ..features.lhotse_types import Features
 from ..manifests.digests import digest
+from ..plugin.lhotse_internals import leaves_features_stale
 from ..storage.path_map import path_to_read
-from .lhotse_types import Features
 
 
 def freshness_mark(transforms: Sequence[object] | None) -> str:

@@ -4,12 +4,13 @@ import importlib.util
 import time
 from typing import Any
 
+from ..backends import kaldi
 from ..codec.layout import check_tick_power
 from ..errors import ExportError
-from ..foreign import kaldi
 from ..jobs.copying import corpus_and_folder
 from ..jobs.job import JobError
 from ..jobs.run import Options
+from ..redaction import safe_cause
 from ..storage.locations import StrPath
 from .job import Export
 from .report import ExportReport, Remark
@@ -33,8 +34,9 @@ def export(
 ) -> ExportReport:
     """Writes each array of a manifest or a folder once in Lhotse's backend ``to``, so that reading needs no plugin.
 
-    Arrays that the backend cannot hold go to a NumPy one. With no ``tick_power``, an array in a lilcom backend keeps
-    the precision that it has. The other arguments are those of ``migrate``, and docs/export.md has the rest.
+    Arrays that the backend cannot hold go to a NumPy one. With no ``tick_power``, an array in a lilcom backend gets
+    the tick that it needs, and never a coarser one than it has.
+    The other arguments are those of ``migrate``, and docs/export.md has the rest.
     """
     started = time.monotonic()
     options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
@@ -46,11 +48,12 @@ def export(
         tick_power = check_tick_power(tick_power)
     if to == kaldi.STORAGE_TYPE and not importlib.util.find_spec("kaldi_native_io"):
         raise ExportError("Kaldi archives need `pip install kaldi_native_io`.")
-    job = Export(*corpus_and_folder(input_manifest, output_manifest, storage_dir), options, TARGETS[to], tick_power)
+    corpus, folder = corpus_and_folder(input_manifest, output_manifest, storage_dir)
     try:
+        job = Export(corpus, TARGETS[to].readable_spelling(folder), options, TARGETS[to], tick_power)
         totals = job.run()
     except JobError as error:
-        raise ExportError(str(error)) from error.__cause__
+        raise ExportError(str(error)) from safe_cause(error.__cause__)
     return ExportReport(
         **job.common_fields(totals),
         exported=totals.made,

@@ -10,9 +10,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from ..backends.hdf5 import CHUNK_ROWS_KEY
+from ..backends.single_files import npy_header
 from ..codec.layout import divide_up
-from ..foreign.hdf5 import CHUNK_ROWS_KEY
-from ..foreign.single_files import npy_header
 
 #: Lhotse's default for ``chunked_lilcom_hdf5``.
 HDF5_CHUNK_ROWS = 100

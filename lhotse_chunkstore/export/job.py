@@ -1,20 +1,21 @@
 """Export as a job: it needs every array that a cut refers to, and changes only the storage fields."""
 
-import pickle
 import sqlite3
+from collections.abc import Iterable
 
 from .. import storage_types
-from ..foreign import kaldi
-from ..foreign.files import FileState
+from ..backends import kaldi
+from ..backends.files import FileState
 from ..jobs.copying import CopyJob
 from ..jobs.corpus import Corpus
 from ..jobs.job import FileNames, ManifestPair, Need, Order, Pace, Settings, Stored, Wording
 from ..jobs.making import TASK_ARRAYS, TASK_VALUES
 from ..jobs.run import Options, Totals
+from ..manifests.digests import digest
 from ..manifests.problems import Problem
-from ..manifests.reading import Entry, Item
+from ..manifests.reading import Item
 from . import scripts
-from .maker import Exporter, Receipt, Role, address_of
+from .maker import Exporter, Receipt, address_of
 from .targets import Target
 
 #: Each task makes a file, and Lhotse keeps every HDF5 file open. So tasks grow to this many times a migration's.
@@ -33,43 +34,44 @@ class Export(CopyJob):
 
     def __init__(self, corpus: Corpus, folder: str, options: Options, target: Target, tick_power: int | None) -> None:
         super().__init__(corpus, folder, options)
-        self.settings = Settings("export", f"{target.storage_type} tick {tick_power}")
+        # The last word keeps the lilcom of 0.2.0, which reads right on one architecture only, from being reused.
+        self.settings = Settings("export", f"{target.storage_type} tick {tick_power} portable")
         self._target = target
         self._tick_power = tick_power
         self._script_lines: scripts.ScriptLines | None = None
         #: The most that any value of the outputs has moved by, in this run or an earlier one.
         self.max_error = 0.0
         if target.storage_type == kaldi.STORAGE_TYPE:
-            scripts.check_scripts([each.output for each in corpus.pairs], folder, self.files.mark, options.overwrite)
+            scripts.check_scripts([each.output for each in corpus.pairs], folder)
+
+    def companion(self, manifests: ManifestPair) -> str | None:
+        is_kaldi = self._target.storage_type == kaldi.STORAGE_TYPE
+        return scripts.script_path(manifests.output, self.folder) if is_kaldi else None
 
     def begin(self, scratch: sqlite3.Connection) -> None:
         super().begin(scratch)
-        self.db.execute("CREATE TABLE roles (type TEXT, path TEXT, key TEXT, role BLOB, UNIQUE (type, path, key))")
         self.db.execute("CREATE TABLE stood_in (type TEXT, file TEXT, key TEXT, PRIMARY KEY (file, key)) WITHOUT ROWID")
         if self._target.storage_type == kaldi.STORAGE_TYPE:
             self._script_lines = scripts.ScriptLines(scratch)
 
     def needs(self, item: Item) -> list[Need | Problem]:
         """A small array counts as an average one, so that the smallest task has as many as a migration's."""
-        self._cut_id = Entry(0, item).label  # for `inspect`, which follows
         least = TASK_VALUES // TASK_ARRAYS
         needs = super().needs(item)
         return [each._replace(values=max(each.values, least)) if isinstance(each, Need) else each for each in needs]
 
     def inspect(self, need: Need) -> FileState:
         assert need.reference
-        role = Role(self._cut_id, need.reference.is_features)
-        self.db.execute("INSERT INTO roles VALUES (?, ?, ?, ?)", (*need.array.source, pickle.dumps(role)))
         state = super().inspect(need)
         if need.array.source.storage_type in storage_types.OURS and not state.problem:
-            return state._replace(stamp=need.array.source.key)  # it holds a hash, and outlasts appends to the archive
+            state = state._replace(stamp=need.array.source.key)  # it holds a hash, and outlasts appends to the archive
+        if self._script_lines and state.stamp:  # an .ark holds the cut's id too
+            state = state._replace(stamp=f"{state.stamp} {digest(self.role_of(need.reference).cut_id)}")
         return state
 
     def maker(self, orders: list[Order], run_prefix: str) -> Exporter:
-        query = "SELECT role FROM roles WHERE type = ? AND path = ? AND key = ?"
-        roles = {order.id: pickle.loads(self.db.execute(query, order.array.source).fetchone()[0]) for order in orders}
         prefix = self.corpus.label(orders[0].manifest) + run_prefix
-        return Exporter(self._target, self._tick_power, self.real_folder, prefix, self.sources_of(orders), roles)
+        return Exporter(self._target, self._tick_power, self.real_folder, prefix, self.sources_of(orders))
 
     def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
         in_target = []
@@ -85,9 +87,8 @@ class Export(CopyJob):
         if self._script_lines:
             self._script_lines.add(item, in_target)
 
-    def wrote(self, manifests: ManifestPair) -> None:
-        if self._script_lines:
-            self._script_lines.write(scripts.script_path(manifests.output, self.folder))
+    def companion_lines(self, is_there: bool) -> Iterable[bytes] | None:
+        return self._script_lines.take(even_if_none=is_there) if self._script_lines else None
 
     def finish(self, totals: Totals) -> None:
         if not self.options.dry_run:

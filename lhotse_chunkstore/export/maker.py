@@ -9,26 +9,31 @@ import functools
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import xxhash
 
 from ..archive.reading import StoredArray
-from ..foreign.base import Values
-from ..foreign.files import OpenFile
-from ..foreign.formats import BUILT_IN
-from ..foreign.sources import PlainArray, SourceGroup, SourceReader, StreamedArray
+from ..backends import kaldi
+from ..backends.base import Values
+from ..backends.check import raise_unless_about_the_data
+from ..backends.files import OpenFile
+from ..backends.formats import BUILT_IN
+from ..backends.sources import PlainArray, Role, SourceGroup, SourceReader, StreamedArray
+from ..features.roles import ask_cut
 from ..jobs.copying import blamed, blaming
 from ..jobs.job import MadeArray, Order, Stored
 from ..jobs.tidying import PARTIAL
 from ..manifests.references import Address
+from ..manifests.timing import MOST_FRAMES_MENDED
 from ..storage.local_sink import sync_folder
 from ..storage.oserrors import restate
 from .files import Output, Payload
 from .payloads import Unfit, Way, ways_to_store
 from .report import Remark
+from .scripts import is_kaldi_key
 from .targets import TARGETS, Target
 
 #: Characters of a cut's id that go into the name of its array.
@@ -63,13 +68,6 @@ def address_of(stored: Stored, folder: str) -> Address:
     )
 
 
-class Role(NamedTuple):
-    """What the first cut that needs an array says of it."""
-
-    cut_id: str
-    is_features: bool
-
-
 @dataclass
 class Exporter:
     """The ``Maker`` for one task."""
@@ -79,46 +77,55 @@ class Exporter:
     folder: str
     prefix: str
     sources: SourceGroup
-    #: By the ids of the orders.
-    roles: dict[int, Role]
 
-    def is_needed(self, order: Order) -> bool:
-        return True
+    def unneeded(self, orders: list[Order]) -> Iterable[Order]:
+        return ()
 
-    def is_sound(self, stored: Stored) -> bool:
+    def reusable(self, orders: list[Order]) -> Iterable[Order]:
+        return (order for order in orders if order.reusable and self._is_unchanged(order.reusable))
+
+    def _is_unchanged(self, stored: Stored) -> bool:
         hasher = xxhash.xxh3_64()
         try:
             for part in _read_back(address_of(stored, self.folder)):
                 hasher.update(part)
-        except (MemoryError, ImportError):
-            raise
-        except Exception:  # every backend's library has exceptions of its own
+        except Exception as error:  # every backend's library has exceptions of its own
+            raise_unless_about_the_data(error)
             return False
         return hasher.hexdigest() == Receipt.of(stored).digest
 
     @contextlib.contextmanager
     def open(self, orders: list[Order]) -> Iterator[Callable[[Order], MadeArray]]:
-        files = _TaskFiles(self.folder, f"{self.prefix}{secrets.token_hex(4)}")
+        files = _TaskFiles(self.folder, f"{self.prefix}{secrets.token_hex(6)}")
         try:
             with contextlib.closing(files), OpenFile() as open_file:
-                yield functools.partial(self._export, SourceReader(self.sources, open_file), files)
+                yield functools.partial(self._export, SourceReader(self.sources, open_file, ask_cut), files)
             files.publish()
         except OSError as error:
             raise restate(error, "write the exported arrays", self.folder) from error
 
     def _export(self, reader: SourceReader, files: "_TaskFiles", order: Order) -> MadeArray:
-        source, (cut_id, is_features) = self.sources.arrays[order.id], self.roles[order.id]
+        source, role = self.sources.arrays[order.id], self.sources.roles[order.id]
         with blaming(source):
             array = reader.open(order.id)
             source_bytes = array.size()
-        name = re.sub(r"[^\w.+-]", "_", cut_id, flags=re.ASCII)[:_LONGEST_NAME].lstrip(".") + f"-{order.id}"
         is_doubtful = isinstance(array, StreamedArray) and array.arithmetic.doubtful
         remarks = frozenset([Remark.DOUBTFUL] if is_doubtful else [])
-        for way in ways_to_store(array, is_features, self.target, self.tick_power):
+        for way in blamed(source, ways_to_store(array, role.declared.type, self.target, self.tick_power)):
             with contextlib.suppress(Unfit):
-                stored, size = files.write(name, way, blamed(source, way.parts(), passing=Unfit))
+                parts = blamed(source, array.checked(way.parts(), role.declared), passing=Unfit)
+                stored, size = files.write(_name_in(way.target, role, array.rows, order.id), way, parts)
                 return MadeArray(stored, size, source_bytes, array.links, remarks)
         raise AssertionError("the last way is never unfit")
+
+
+def _name_in(target: Target, role: Role, rows: int, number: int) -> str:
+    """Kaldi finds a cut's frames under its id. So that names a matrix only if the cut uses all of it."""
+    frames = role.declared.frames or range(rows)
+    is_the_cuts = role.declared.type is not None and frames.start == 0 and abs(frames.stop - rows) <= MOST_FRAMES_MENDED
+    if target.storage_type == kaldi.STORAGE_TYPE and is_the_cuts and is_kaldi_key(role.cut_id):
+        return role.cut_id
+    return re.sub(r"[^\w.+-]", "_", role.cut_id, flags=re.ASCII)[:_LONGEST_NAME].lstrip(".") + f"-{number}"
 
 
 class _TaskFiles:

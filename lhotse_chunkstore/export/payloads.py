@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..codec.layout import DEFAULT_TICK_POWER, DTYPES, Array
-from ..codec.lilcom_stream import METHODS, from_chunk, machine_is_fused, read_header
-from ..codec.precision import describe_loss
-from ..foreign.sources import ChunkedArray, OpenArray
+from ..backends.sources import ChunkedArray, OpenArray
+from ..codec.engine import ENGINE
+from ..codec.layout import DTYPES, Array, for_a_kernel
+from ..codec.lilcom_stream import METHODS, from_chunk, read_header
+from ..features.precision import choose_tick
 from .targets import TARGETS, Target
 
 #: Lilcom's own limit.
@@ -37,7 +38,7 @@ class Way:
 
 
 class _SameStreams(Way):
-    """A chunk that was copied from such a backend, or happens to suit it, goes back as it is."""
+    """A chunk that suits the backend, and reads right in both of lilcom's arithmetics, goes there as it is."""
 
     array: ChunkedArray
 
@@ -51,24 +52,21 @@ class _SameStreams(Way):
                 done += shape[0]
                 if chunk[0] not in METHODS:
                     raise Unfit
-                stream, fused = from_chunk(chunk, math.prod(shape))
-                if fused != machine_is_fused() or read_header(stream).shape != shape:
+                stream, _ = from_chunk(chunk, math.prod(shape))
+                header = read_header(stream)
+                if not header.stable or header.shape != shape:
                     raise Unfit
                 yield stream
 
 
 class _NewStreams(Way):
-    """``was_exact`` says that its owner chose no tick for it, so that this one may ruin it."""
-
-    def __init__(self, array: OpenArray, target: Target, tick_power: int, was_exact: bool) -> None:
+    def __init__(self, array: OpenArray, target: Target, tick_power: int) -> None:
         super().__init__(array, target)
-        self._tick_power, self._was_exact = tick_power, was_exact
+        self._tick_power = tick_power
 
     def parts(self) -> Iterator[bytes]:
         rows = self.target.chunk_rows or self.array.rows
-        for number, block in enumerate(self.array.blocks(multiple=rows)):
-            if number == 0 and self._was_exact and describe_loss(block, self._tick_power):
-                raise Unfit
+        for block in self.array.blocks(multiple=rows):
             yield from (self._encode(block[start : start + rows]) for start in range(0, len(block), rows))
 
     def _encode(self, values: Array) -> bytes:
@@ -78,7 +76,7 @@ class _NewStreams(Way):
         tick = 2.0**self._tick_power
         if not np.abs(values).max() < _MOST_TICKS * tick:  # NaN fails this too
             raise Unfit
-        stream: bytes = lilcom.compress(values.copy(), tick_power=self._tick_power)  # it overwrites what it is given
+        stream = _stable_stream(values, self._tick_power)
         error = float(np.abs(lilcom.decompress(stream) - values).max())
         if not error <= _LARGEST_ERROR_IN_TICKS * tick:
             raise Unfit
@@ -86,19 +84,33 @@ class _NewStreams(Way):
         return stream
 
 
-def ways_to_store(array: OpenArray, is_features: bool, target: Target, tick_power: int | None) -> Iterator[Way]:
-    """The best comes first, and the last cannot be unfit. With no ``tick_power``, a lossy array keeps its own."""
+def _stable_stream(values: Array, tick_power: int) -> bytes:
+    """Its coefficients add up to 1 at most, so that it reads right on x86 and on ARM. Stock lilcom's do not."""
+    if values.ndim == 2:
+        rows, cols = values.shape
+        chunk, (size,) = ENGINE.kernel.encode(for_a_kernel(values), values.itemsize, rows, cols, rows, tick_power)
+        if not size:
+            raise Unfit
+        return from_chunk(memoryview(chunk)[:size], values.size)[0]
+    import lilcom_extension
+
+    from_the_row_before = [256] + [0] * (values.ndim - 1)
+    # It overwrites what it is given.
+    return bytes(lilcom_extension.compress_float(values.copy(), [tick_power, *from_the_row_before]))
+
+
+def ways_to_store(array: OpenArray, type_name: str | None, target: Target, tick_power: int | None) -> Iterator[Way]:
+    """The best comes first, and the last cannot be unfit. A custom array has no ``type_name``."""
     is_floats = array.dtype == np.float32 and math.prod(array.shape) > 0
+    own_tick = array.tick_power
     if target.is_lilcom and is_floats and 0 < len(array.shape) <= _MOST_AXES:
-        if isinstance(array, ChunkedArray) and array.layout.codec.lossy:
-            own_tick = array.layout.tick_power
-            if tick_power in (None, own_tick) and _has_chunks_of(array, target.chunk_rows):
-                yield _SameStreams(array, target)
-            tick = own_tick if tick_power is None else tick_power
-            yield _NewStreams(array, target, tick, was_exact=False)
-        elif is_features:
-            tick = DEFAULT_TICK_POWER if tick_power is None else tick_power
-            yield _NewStreams(array, target, tick, was_exact=tick_power is None)
+        keeps_its_tick = own_tick is not None and tick_power in (None, own_tick)
+        if keeps_its_tick and isinstance(array, ChunkedArray) and _has_chunks_of(array, target.chunk_rows):
+            yield _SameStreams(array, target)
+        is_exact_custom = type_name is None and own_tick is None  # a tick that is given here is for the others
+        tick = choose_tick(None if is_exact_custom else tick_power, type_name, array.blocks, own_tick)
+        if tick is not None:
+            yield _NewStreams(array, target, tick)
     is_kaldi_matrix = not target.is_lilcom and is_floats and len(array.shape) == 2
     exact = target if target.stand_in is None or is_kaldi_matrix else TARGETS[target.stand_in]
     yield Way(array, exact if array.dtype.str in DTYPES else TARGETS["numpy_files"])  # HDF5 takes no text or dates

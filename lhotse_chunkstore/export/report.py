@@ -8,8 +8,8 @@ class Remark(Enum):
     """Something that the user should know of an array. The value is the report's note on all such arrays."""
 
     DOUBTFUL = (
-        "{count} arrays read differently in lilcom's two arithmetics, and do not show clearly which wrote them. If any "
-        "came from the other architecture (x86 or ARM), first migrate those with --arithmetic."
+        "{count} arrays read differently in lilcom's two arithmetics, and neither values nor audio show which "
+        "wrote them. If any came from the other architecture (x86 or ARM), first migrate those with --arithmetic."
     )
     GONE = "{count} arrays were reused on the manifest's word, because their source files are gone."
     REPAIRED = "{count} arrays were exported again, because their earlier copies were damaged or lost."

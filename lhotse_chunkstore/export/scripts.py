@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from collections.abc import Iterator
 
 from ..errors import ManifestError
 from ..jobs.scratch import as_blob
@@ -9,10 +10,6 @@ from ..manifests.formats import without_ending
 from ..manifests.reading import Entry, Item
 from ..manifests.references import Reference
 from ..manifests.timing import windows_in
-from ..manifests.writing import replacing
-
-#: More than a line of an id and a path.
-_LONGEST_LINE = 1 << 14
 
 
 def script_path(output: str, folder: str) -> str:
@@ -22,25 +19,17 @@ def script_path(output: str, folder: str) -> str:
     return os.path.join(folder, f"{without_ending(os.path.relpath(manifest, top))}.scp")
 
 
-def check_scripts(outputs: list[str], folder: str, mark: str, overwrite: bool) -> None:
-    """The names of exported files contain ``mark``."""
+def check_scripts(outputs: list[str], folder: str) -> None:
+    """Raises if two outputs would have one script."""
     owners: dict[str, str] = {}
     for output in outputs:
         script = script_path(output, folder)
         if owners.setdefault(script, output) != output:
             raise ManifestError(f"{script}: both {owners[script]} and {output} would write it. Rename one's input.")
-        if not overwrite:
-            _check_replaceable(script, mark)
 
 
-def _check_replaceable(script: str, mark: str) -> None:
-    if os.path.isfile(script):
-        with open(script, "rb") as file:
-            line = file.readline(_LONGEST_LINE)
-        if line and mark.encode() not in line:
-            raise ManifestError(
-                f"{script}: it exists, and no export wrote it. Name the output otherwise, or give --overwrite."
-            )
+def is_kaldi_key(text: str) -> bool:
+    return text.split() == [text] and text.isprintable()
 
 
 def _rows_used(item: Item, features: Reference, rows: int) -> range:
@@ -63,7 +52,7 @@ class ScriptLines:
         """Takes the item's references to Kaldi matrices, each with its number of rows."""
         features, key = item.get("features", item), Entry(0, item).label
         found = next((each for each in matrices if each[0].fields is features), None)
-        if found and key.split() == [key] and key.isprintable():
+        if found and is_kaldi_key(key):
             reference, rows = found
             reference.fields["storage_key"] = key
             used = _rows_used(item, reference, rows)
@@ -73,10 +62,14 @@ class ScriptLines:
                 return
         self.left_out += "features" in item or "tracks" in item or found is not None
 
-    def write(self, script: str) -> None:
-        if self._db.execute("SELECT 1 FROM lines LIMIT 1").fetchone() or os.path.exists(script):
-            with replacing(script) as write:
-                for key, location in self._db.execute("SELECT * FROM lines ORDER BY key"):
-                    write(b"%s %s\n" % (key, location))
-            self.written += 1
+    def take(self, even_if_none: bool) -> Iterator[bytes] | None:
+        """Returns the lines of the manifest that was written last, and forgets them once they have been read."""
+        if not (even_if_none or self._db.execute("SELECT 1 FROM lines LIMIT 1").fetchone()):
+            return None
+        self.written += 1
+        return self._drain()
+
+    def _drain(self) -> Iterator[bytes]:
+        for key, location in self._db.execute("SELECT * FROM lines ORDER BY key"):
+            yield b"%s %s\n" % (key, location)
         self._db.execute("DELETE FROM lines")

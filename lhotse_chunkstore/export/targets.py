@@ -1,9 +1,20 @@
 """The table of backends that ``export`` writes."""
 
+import os
+import re
 from typing import NamedTuple
 
-from ..foreign import chunky, kaldi
+from ..backends import chunky, kaldi
+from ..errors import ExportError
+from ..storage.locations import locate
 from . import files
+
+#: Kaldi takes a bracket for a range of rows, and its script files have a path on each line.
+_NOT_IN_KALDI = re.compile(r"[\[\]\x00-\x1f\x7f\ud800-\udfff]")
+#: Lhotse looks for these files inside a tar file.
+_AS_IN_A_TAR = re.compile(r"\.tar(\.gz|\.bz2|\.xz)?/")
+#: A relative path that starts otherwise can pass for a command, a URL or one of Kaldi's specifiers.
+_PLAIN_START = re.compile(r"/|[\w.][^:/]*(/|$)")
 
 
 class Target(NamedTuple):
@@ -14,6 +25,16 @@ class Target(NamedTuple):
     is_lilcom: bool = False
     #: The rows in a lilcom stream. None if an array is one stream.
     chunk_rows: int | None = None
+
+    def readable_spelling(self, folder: str) -> str:
+        """Returns the folder as Lhotse's readers and Kaldi take it. Raises if they could not read from it."""
+        path = locate(folder).mounted_path
+        if not path:
+            return folder  # which the runner refuses
+        found = _NOT_IN_KALDI.search(path) if self.storage_type == kaldi.STORAGE_TYPE else None
+        if found := found or _AS_IN_A_TAR.search(f"{path}/"):
+            raise ExportError(f"{folder!r}: an export could not be read from a path with {found[0]!r}. Name another.")
+        return path if _PLAIN_START.match(path) else os.path.join(os.curdir, path)
 
 
 TARGETS = {

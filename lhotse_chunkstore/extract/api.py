@@ -15,16 +15,17 @@ from ..jobs.run import Options
 from ..jobs.runner import check_paths, run_job
 from ..jobs.scratch import scratch_database
 from ..manifests.writing import check_outputs
+from ..redaction import safe_cause
 from ..storage.locations import StrPath
+from .computing import Method
 from .estimate import DryRun
 from .folder import JobFolder
 from .inputs import InputCuts, Manifest, name_of
 from .job import VALUES_PER_SECOND, Extraction
-from .maker import Method
-from .matching import Match, match_stored
-from .precision import check_choice, choose_precision
+from .matching import match_stored
 from .recipe import DEFAULT_TYPE, recipe_for
 from .report import ExtractionReport, Remark
+from .storing import check_choice, choose_precision
 from .targets import Mixes
 
 
@@ -39,6 +40,7 @@ def extract(
     tick_power: int | None = None,
     missing_only: bool = False,
     mix_eagerly: bool = True,
+    mono: Literal["first", "mix"] | None = None,
     batch_duration: float | None = None,
     device: str | torch.device | None = None,
     jobs: int = 1,
@@ -53,7 +55,8 @@ def extract(
 
     The input is a manifest's path or a Lhotse set, which may be lazy. ``extractor`` is an object, a name or a YAML
     file, and by default an 80-bin ``Fbank`` at the audio's rate. With no ``codec`` or ``tick_power``, the precision
-    suits the type of features. ``missing_only`` keeps the stored features that are sound.
+    suits the type of features. ``missing_only`` keeps the stored features that are intact. Channels that differ, and
+    that the extractor would drop, are refused unless ``mono`` says to take the first or to mix them.
 
     It runs on ``jobs`` local processes, on the Dask cluster at ``scheduler``, or on ``executor`` (a Dask client or a
     ``concurrent.futures`` executor). After any interruption the same call carries on. docs/extraction.md has the rest.
@@ -62,6 +65,8 @@ def extract(
     manifests = ManifestPair(name_of(input_manifest), os.fspath(output_manifest))
     options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
     check_choice(codec, tick_power)
+    if mono not in (None, "first", "mix"):
+        raise ValueError(f"mono must be 'first' or 'mix', not {mono!r}.")
     if batch_duration is not None and not 0 < batch_duration < math.inf:
         raise ValueError(f"batch_duration is a number of seconds above 0, not {batch_duration!r}.")
     mixes = Mixes.KEEP_TRACKS if not mix_eagerly else Mixes.KEEP_STORED_TRACKS if missing_only else Mixes.MIX
@@ -75,18 +80,19 @@ def extract(
         with scratch_database() as scratch:
             cuts = InputCuts(input_manifest, supervisions, scratch, progress)
             if missing_only:
-                recipe, stored_precision, notes = match_stored(cuts, given, device, progress)
+                recipe, stored_precision, refusals = match_stored(cuts, given, device, scratch, progress)
             else:
-                recipe, stored_precision, notes = Match(given or recipe_for(DEFAULT_TYPE, device), None, [])
+                recipe, stored_precision, refusals = given or recipe_for(DEFAULT_TYPE, device), None, None
             precision, choice = choose_precision(recipe.settings, codec, tick_power, stored_precision)
             folder = JobFolder(os.fspath(storage_dir), manifests.output)
-            method = Method(recipe, precision, batch_duration)
-            job = (DryRun if dry_run else Extraction)(cuts, folder, method, mixes, missing_only)
+            method = Method(recipe, precision, batch_duration, mono)
+            job = (DryRun if dry_run else Extraction)(cuts, folder, method, mixes, refusals)
             report = _run(job, manifests, folder.path, dataclasses.replace(options, spawn=recipe.uses_a_gpu))
     except JobError as error:
-        raise ExtractionError(str(error)) from error.__cause__
+        raise ExtractionError(str(error)) from safe_cause(error.__cause__)
     finally:
         torch.set_num_threads(torch_threads)  # a worker sets one, and may be this process
+    notes = []
     if cuts.unattached_supervisions:
         notes.append(f"{cuts.unattached_supervisions:,} supervisions were left out: their recordings are not listed.")
     report.codec, report.tick_power = precision

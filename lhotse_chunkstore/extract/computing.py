@@ -1,5 +1,6 @@
 """Computes the features of cuts: one at a time, or in batches whose audio is loaded ahead on threads."""
 
+import contextlib
 import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -10,13 +11,21 @@ import numpy as np
 import torch
 from lhotse.utils import compute_num_frames, compute_num_samples
 
-from ..backend.lhotse_internals import bound_the_resampler_cache
+from ..backends.check import describe_peak, raise_unless_about_the_data
 from ..codec.layout import Array
+from ..codec.precision import largest_magnitude
 from ..errors import forget_traceback, own_words
+from ..features.comparing import compare
+from ..features.lhotse_types import Extractor
+from ..features.recomputing import Audio, CannotRecompute, compute_features, load_audio
+from ..features.types import feature_type
 from ..jobs.job import JobError, SourceError
+from ..manifests import marks
 from ..manifests.reading import Item
 from ..manifests.references import audio_sources
+from ..plugin.lhotse_internals import bound_the_resampler_cache, copy_frames
 from .recipe import Recipe, missing_package
+from .storing import Precision
 from .targets import Timing, to_lhotse
 
 #: One batch is being computed while this many more are loaded.
@@ -27,39 +36,50 @@ _MOST_LOADERS = 8
 _LONGEST_QUOTE = 300
 
 
+class Method(NamedTuple):
+    """How every array of a job is made."""
+
+    recipe: Recipe
+    precision: Precision
+    batch_duration: float | None
+    #: What to do with a cut's channels: "first", "mix", or None to give them all to the extractor.
+    mono: str | None
+
+
 class Clip(NamedTuple):
     """The audio of one cut or track."""
 
-    #: As ``Target.audio`` gives it.
+    #: As ``Target.audio`` gives it. If it has features, those are lost, and the new ones must equal them.
     cut: Item
     timing: Timing
 
 
-class Computed(NamedTuple):
-    values: Array
-    channels: int
-
-
 class _Loaded(NamedTuple):
     clip: Clip
-    samples: Array
+    audio: Audio
+
+    @property
+    def can_join_a_batch(self) -> bool:
+        """Lhotse's ``extract_batch`` takes only one channel of each cut, and a window is cut from longer audio."""
+        return len(self.audio.samples) == 1 and self.audio.first_frame is None
 
 
 #: What became of a clip. An error is a value here, so that the clips after it are still served.
-Outcome = Computed | SourceError
+Outcome = Array | SourceError
 
 
-def compute(recipe: Recipe, clips: Sequence[Clip], batch_duration: float | None) -> Generator[Outcome, None, None]:
+def compute(method: Method, clips: Sequence[Clip]) -> Generator[Outcome, None, None]:
     """Gives the outcomes in the order of the clips."""
-    if batch_duration is None:
-        for loaded in map(_load, clips):
+    recipe = method.recipe
+    if method.batch_duration is None:
+        for loaded in (_load(clip, method.mono) for clip in clips):
             yield loaded if isinstance(loaded, SourceError) else _extract(recipe, [loaded], in_batch=False)[0]
         return
     threads = ThreadPoolExecutor(min(_MOST_LOADERS, os.cpu_count() or 1), thread_name_prefix="chunkstore-audio")
     try:
         queue: deque[list[Future[_Loaded | SourceError]]] = deque()
-        for batch in batches_of(clips, batch_duration):
-            queue.append([threads.submit(_load, clip) for clip in batch])
+        for batch in batches_of(clips, method.batch_duration):
+            queue.append([threads.submit(_load, clip, method.mono) for clip in batch])
             if len(queue) > _BATCHES_AHEAD:
                 yield from _finish_batch(recipe, queue.popleft())
         while queue:
@@ -84,36 +104,40 @@ def batches_of(clips: Iterable[Clip], most_seconds: float) -> Iterator[list[Clip
 
 
 def _finish_batch(recipe: Recipe, loads: list[Future[_Loaded | SourceError]]) -> Iterator[Outcome]:
-    """Lhotse's ``extract_batch`` takes only one channel of each cut, so a cut with more is computed by itself."""
     batch = [load.result() for load in loads]
-    mono = [each for each in batch if isinstance(each, _Loaded) and len(each.samples) == 1]
-    outcomes = iter(_extract(recipe, mono, in_batch=True) if mono else [])
+    joined = [each for each in batch if isinstance(each, _Loaded) and each.can_join_a_batch]
+    outcomes = iter(_extract(recipe, joined, in_batch=True) if joined else [])
     for each in batch:
         if isinstance(each, SourceError):
             yield each
         else:
-            yield next(outcomes) if len(each.samples) == 1 else _extract(recipe, [each], in_batch=False)[0]
+            yield next(outcomes) if each.can_join_a_batch else _extract(recipe, [each], in_batch=False)[0]
 
 
-def _load(clip: Clip) -> _Loaded | SourceError:
+def _load(clip: Clip, mono: str | None) -> _Loaded | SourceError:
     bound_the_resampler_cache()
+    if marks.has_mark(clip.cut, marks.SHAR_SEGMENT):
+        return SourceError(marks.SHAR_SEGMENT_TEXT)
     try:
-        samples = to_lhotse(clip.cut).load_audio()
-    except MemoryError:
-        raise
-    except ImportError as error:
-        raise missing_package("Lhotse's loading of this audio", error) from error
+        cut = to_lhotse(clip.cut)
+        if not cut.has_recording:
+            return SourceError(
+                "it has no usable features, and no recording to compute them from. Attach one. If it was padded or "
+                "mixed when it was extracted, which drops the recording, run that extraction again"
+            )
+        audio = load_audio(cut) if "features" in clip.cut else Audio(cut.load_audio(), clip.timing.sampling_rate)
+    except CannotRecompute as error:
+        return SourceError(f"its features are lost, and cannot be computed again: {error}")
     except Exception as error:  # every audio library has exceptions of its own
+        raise_unless_about_the_data(error)
         return _failure(clip, f"cannot load the audio: {_quote(error)}. Restore the file, or mend the cut")
-    if samples is None:
-        return SourceError(
-            "it has no usable features, and no recording to compute them from. Attach one. If it was padded or mixed "
-            "when it was extracted, which drops the recording, run that extraction again"
-        )
+    samples = audio.samples
     expected = compute_num_samples(clip.timing.duration, clip.timing.sampling_rate)
-    if samples.shape[-1] != expected:
+    if audio.first_frame is None and samples.shape[-1] != expected:
         return _failure(clip, f"the audio has {samples.shape[-1]} samples instead of {expected}. Mend the cut")
-    return _Loaded(clip, samples)
+    if len(samples) > 1 and mono:
+        samples = samples[:1] if mono == "first" else samples.mean(axis=0, keepdims=True)
+    return _Loaded(clip, audio._replace(samples=samples))
 
 
 def _extract(recipe: Recipe, batch: list[_Loaded], in_batch: bool) -> list[Outcome]:
@@ -127,13 +151,15 @@ def _extract(recipe: Recipe, batch: list[_Loaded], in_batch: bool) -> list[Outco
     try:
         with torch.no_grad():
             if in_batch:  # tensors, since Lhotse cannot give NumPy arrays back from a GPU
-                results = extractor.extract_batch([torch.from_numpy(each.samples) for each in batch], rate)
+                results = extractor.extract_batch([torch.from_numpy(each.audio.samples) for each in batch], rate)
             else:
-                results = [extractor.extract(batch[0].samples, rate)]
+                results = [_extract_alone(extractor, batch[0], frame_shift)]
         if getattr(results, "ndim", None) == 2 and len(batch) == 1:
             results = [results]
         arrays = [each.detach().cpu().numpy() if torch.is_tensor(each) else np.asarray(each) for each in results]
-        return [_checked(each, values, frame_shift) for each, values in zip(batch, arrays, strict=True)]
+        return [_checked(recipe, each.clip, values, frame_shift) for each, values in zip(batch, arrays, strict=True)]
+    except SourceError as error:
+        return [error]
     except MemoryError:
         raise
     except torch.cuda.OutOfMemoryError as error:
@@ -148,19 +174,41 @@ def _extract(recipe: Recipe, batch: list[_Loaded], in_batch: bool) -> list[Outco
     return [_failure(batch[0].clip, f"the extractor failed on these {seconds:g} s: {cause}. Check the cut's length")]
 
 
-def _checked(loaded: _Loaded, values: Array, frame_shift: float) -> Outcome:
-    """Lhotse refuses such features too, since a cut could not be sliced by time."""
-    _, duration, rate = loaded.clip.timing
+def _extract_alone(extractor: Extractor, loaded: _Loaded, frame_shift: float) -> Array:
+    """Raises SourceError if the audio has channels that differ, and the first alone gives the same features."""
+    clip, audio = loaded
+    frames = compute_num_frames(clip.timing.duration, frame_shift, audio.sampling_rate)
+    values = compute_features(extractor, audio, frames)
+    if len(audio.samples) > 1 and (audio.samples != audio.samples[0]).any() and values.ndim == 2:
+        first_channel = audio._replace(samples=audio.samples[:1])
+        is_dropping = False
+        with contextlib.suppress(Exception):  # one that fails on a single channel needs them all
+            is_dropping = not compare(values, lambda: compute_features(extractor, first_channel, frames), 0).difference
+        if is_dropping:
+            text = f"its {len(audio.samples)} channels differ, and the extractor would take only the first"
+            raise _failure(clip, f"{text}. Give --mono first or --mono mix, or make a cut of each channel")
+    if audio.first_frame is None:
+        return values
+    window = np.empty((frames, *values.shape[1:]), values.dtype)  # which Lhotse mended as it loaded the lost one
+    return window if copy_frames(values, window) else values
+
+
+def _checked(recipe: Recipe, clip: Clip, values: Array, frame_shift: float) -> Outcome:
+    """Lhotse refuses such shapes too, since a cut could not be sliced by time."""
+    _, duration, rate = clip.timing
     frames = compute_num_frames(duration, frame_shift, rate)
     if not frames:
-        return _failure(loaded.clip, f"{duration:g} s is too short for one frame. Filter such cuts out")
+        return _failure(clip, f"{duration:g} s is too short for one frame. Filter such cuts out")
     if values.ndim != 2 or len(values) != frames or not values.size:
         return _failure(
-            loaded.clip,
+            clip,
             f"the extractor gave shape {values.shape}, and {duration:g} s need a matrix of {frames} frames. Use one "
-            "channel, and an extractor that keeps Lhotse's frame count (snip_edges=False)",
+            "channel or --mono, and an extractor that keeps Lhotse's frame count (snip_edges=False)",
         )
-    return Computed(values, len(loaded.samples))
+    largest = feature_type(recipe.type_name).largest
+    if largest is not None and not (peak := largest_magnitude(values)) < largest:
+        return _failure(clip, f"it is bad audio: it gives {describe_peak(peak, recipe.type_name)}. Mend the file")
+    return values
 
 
 def _failure(clip: Clip, text: str) -> SourceError:

@@ -1,20 +1,23 @@
 """A dry run: it lists the work as a real one does, and extracts a sample to tell the size."""
 
+import secrets
 import sqlite3
 
 import torch
 
 from ..archive.format import record_size
 from ..archive.staging import StagedArray
-from ..foreign.files import FileState
+from ..backends.files import FileState
+from ..codec.layout import Array
 from ..jobs.job import JobError, Need, SourceError
+from ..jobs.run import Totals
 from ..jobs.sampling import Sample
 from ..manifests.problems import Problem
 from ..manifests.reading import Item
 from .checking import FeatureChecker
-from .computing import Clip, Computed, compute
+from .computing import Clip, Method, compute
 from .job import Extraction
-from .maker import Method, Request
+from .maker import Request
 
 #: Speech compresses alike to within a few percent, so this many cuts tell the size.
 _SAMPLE = 32
@@ -30,7 +33,7 @@ class DryRun(Extraction):
 
     def begin(self, scratch: sqlite3.Connection) -> None:
         super().begin(scratch)
-        self._checker = FeatureChecker()
+        self._checker = FeatureChecker(run=secrets.token_hex(4))
         self._sample: Sample[Request] = Sample(_SAMPLE)
 
     def needs(self, item: Item) -> list[Need | Problem]:
@@ -41,7 +44,7 @@ class DryRun(Extraction):
 
     def inspect(self, need: Need) -> FileState:
         state = super().inspect(need)
-        if not state.problem:
+        if not (state.problem or need.description.get("field")):
             self._sample.offer(lambda: Request(**need.description))
         return state
 
@@ -52,7 +55,9 @@ class DryRun(Extraction):
         clips = [_shortened(request.clip()) for request in requests]
         size = seconds = 0.0
         failure = None
-        for request, clip, outcome in zip(requests, clips, compute(self._method.recipe, clips, None), strict=True):
+        for request, clip, outcome in zip(
+            requests, clips, compute(self._method._replace(batch_duration=None), clips), strict=True
+        ):
             if isinstance(outcome, SourceError):
                 failure = failure or f"cut {request.record_name!r}: {outcome}"
             else:
@@ -63,7 +68,17 @@ class DryRun(Extraction):
         return size / seconds if seconds else 0
 
     def _can_keep(self, request: Request) -> bool:
-        return "features" in request.cut and self._checker.is_usable(request.cut)
+        """Raises if it cannot, and there is no extractor to trust."""
+        if not self._refusals:
+            return False
+        form, refusal = self._repair(request)
+        is_usable = "features" in request.cut and self._checker.is_usable(request.cut, form)
+        if refusal and not is_usable:
+            raise JobError(refusal)
+        return is_usable
+
+    def finish(self, totals: Totals) -> None:
+        self._checker.close()
 
 
 def _shortened(clip: Clip) -> Clip:
@@ -75,7 +90,7 @@ def _shortened(clip: Clip) -> Clip:
     return Clip(cut, clip.timing._replace(duration=_LONGEST_SECONDS))
 
 
-def _record_size(method: Method, request: Request, computed: Computed) -> int:
-    layout, slabs = method.encode(computed.values)
+def _record_size(method: Method, request: Request, values: Array) -> int:
+    layout, slabs = method.precision.encode(values)
     with StagedArray(layout, slabs, None) as staged:
         return record_size(len(staged.packed_layout) + len(request.record_name.encode()), layout.chunks, staged.size)

@@ -2,22 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
 
 import xxhash
 
 from ..archive.paths import settings_file_name
-from ..dataset.provenance import read_settings
-from ..dataset.settings import ExtractorSettings
+from ..features.provenance import read_settings
+from ..features.settings import ExtractorSettings
 from ..jobs.job import FileNames
-from ..manifests.digests import digest
 from ..manifests.formats import without_ending
-from ..manifests.overwriting import mostly_in
-from ..manifests.reading import Entry, read_manifest
-from ..manifests.references import array_references
 from ..manifests.writing import replacing
 from ..storage.locations import locate
-from .inputs import InputCuts
 
 #: At 4 bytes per character, an archive's whole name stays within 255.
 _LONGEST_STEM = 48
@@ -46,17 +40,3 @@ class JobFolder:
             with replacing(path) as write:
                 write(settings.to_yaml())
         self._saved = True
-
-    def holds_output_of(self, cuts: InputCuts) -> bool:
-        """Whether the output has archives that were made for it, and overlaps the input."""
-        references = (each for entry in read_manifest(self.output) for each in array_references(entry.item))
-        if not any(os.path.basename(each.path_text).startswith(f"{self._name}-") for each in references):
-            return False
-
-        if mostly_in(_ids(read_manifest(self.output)), _ids(cuts)):
-            return True
-        return mostly_in(_ids(cuts), _ids(read_manifest(self.output)))
-
-
-def _ids(entries: Iterable[Entry]) -> Iterator[str]:
-    return (digest(entry.label) for entry in entries)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import ManifestError
 from ..jobs.scratch import as_blob
+from ..manifests.digests import digest
 from ..manifests.problems import Fault, Problem, name_line
 from ..manifests.reading import Entry, Item, read_manifest
 from ..progress import progress_bar
@@ -37,11 +38,12 @@ class InputCuts:
         self._db = scratch
         self._is_file = isinstance(manifest, (str, os.PathLike))
         self._has_supervisions = supervisions is not None
-        self._supervisions = self._attached = 0
+        self._supervisions = self._attached = self._sum_of_ids = 0
         if not self._is_file:
             scratch.execute("CREATE TABLE items (item BLOB)")
-            rows = ((pickle.dumps(entry.item),) for entry in _entries(manifest, progress))
-            scratch.executemany("INSERT INTO items VALUES (?)", rows)
+            for entry in _entries(manifest, progress):
+                scratch.execute("INSERT INTO items VALUES (?)", (pickle.dumps(entry.item),))
+                self._sum_of_ids += int(digest(entry.label), 16)
         if supervisions is not None:
             self._index(supervisions, progress)
 
@@ -55,6 +57,11 @@ class InputCuts:
                 raise ManifestError(f"{name_line(self.name, entry.line, entry.label)}: {_NO_RECORDINGS}.")
             else:
                 yield entry
+
+    @property
+    def identity(self) -> str:
+        """What tells it from other inputs: a file's real path, or a set's ids, in any order."""
+        return os.path.realpath(self.name) if self._is_file else f"a set {self._sum_of_ids:x}"
 
     @property
     def unattached_supervisions(self) -> int:

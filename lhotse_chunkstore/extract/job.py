@@ -1,5 +1,6 @@
 """Extraction as a job: it needs an array for the audio of each cut, and gives the cut a features manifest."""
 
+import functools
 import json
 import os
 import pickle
@@ -12,16 +13,21 @@ from lhotse.utils import compute_num_frames
 from ..archive.format import pack_name
 from ..archive.listing import record_at
 from ..archive.reading import checked_key
+from ..backends.files import FileState
+from ..dataset.reading import NOTHING_STORED
 from ..dataset.staleness import freshness_mark
-from ..foreign.files import FileState
 from ..jobs.archives import RunArchives
 from ..jobs.job import ArrayId, Job, ManifestPair, Need, Order, Pace, Settings, SourceError, Stored, Wording
+from ..manifests import marks
 from ..manifests.problems import Fault, Problem
 from ..manifests.reading import Entry, Item
-from ..manifests.references import Address, audio_sources
+from ..manifests.references import STORAGE_FIELDS, Address, audio_sources
+from .checking import format_of
+from .computing import Method
 from .folder import JobFolder
 from .inputs import InputCuts
-from .maker import FeatureMaker, Method, Request
+from .maker import FeatureMaker, Repair, Request
+from .matching import Refusals
 from .stamps import AudioStamps
 from .targets import MALFORMED, Mixes, Target, targets_in
 
@@ -36,9 +42,12 @@ _BATCHED_TASK_CUTS = 8192
 
 
 class Extraction(Job):
-    """With ``missing_only``, a target's stored features go to the worker too, which keeps them if it can."""
+    """A repair has ``refusals``. A target's stored features then go to the worker too, which keeps them if it can."""
 
-    def __init__(self, cuts: InputCuts, folder: JobFolder, method: Method, mixes: Mixes, missing_only: bool) -> None:
+    def __init__(
+        self, cuts: InputCuts, folder: JobFolder, method: Method, mixes: Mixes, refusals: Refusals | None
+    ) -> None:
+        missing_only = refusals is not None
         busy = f"another extraction is making {folder.output}. Wait for it, or name another output."
         self.wording = Wording("extraction", "extracted", "Repairing" if missing_only else "Extracting", busy)
         self.files = folder.file_names(method.recipe.settings)
@@ -51,6 +60,8 @@ class Extraction(Job):
         self._method = method
         self._mixes = mixes
         self._missing_only = missing_only
+        self._refusals = refusals
+        self._format_of = functools.lru_cache(64)(format_of)
         self._stamps = AudioStamps()
         #: By sampling rate and number of channels.
         self._widths: dict[tuple[int, int], int] = {}
@@ -58,8 +69,8 @@ class Extraction(Job):
     def read(self, manifests: ManifestPair) -> Iterator[Entry]:
         return iter(self._cuts)
 
-    def is_earlier_output(self, manifests: ManifestPair) -> bool:
-        return self._folder.holds_output_of(self._cuts)
+    def input_name(self, manifests: ManifestPair) -> str:
+        return self._cuts.identity
 
     def begin(self, scratch: sqlite3.Connection) -> None:
         self._db = scratch
@@ -78,7 +89,7 @@ class Extraction(Job):
         request = Request(**need.description)
         _, path, key = need.array.source
         self._db.execute("INSERT INTO requests VALUES (?, ?, ?)", (path, key, pickle.dumps(request)))
-        return self._stamps.of(request.cut)
+        return FileState() if request.field else self._stamps.of(request.cut)  # with no stamp, it is always made again
 
     def record_name(self, array: ArrayId) -> str:
         request: Request = pickle.loads(self._pickled_request(array))
@@ -87,7 +98,9 @@ class Extraction(Job):
     def maker(self, orders: list[Order], run_prefix: str) -> FeatureMaker:
         self._folder.save_settings(self._method.recipe.settings)
         requests = {order.id: self._pickled_request(order.array) for order in orders}
-        return FeatureMaker(self._method, RunArchives(self._folder.real_path, run_prefix), requests, os.getcwd())
+        repairs = {number: self._repair(pickle.loads(each)) for number, each in requests.items() if self._refusals}
+        archives = RunArchives(self._folder.real_path, run_prefix)
+        return FeatureMaker(self._method, archives, requests, repairs, os.getcwd())
 
     def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
         each_result = iter(results)
@@ -96,8 +109,19 @@ class Extraction(Job):
                 self._size_padding(target)
                 continue
             need, stored = next(each_result)
+            padded = {name: self._padded_array(next(each_result)[1]) for name in target.arrays_to_pad()}
             if stored:
-                target.set_features(self._features(Request(**need.description), stored))
+                target.set_features(self._features(Request(**need.description), stored), padded)
+                if target.has_several_channels and (self._method.mono or not self._missing_only):
+                    marks.set_mark(target.fields, marks.MIXED_DOWN, self._method.mono == "mix")
+
+    def _repair(self, request: Request) -> Repair:
+        assert self._refusals
+        features = request.cut.get("features", {})
+        storage_type = features.get("storage_type")
+        is_stored = isinstance(storage_type, str) and storage_type not in NOTHING_STORED
+        refusal = None if request.field else self._refusals.for_cut(request.record_name, features)
+        return Repair(self._format_of(storage_type) if is_stored else None, refusal)
 
     def _needs_of(self, target: Target) -> Iterator[Need]:
         may_keep = self._missing_only and target.has_features
@@ -108,7 +132,9 @@ class Extraction(Job):
             self._method.recipe.kind(timing.sampling_rate)  # so that audio at a wrong rate stops the job at its start
         if target.is_padding:
             return
-        target.check_labels()
+        if not may_keep and any(marks.is_shar_segment(leaf.fields) for leaf in target.leaves()):
+            raise SourceError(marks.SHAR_SEGMENT_TEXT)
+        arrays_to_pad = target.arrays_to_pad()
         cut = target.stored() if may_keep else target.audio()
         name = pack_name(freshness_mark(target.transforms) + str(target.fields["id"])).decode()
         # The first file only orders the work. The key names the audio, in enough bits for any corpus.
@@ -116,9 +142,24 @@ class Extraction(Job):
         if any(b"\0" in file for file in files):
             raise ValueError("the path of its audio holds a NUL")
         path = files[0].decode(errors="backslashreplace") if files else ""
-        key = xxhash.xxh3_128_hexdigest(json.dumps(cut, sort_keys=True, default=repr).encode())
+        # These two make other values of the same cut than 0.2.0 did, and so must not find its arrays.
+        options = [self._method.mono] if target.has_several_channels else []
+        options += ["as it was stored"] if may_keep else []
         values = round(timing.duration * VALUES_PER_SECOND)
-        yield Need(ArrayId(Address("audio", path, key)), values, Request(name, cut, timing)._asdict())
+        description = {"record_name": name, "cut": cut, "timing": timing}
+        yield Need(ArrayId(Address("audio", path, _key_of([cut, *options] if options else cut))), values, description)
+        for field in arrays_to_pad:
+            request = Request(pack_name(f"{name} {field}").decode(), target.audio(field), timing, field)
+            yield Need(ArrayId(Address("audio", path, _key_of([request.cut, field]))), 1, request._asdict())
+
+    def _padded_array(self, stored: Stored | None) -> Item:
+        assert stored  # only features can be unneeded
+        shape = record_at(os.path.join(self._folder.real_path, stored.file), stored.key).shape
+        return self._storage_fields(stored) | {"shape": list(shape)}
+
+    def _storage_fields(self, stored: Stored) -> Item:
+        address = stored.storage_type, os.path.join(self._folder.path, stored.file), stored.key
+        return dict(zip(STORAGE_FIELDS, address, strict=True))
 
     def _pickled_request(self, array: ArrayId) -> bytes:
         query = "SELECT request FROM requests WHERE path = ? AND key = ?"
@@ -144,9 +185,7 @@ class Extraction(Job):
             "sampling_rate": rate,
             "start": start,
             "duration": duration,
-            "storage_type": stored.storage_type,
-            "storage_path": os.path.join(self._folder.path, stored.file),
-            "storage_key": stored.key,
+            **self._storage_fields(stored),
         }
 
     def _width(self, request: Request, stored: Stored) -> int:
@@ -156,6 +195,10 @@ class Extraction(Job):
         if sort not in self._widths:
             self._widths[sort] = record_at(os.path.join(self._folder.real_path, stored.file), stored.key).shape[1]
         return self._widths[sort]
+
+
+def _key_of(data: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(data, sort_keys=True, default=repr).encode())
 
 
 def _pace(batch_duration: float | None) -> Pace:

@@ -1,45 +1,39 @@
-"""Makes a task's arrays, on a worker."""
+"""Makes a task's arrays, on a worker, and decides which earlier ones may be reused."""
 
 import contextlib
-import functools
 import os
 import pickle
+import shlex
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from lhotse import close_cached_file_handles
 
-from ..codec.chunks import Slab
-from ..codec.encoding import encode_array, rows_of
-from ..codec.layout import Array, Layout
-from ..codec.precision import describe_loss
-from ..codec.table import BY_NAME, plan
+from ..backends.base import Format
+from ..backends.check import Contents, Declared, check, raise_unless_about_the_data
+from ..backends.sources import ArchivedArray
+from ..codec.layout import Array
+from ..codec.precision import largest_magnitude
+from ..errors import ChunkStoreError, own_words
+from ..features.comparing import compare
+from ..features.types import declared_by, feature_type
 from ..jobs.archives import RunArchives, TaskArchive
-from ..jobs.job import MadeArray, Order, SourceError, Stored
+from ..jobs.job import JobError, MadeArray, Order, SourceError
 from ..manifests.reading import Item
-from ..manifests.references import all_references, audio_sources
+from ..manifests.references import Reference, all_references, audio_sources
 from ..storage.locations import locate
-from .checking import FeatureChecker
-from .computing import Clip, Outcome, compute
-from .precision import Precision
-from .recipe import Recipe
+from .checking import FeatureChecker, as_lhotse_reads
+from .computing import Clip, Method, Outcome, compute
 from .report import Remark
-from .targets import Timing
+from .storing import EXACT
+from .targets import Timing, to_lhotse
 
-
-class Method(NamedTuple):
-    """How every array of a job is made."""
-
-    recipe: Recipe
-    precision: Precision
-    batch_duration: float | None
-
-    def encode(self, values: Array) -> tuple[Layout, Iterator[Slab]]:
-        codec, tick_power = self.precision
-        layout = plan(values.dtype, values.shape, BY_NAME[codec], tick_power or 0)
-        return layout, encode_array(layout, rows_of(values))
+#: The most arrays of one archive that a task computes again, in search of one that is not silence.
+_MOST_SAMPLES = 3
 
 
 class Request(NamedTuple):
@@ -49,9 +43,24 @@ class Request(NamedTuple):
     #: As ``Target.audio`` gives it, or ``Target.stored`` if its features may be kept.
     cut: Item
     timing: Timing
+    #: The custom array of a mix that is to be padded. With none, it is the features that are wanted.
+    field: str = ""
 
     def clip(self) -> Clip:
+        """It keeps the features only if the cut is a window that they once served."""
+        reference = as_lhotse_reads(self.cut) if "features" in self.cut else None
+        if reference and _lies_inside(reference):
+            return Clip(self.cut, self.timing)
         return Clip({name: value for name, value in self.cut.items() if name != "features"}, self.timing)
+
+
+class Repair(NamedTuple):
+    """What the coordinator knows of a cut under ``missing_only``."""
+
+    #: How to read its features, if it has any.
+    form: Format | None
+    #: The error that stops the job if they have to be computed, when there is no extractor to trust for them.
+    refusal: str | None
 
 
 @dataclass
@@ -62,50 +71,114 @@ class FeatureMaker:
     archives: RunArchives
     #: By the ids of the task's orders, each a pickled ``Request``.
     requests: dict[int, bytes]
+    #: By the same ids. It is empty unless the job is a repair.
+    repairs: dict[int, Repair]
     #: The coordinator's working directory, at which the manifest's relative paths start.
     start_folder: str
 
-    def is_needed(self, order: Order) -> bool:
-        cut = self._request(order).cut
-        return "features" not in cut or not self._checker.is_usable(cut)
+    def unneeded(self, orders: list[Order]) -> Iterator[Order]:
+        with FeatureChecker(self.archives.run_prefix) as checker:
+            for order in orders if self.repairs else ():
+                (form, refusal), cut = self.repairs[order.id], self._request(order).cut
+                if "features" in cut and checker.is_usable(cut, form):
+                    yield order
+                elif refusal:
+                    raise JobError(refusal)
 
-    def is_sound(self, stored: Stored) -> bool:
-        return self.archives.is_sound(stored)
+    def reusable(self, orders: list[Order]) -> Iterator[Order]:
+        """Those that are intact, in archives of which a sample agrees with what the extractor gives now.
+
+        One run wrote all of an archive, so one extractor made it.
+        """
+        torch.set_num_threads(1)
+        by_archive = defaultdict(list)
+        for order in filter(self._is_intact, orders):
+            assert order.reusable
+            by_archive[order.reusable.file].append(order)
+        for alike in by_archive.values():
+            if self._sample_agrees(alike):
+                yield from alike
 
     @contextlib.contextmanager
     def open(self, orders: list[Order]) -> Iterator[Callable[[Order], MadeArray]]:
         torch.set_num_threads(1)  # more would only fight the other workers, and can hang after a fork
         requests = {order.id: self._request(order) for order in orders}
-        clips = [request.clip() for request in requests.values()]
-        with (
-            self.archives.open() as archive,
-            contextlib.closing(compute(self.method.recipe, clips, self.method.batch_duration)) as outcomes,
-        ):
-            yield lambda order: self._store(archive, order, requests[order.id].record_name, next(outcomes))
+        clips = [request.clip() for request in requests.values() if not request.field]
+        with self.archives.open() as archive, contextlib.closing(compute(self.method, clips)) as outcomes:
+            yield lambda order: self._store(archive, order, requests[order.id], outcomes)
+        if len(clips) < len(orders):
+            close_cached_file_handles()  # Lhotse has loaded custom arrays, and would keep every HDF5 file open
 
-    @functools.cached_property
-    def _checker(self) -> FeatureChecker:
-        return FeatureChecker()
+    def _is_intact(self, order: Order) -> bool:
+        assert order.reusable
+        name = self.method.recipe.type_name
+        try:
+            contents = ArchivedArray(self.archives.open_record(order.reusable)).contents()
+        except ChunkStoreError as error:
+            raise_unless_about_the_data(error)
+            return False
+        return not check(Declared(None, name, feature_type(name).largest), contents)
+
+    def _sample_agrees(self, orders: list[Order]) -> bool:
+        """Where all the audio is gone, only settings that tell all can stand in for a sample."""
+        with_audio = [order for order in orders if not order.lost_source]
+        for order in with_audio[:_MOST_SAMPLES]:
+            assert order.reusable
+            record = self.archives.open_record(order.reusable)
+            half_tick = 2.0**record.layout.tick_power / 2 if record.layout.codec.lossy else 0.0
+            try:
+                frames, difference = compare(record.rows(0, record.layout.rows), self._computer(order), half_tick)
+            except SourceError:  # making it will say why
+                return False
+            if difference or frames:
+                return not difference
+        return bool(with_audio) or self.method.recipe.settings.tell_all
+
+    def _computer(self, order: Order) -> Callable[[], Array]:
+        def values() -> Array:
+            (outcome,) = compute(self.method, [self._request(order).clip()])
+            if isinstance(outcome, SourceError):
+                raise outcome
+            return outcome
+
+        return values
 
     def _request(self, order: Order) -> Request:
         request: Request = pickle.loads(self.requests[order.id])
         if os.getcwd() != self.start_folder:  # as on a cluster
-            for source in audio_sources(request.cut):
-                source["source"] = os.path.join(self.start_folder, source["source"])
-            for reference in all_references(request.cut):
-                if locate(reference.path_text).is_relative():
-                    reference.fields["storage_path"] = os.path.join(self.start_folder, reference.path_text)
+            _start_paths_at(self.start_folder, request.cut)
         return request
 
-    def _store(self, archive: TaskArchive, order: Order, name: str, outcome: Outcome) -> MadeArray:
-        if isinstance(outcome, SourceError):
-            raise outcome
-        values, channels = outcome
-        layout, slabs = self.method.encode(values)
-        holds = {
-            Remark.CHANNELS: channels > 1,
-            Remark.NOT_FINITE: not np.isfinite(values).all(),
-            Remark.COARSE: layout.codec.lossy and describe_loss(values, layout.tick_power),
-        }
-        stored, written_bytes = archive.store(order, name, layout, slabs)
-        return MadeArray(stored, written_bytes, 0, {}, frozenset(remark for remark in holds if holds[remark]))
+    def _store(self, archive: TaskArchive, order: Order, request: Request, outcomes: Iterator[Outcome]) -> MadeArray:
+        values = _load_padded(request) if request.field else next(outcomes)
+        if isinstance(values, SourceError):
+            raise values
+        layout, slabs = (EXACT if request.field else self.method.precision).encode(values)
+        is_finite = request.field or largest_magnitude(values) < np.inf
+        stored, written_bytes = archive.store(order, request.record_name, layout, slabs)
+        return MadeArray(stored, written_bytes, 0, {}, frozenset([] if is_finite else [Remark.NOT_FINITE]))
+
+
+def _lies_inside(features: Reference) -> bool:
+    declared = declared_by(features)
+    return declared.shape is not None and check(declared, Contents(declared.shape)) is None
+
+
+def _start_paths_at(folder: str, cut: Item) -> None:
+    for source in audio_sources(cut, ("file", "url", "command")):
+        if source["type"] == "command":
+            source["source"] = f"cd {shlex.quote(folder)} || exit; {source['source']}"
+        elif locate(source["source"]).is_relative():
+            source["source"] = os.path.join(folder, source["source"])
+    for reference in all_references(cut):
+        if locate(reference.path_text).is_relative():
+            reference.fields["storage_path"] = os.path.join(folder, reference.path_text)
+
+
+def _load_padded(request: Request) -> Outcome:
+    try:
+        return np.asarray(to_lhotse(request.cut).load_custom(request.field))
+    except Exception as error:  # from any backend
+        raise_unless_about_the_data(error)
+        cause = own_words(error).partition("\n")[0].rstrip(".")
+        return SourceError(f"cannot pad its array {request.field!r}: {cause}. Restore it, or give --keep-tracks")

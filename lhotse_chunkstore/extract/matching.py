@@ -1,129 +1,200 @@
-"""For a repair: finds the extractor that made a manifest's features, so that new ones match the rest."""
+"""For a repair: finds the extractor that made a manifest's features, and the files for which it cannot be trusted."""
 
 import contextlib
 import functools
-from collections import defaultdict
+import pickle
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby, islice
 from typing import Any, NamedTuple
+
+import xxhash
 
 from .. import storage_types
 from ..archive.listing import record_at
-from ..archive.paths import settings_file_name, settings_id_in
-from ..codec.table import BY_NAME, LOSSLESS
-from ..dataset.extractors import Extractors, guess_extractor
-from ..dataset.kinds import FeatureGroup
-from ..dataset.provenance import read_settings, usual_settings
-from ..dataset.proving import Prover
-from ..dataset.settings import ExtractorSettings, WrongExtractor
+from ..codec.table import BY_NAME
+from ..dataset.reads import read_samples
 from ..errors import ChunkStoreError
+from ..features.extractors import Extractors, guess_extractor
+from ..features.kinds import FeatureGroup, FeatureKind, file_of
+from ..features.lhotse_types import Features
+from ..features.proof import Prover
+from ..features.provenance import read_settings, usual_settings
+from ..features.settings import ExtractorSettings, WrongExtractor
 from ..jobs.job import JobError, SourceError
-from ..jobs.sampling import Sample
+from ..jobs.scratch import as_blob, from_blob
+from ..manifests.reading import Item
 from ..progress import progress_bar
 from ..storage.path_map import path_to_read
 from .inputs import InputCuts
-from .precision import Precision
 from .recipe import DEFAULT_TYPE, Recipe, recipe_for, recipe_from
+from .storing import EXACT, Precision
 from .targets import MALFORMED, Target, to_lhotse
 
-#: Tracks to try the extractor on, for each kind of features. Many, since most of them may be what is lost.
-_SAMPLE = 256
-#: The fields of a features manifest that tell its group, with the id in its path.
-_GROUP_FIELDS = ("storage_type", "type", "num_features", "frame_shift", "sampling_rate")
-_MOST_GROUPS = 32
+#: Tracks to try the extractor on, for each file. Many, since most of them may be what is lost.
+_SAMPLE = 64
+_MOST_KINDS = 32
+#: The tracks of a kind that are asked for its saved settings and its precision.
+_ASKED = 256
 _EXACT_TYPES = (storage_types.LOSSLESS, "numpy_files", "numpy_hdf5")
 _REMEDY = "Give --extractor with the settings that made them, or extract every cut, without --missing-only."
+_SCHEMA = """
+CREATE TABLE samples (
+    kind TEXT, neighbours BLOB, file BLOB, place INTEGER, track BLOB, PRIMARY KEY (kind, neighbours, file, place));
+CREATE TABLE refusals (kind TEXT, file BLOB, reason TEXT, PRIMARY KEY (kind, file)) WITHOUT ROWID;
+"""
 
-#: The tracks of each group, the largest group first.
-_Groups = dict[FeatureGroup, list[Any]]
+
+class Refusals:
+    """Why the extractor may not stand in for the features of each file, where it may not."""
+
+    def __init__(self, scratch: sqlite3.Connection, manifest: str) -> None:
+        self._db, self._manifest = scratch, manifest
+        #: The same for cuts that have no features.
+        self.for_absent: str | None = None
+
+    def add(self, kind: FeatureKind, file: str, reason: str) -> None:
+        row = repr(kind), as_blob(file), f"its {kind}: {reason}".encode(errors="backslashreplace").decode()
+        self._db.execute("INSERT INTO refusals VALUES (?, ?, ?)", row)
+
+    def for_cut(self, name: str, fields: Item) -> str | None:
+        """Returns the whole message of an error. ``fields`` are those of the cut's features, and empty with none."""
+        reason = self.for_absent
+        with contextlib.suppress(*MALFORMED):
+            features = Features(**fields)
+            group = FeatureGroup.of(features)
+            if group.files is not None:
+                query = "SELECT reason FROM refusals WHERE kind = ? AND file = ?"
+                row = self._db.execute(query, (repr(group.kind), as_blob(file_of(features)))).fetchone()
+                reason = row and row[0]
+        return reason and f"{self._manifest}: new features for cut {name!r} may not match {reason}. {_REMEDY}"
 
 
 class Match(NamedTuple):
     recipe: Recipe
     #: That of most of the stored features, if it is known.
     precision: Precision | None
-    notes: list[str]
+    refusals: Refusals
 
 
-def match_stored(cuts: InputCuts, given: Recipe | None, device: str | None, progress: bool) -> Match:
-    """The recipe is ``given``, or else the saved settings, or a guess. It is tried on stored features."""
-    groups = _survey(cuts, progress)
-    if not groups:
-        return Match(given or recipe_for(DEFAULT_TYPE, device), None, [])
-    saved = {group: settings for group, tracks in groups.items() if (settings := _saved_for(group, tracks))}
-    group = next(iter(saved or groups))
-    notes = []
+def match_stored(
+    cuts: InputCuts, given: Recipe | None, device: str | None, scratch: sqlite3.Connection, progress: bool
+) -> Match:
+    """The recipe is ``given``, or else the saved settings, or a guess. It is tried on each file's features."""
+    scratch.executescript(_SCHEMA)
+    refusals = Refusals(scratch, cuts.name)
+    kinds = _survey(cuts, scratch, progress)
+    if not kinds:
+        return Match(given or recipe_for(DEFAULT_TYPE, device), None, refusals)
+    saved = {kind: settings for kind in kinds if (settings := _saved_for(kind, _tracks_of(kind, scratch)))}
+    kind = next(iter(saved or kinds))
     try:
-        recipe = given or recipe_from((saved.get(group) or _guess_for(group)).at_any_rate(), device)
-        for group, tracks in groups.items():
-            if not _is_proven(recipe, group, tracks, saved.get(group)):
-                notes.append(
-                    f"The extractor is unproven for the {group.kind} in {group.storage_type}: no cut that was tried "
-                    "has both sound features and audio. Check that it is the one that made them."
-                )
+        recipe = given or recipe_from((saved.get(kind) or _guess_for(kind)).at_any_rate(), device)
+        objection, is_trusted = None, given is not None
+        for kind in kinds:
+            if not (own := recipe.kind(kind.sampling_rate)).can_share_batch_with(kind):
+                raise WrongExtractor(f"the extractor gives {own}")
+            if _are_the_saved(recipe, kind, saved.get(kind)):
+                is_trusted = True
+                continue
+            for is_objection, reason in _prove(recipe, kind, given is not None, scratch, refusals):
+                is_trusted |= reason is None
+                objection = objection or (f"its {kind}: {reason}" if is_objection else None)
     except (WrongExtractor, SourceError) as wrong:
-        remedy = _REMEDY + (" If two extractors made them, repair it in parts." if len(groups) > 1 else "")
-        raise JobError(f"{cuts.name}: new features would not match its {group.kind}: {wrong}. {remedy}") from None
-    return Match(recipe, _precision_of(*next(iter(groups.items()))), notes)
+        remedy = _REMEDY + (" If two extractors made them, repair it in parts." if len(kinds) > 1 else "")
+        raise JobError(f"{cuts.name}: new features would not match its {kind}: {wrong}. {remedy}") from None
+    unproven = "the others: a guess is unproven, since no cut has both intact features and audio"
+    refusals.for_absent = objection or (None if is_trusted else unproven)
+    return Match(recipe, _precision_of(_tracks_of(kinds[0], scratch)), refusals)
 
 
-def _survey(cuts: InputCuts, progress: bool) -> _Groups:
-    samples: defaultdict[tuple[object, ...], Sample[Any]] = defaultdict(lambda: Sample(_SAMPLE))
+def _survey(cuts: InputCuts, scratch: sqlite3.Connection, progress: bool) -> list[FeatureKind]:
+    """Keeps a sample of each file's tracks, and returns the kinds of features, the commonest first."""
+    kinds: Counter[FeatureKind] = Counter()
     with progress_bar("Surveying", " cuts", progress) as bar:
         for entry in cuts:
             with contextlib.suppress(*MALFORMED):  # which the listing reports
-                for track in Target(entry.item).leaves():
-                    if track.has_features:
-                        features = track.fields["features"]
-                        key = *map(features.get, _GROUP_FIELDS), settings_id_in(str(features.get("storage_path")))
-                        samples[key].offer(functools.partial(_as_cut, track))
-            if len(samples) > _MOST_GROUPS:
-                raise JobError(f"{cuts.name}: it has over {_MOST_GROUPS} kinds of features. Repair it in parts.")
+                for track in (leaf.stored() for leaf in Target(entry.item).leaves() if leaf.has_features):
+                    features = Features(**track["features"])
+                    kind, neighbours = FeatureGroup.of(features)
+                    if neighbours is not None and features.num_frames >= 0 and features.num_features > 0:
+                        kinds[kind] += 1
+                        _offer(scratch, kind, neighbours, file_of(features), track)
+            if len(kinds) > _MOST_KINDS:
+                raise JobError(f"{cuts.name}: it has over {_MOST_KINDS} kinds of features. Repair it in parts.")
             bar.update()
-    largest_first = sorted(samples.values(), key=lambda sample: -sample.offered)
-    return {FeatureGroup.of(each.members[0].features): each.members for each in largest_first if each.members}
+    return [kind for kind, _ in kinds.most_common()]
 
 
-def _as_cut(track: Target) -> Any:
-    """Raises if its features are malformed."""
-    cut = to_lhotse(track.stored())
-    if not (cut.num_frames >= 0 and cut.num_features > 0):
-        raise ValueError
-    return cut
+def _offer(scratch: sqlite3.Connection, kind: FeatureKind, neighbours: str, file: str, track: Item) -> None:
+    """Each track has one of a file's places, by its id. One with no audio takes none from one that has."""
+    place = xxhash.xxh32_intdigest(as_blob(str(track["id"]))) % _SAMPLE if "recording" in track else _SAMPLE
+    row = repr(kind), as_blob(neighbours), as_blob(file), place, pickle.dumps(track)
+    scratch.execute("INSERT OR IGNORE INTO samples VALUES (?, ?, ?, ?, ?)", row)
 
 
-def _saved_for(group: FeatureGroup, tracks: list[Any]) -> ExtractorSettings | None:
-    if not group.kind.settings_id:
+def _as_cuts(rows: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
+    """The last column of each row is a pickled track."""
+    for row in rows:
+        with contextlib.suppress(*MALFORMED):
+            yield to_lhotse(pickle.loads(row[-1]))
+
+
+def _tracks_of(kind: FeatureKind, scratch: sqlite3.Connection) -> Iterator[Any]:
+    query = "SELECT track FROM samples WHERE kind = ? ORDER BY place, rowid"
+    return islice(_as_cuts(scratch.execute(query, (repr(kind),))), _ASKED)
+
+
+def _prove(
+    recipe: Recipe, kind: FeatureKind, is_given: bool, scratch: sqlite3.Connection, refusals: Refusals
+) -> Iterator[tuple[bool, str | None]]:
+    """Adds the refusals for one kind. It yields each file's: whether stored features contradict it, and its reason."""
+    extractors = Extractors(recipe.extractor(kind.sampling_rate), is_given)
+    query = "SELECT neighbours, file, track FROM samples WHERE kind = ? ORDER BY neighbours, file, rowid"
+    for neighbours, rows in groupby(scratch.execute(query, (repr(kind),)), key=lambda row: row[0]):
+        group = FeatureGroup(kind, from_blob(neighbours))
+        prover = Prover(extractors, functools.partial(read_samples, extractors, True))
+        files = []
+        for file, of_file in groupby(rows, key=lambda row: row[1]):
+            prover.examine(group, _as_cuts(of_file))
+            files.append(from_blob(file))
+        for file in files:
+            reason = prover.refusal_for_lost(group, file, {})
+            if reason:
+                refusals.add(kind, file, reason)
+            yield bool(reason) and prover.is_contradicted(group), reason
+
+
+def _saved_for(kind: FeatureKind, tracks: Iterator[Any]) -> ExtractorSettings | None:
+    if not kind.settings_id:
         return None
     archives = dict.fromkeys(track.features.storage_path for track in tracks)
-    found = (read_settings(group.kind.settings_id, archive) for archive in archives)
-    return next(filter(None, found), None) or usual_settings(group.kind)
+    found = (read_settings(kind.settings_id, archive) for archive in archives)
+    return next(filter(None, found), None) or usual_settings(kind)
 
 
-def _precision_of(group: FeatureGroup, tracks: list[Any]) -> Precision | None:
-    if group.storage_type in _EXACT_TYPES:
-        return Precision(LOSSLESS.name, None)
-    if group.storage_type in storage_types.OURS:
-        codec = next(codec for codec in BY_NAME.values() if codec.storage_type == group.storage_type)
-        for features in (track.features for track in tracks):
+def _are_the_saved(recipe: Recipe, kind: FeatureKind, saved: ExtractorSettings | None) -> bool:
+    """Whether the recipe has the settings that made this kind, by their file or their id, and those tell all."""
+    settings = recipe.settings
+    spellings = settings, settings.at_any_rate(), ExtractorSettings.of(recipe.extractor(kind.sampling_rate))
+    is_same = saved is not None and saved.at_any_rate() == settings.at_any_rate()
+    return settings.tell_all and (is_same or kind.settings_id in (each.id for each in spellings))
+
+
+def _precision_of(tracks: Iterator[Any]) -> Precision | None:
+    found = None
+    for features in (track.features for track in tracks):
+        if features.storage_type in _EXACT_TYPES:
+            found = found or EXACT
+        elif features.storage_type in storage_types.OURS:
+            codec = next(codec for codec in BY_NAME.values() if codec.storage_type == features.storage_type)
             with contextlib.suppress(ChunkStoreError):
                 record = record_at(path_to_read(features.storage_path), features.storage_key)
-                return Precision(codec.name, record.tick_power)
-    return None
+                if record.tick_power is not None:
+                    return Precision(codec.name, record.tick_power)
+    return found
 
 
-def _guess_for(group: FeatureGroup) -> ExtractorSettings:
-    return ExtractorSettings.of(guess_extractor(group.kind))
-
-
-def _is_proven(recipe: Recipe, group: FeatureGroup, tracks: list[Any], saved: ExtractorSettings | None) -> bool:
-    """Raises if it is known to be wrong."""
-    settings, settings_id, rate = recipe.settings, group.kind.settings_id, group.kind.sampling_rate
-    if saved and saved.at_any_rate() == settings.at_any_rate():
-        return True
-    if not (own := recipe.kind(rate)).can_share_batch_with(group.kind):
-        raise WrongExtractor(f"the extractor gives {own}")
-    if settings_id in (settings.id, settings.at_any_rate().id, ExtractorSettings.of(recipe.extractor(rate)).id):
-        return True
-    is_proven = Prover(Extractors(recipe.extractor(rate)), recompute_stale=True).examine(group, tracks)
-    if settings_id and not is_proven:
-        raise WrongExtractor(f"they were made with other settings, saved as {settings_file_name(settings_id)}")
-    return is_proven
+def _guess_for(kind: FeatureKind) -> ExtractorSettings:
+    return ExtractorSettings.of(guess_extractor(kind))

@@ -9,14 +9,14 @@ import cloudpickle
 import torch
 
 from ..archive.paths import LARGEST_SETTINGS_FILE
-from ..backend.lhotse_internals import extractor_types, is_lhotses_own
-from ..dataset.extractors import Extractors
-from ..dataset.fingerprints import state_digest
-from ..dataset.kinds import FeatureKind
-from ..dataset.lhotse_types import Extractor
-from ..dataset.settings import ExtractorSettings, WrongExtractor, is_whole_samples
 from ..errors import own_words
+from ..features.extractors import Extractors
+from ..features.fingerprints import give_the_same_values
+from ..features.kinds import FeatureKind
+from ..features.lhotse_types import Extractor
+from ..features.settings import ExtractorSettings, WrongExtractor, is_whole_samples
 from ..jobs.job import JobError, SourceError
+from ..plugin.lhotse_internals import extractor_types, is_lhotses_own
 from ..storage.locations import StrPath
 
 DEFAULT_TYPE = "kaldi-fbank"
@@ -37,9 +37,13 @@ class Recipe:
     device: str | None = None
     _kinds: dict[int, FeatureKind] = dataclasses.field(default_factory=dict, init=False)  # by sampling rate
 
+    @functools.cached_property
+    def type_name(self) -> str:
+        return self.settings.type_name
+
     @property
     def uses_a_gpu(self) -> bool:
-        return str(self.device or getattr(self.given and self.given.open(), "device", "cpu")) != "cpu"
+        return (self.device or _device_of(self.given and self.given.open())) != "cpu"
 
     def extractor(self, rate: int) -> Extractor:
         """Not yet on the ``device``, which the coordinator may not have."""
@@ -47,7 +51,7 @@ class Recipe:
 
     def on_device(self, rate: int) -> Extractor:
         extractor = self.extractor(rate)
-        if self.device is None or self.device == str(getattr(extractor, "device", "cpu")):
+        if self.device is None or self.device == _device_of(extractor):
             return extractor
         return _moved(_ByIdentity(extractor), self.device)
 
@@ -79,6 +83,12 @@ class Recipe:
         except ImportError as error:
             raise missing_package(f"The {extractor.name} extractor", error) from error
         return FeatureKind(extractor.name, width, extractor.frame_shift, rate).at_rate(rate)
+
+
+def _device_of(extractor: object) -> str:
+    """Some extractors keep it only in their config, and say "cpu" themselves whatever that is."""
+    devices = (getattr(each, "device", None) for each in (getattr(extractor, "config", None), extractor))
+    return next((str(device) for device in devices if device and str(device) != "cpu"), "cpu")
 
 
 def missing_package(who: str, error: ImportError) -> JobError:
@@ -180,6 +190,6 @@ def _moved(original: _ByIdentity, device: str) -> Extractor:
         raise JobError(
             f"The extractor cannot run on device {device!r}: {cause}. Name another with --device."
         ) from error
-    if state_digest(moved) != state_digest(extractor):
+    if not give_the_same_values(extractor, moved, _USUAL_RATE):
         raise JobError(f"The extractor cannot be built again from its config. Move it to {device!r} yourself.")
     return moved

@@ -7,13 +7,12 @@ from enum import Enum
 class Remark(Enum):
     """Something that the user should know of an array. The value is the report's note on all such arrays."""
 
-    COARSE = "In {count} arrays the tick ruins many values, which are small beside it. Lower --tick-power."
     NOT_FINITE = "{count} arrays have NaN or infinite values, which are stored as they are. Check their audio."
-    CHANNELS = (
-        "{count} cuts have several channels, and got one matrix each. Lhotse's extractors take only the first channel."
-    )
     GONE = "{count} arrays were reused on the manifest's word, because their audio files are gone."
-    REPAIRED = "{count} arrays were extracted again, because their records were damaged or lost."
+    REPAIRED = (
+        "{count} arrays were extracted again, because their records were damaged or lost, or the extractor now "
+        "gives other values."
+    )
 
 
 @dataclass

@@ -8,12 +8,14 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from lhotse import AudioSource, Features, Recording
-from lhotse.cut import MixTrack
+from lhotse.cut import MixedCut, MixTrack, MonoCut, PaddingCut
 from lhotse.cut.set import deserialize_cut
 from lhotse.utils import compute_num_samples
 
-from ..backend.lhotse_internals import audible_tracks
+from ..jobs.job import SourceError
+from ..manifests import marks
 from ..manifests.reading import Item
+from ..plugin.lhotse_internals import audible_tracks
 
 #: "Cut" is an old name of the first.
 _DATA_CUTS = ("MonoCut", "MultiCut", "Cut")
@@ -34,6 +36,8 @@ _SOURCE_FIELDS = _field_names(AudioSource)
 _TRACK_FIELDS = _field_names(MixTrack, "cut", "tag")
 _FEATURES_FIELDS = _field_names(Features)
 _PADDING_FIELDS = ("duration", "sampling_rate", "feat_value", "num_samples")
+#: The fields that Lhotse knows, in a track and in its cut.
+_KNOWN_FIELDS = {"type", *(name for each in (MixTrack, MixedCut, MonoCut, PaddingCut) for name in _field_names(each))}
 
 
 class Mixes(Enum):
@@ -117,14 +121,25 @@ class Target(NamedTuple):
             )
         return Timing(start, round(compute_num_samples(duration, rate) / rate, 8), rate)
 
-    def audio(self) -> Item:
-        """The cut with only the fields that decide its samples. Lhotse would refuse any that it does not know."""
+    @property
+    def has_several_channels(self) -> bool:
+        return any(isinstance(each := leaf.fields.get("channel"), list) and len(each) > 1 for leaf in self.leaves())
+
+    def audio(self, custom_field: str = "") -> Item:
+        """The cut with only the fields that decide its samples, and one custom field if that is named.
+
+        Lhotse would refuse any that it does not know.
+        """
         fields = self.fields
         cut: Item = {"id": "", "type": "MonoCut" if self.type == "Cut" else self.type}
+        if custom_field and self.type != _MIX and (custom := _only(fields.get("custom") or {}, (custom_field,))):
+            cut["custom"] = custom
         if self.is_padding:
             return cut | _only(fields, _PADDING_FIELDS)
         if self.type == _MIX:
-            tracks = [_only(each.track or {}, _TRACK_FIELDS) | {"cut": each.audio()} for each in self.tracks()]
+            tracks = [
+                _only(each.track or {}, _TRACK_FIELDS) | {"cut": each.audio(custom_field)} for each in self.tracks()
+            ]
             if "snr_reference" in fields:
                 cut["snr_reference"] = tracks.pop()
             return cut | {"tracks": tracks} | _only(fields, ("transforms",))
@@ -134,21 +149,42 @@ class Target(NamedTuple):
         return cut | {name: fields[name] for name in ("start", "duration", "channel")}
 
     def stored(self) -> Item:
-        """The same with its id and its features, for one that has them."""
-        return self.audio() | {"id": self.fields["id"], "features": _only(self.fields["features"], _FEATURES_FIELDS)}
+        """The same with its id, its features and its marks, for one that has features."""
+        cut = self.audio() | {"id": self.fields["id"], "features": _only(self.fields["features"], _FEATURES_FIELDS)}
+        for mark in marks.MARKS:
+            marks.set_mark(cut, mark, marks.has_mark(self.fields, mark))
+        marks.set_mark(cut, marks.SHAR_SEGMENT, marks.is_shar_segment(self.fields))
+        return cut
 
-    def check_labels(self) -> None:
-        """Raises now what ``set_features`` would raise when all the work is done."""
-        if self.type == _MIX:
-            self.audible_labels(to_lhotse(self.audio()))
+    def arrays_to_pad(self) -> list[str]:
+        """Returns the custom arrays of a mix that run along time. As one cut, it needs each padded and stored anew.
 
-    def set_features(self, features: Item) -> None:
-        """As Lhotse's ``compute_and_store_features`` does."""
+        It also raises now what ``set_features`` would raise when all the work is done.
+        """
+        if self.type != _MIX:
+            return []
+        custom = self.audible_labels(to_lhotse(self.audio()))[1]
+        for name, value in custom.items():
+            if isinstance(value, dict) and "sources" in value and not custom.get(f"{name}_unaligned"):
+                raise SourceError(
+                    f"as one cut, the mix would not line up with its recording {name!r}. Give --keep-tracks"
+                )
+        return [name for name, value in custom.items() if isinstance(value, dict) and "temporal_dim" in value]
+
+    def set_features(self, features: Item, padded: dict[str, Item]) -> None:
+        """As Lhotse's ``compute_and_store_features`` does. ``padded`` has the new arrays for ``arrays_to_pad``."""
         if self.type != _MIX:
             self.fields["features"] = features | {"channels": self.fields["channel"]}
+            marks.set_mark(self.fields, marks.TRIMMED, False)
             return
         name, mix = self.fields["id"], to_lhotse(self.audio())
         supervisions, custom = self.audible_labels(mix)
+        for field, array in padded.items():
+            custom[field] = custom[field] | {"array": custom[field]["array"] | array, "start": 0}
+        for leaf in self.leaves():
+            for holder in (leaf.fields, leaf.track or {}):
+                for field in [each for each in holder if each not in _KNOWN_FIELDS]:
+                    self.fields.setdefault(field, holder[field])
         for field in ("tracks", "transforms", "snr_reference"):
             self.fields.pop(field, None)
         self.fields.update(
@@ -157,13 +193,15 @@ class Target(NamedTuple):
             channel=0,
             supervisions=[each | {"recording_id": name} for each in supervisions],
             features=features | {"recording_id": name, "channels": 0},
-            custom=custom,
+            custom={field: value for field, value in custom.items() if field not in marks.MARKS},
             type="MonoCut",
         )
         (self.track or {}).update(type="MonoCut")
 
     def audible_labels(self, cut: Any) -> tuple[list[Item], Item]:
         """Its supervisions and custom fields, as Lhotse gathers them from a mix. ``cut`` is its audio, in Lhotse."""
+        if self.is_padding:  # its custom fields are the values to pad the others' arrays with
+            return [], {}
         if self.type != _MIX:
             return list(self.fields.get("supervisions") or []), dict(self.fields.get("custom") or {})
         supervisions: list[Item] = []
@@ -174,7 +212,7 @@ class Target(NamedTuple):
                 own, more = target.audible_labels(track.cut)
                 supervisions += [each | {"start": round(each["start"] + track.offset, 8)} for each in own]
                 custom |= more
-        return supervisions, custom
+        return supervisions, custom | dict(self.fields.get("custom") or {})
 
 
 def targets_in(target: Target, mixes: Mixes) -> Iterator[Target]:

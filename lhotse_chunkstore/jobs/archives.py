@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..archive.format import SUFFIX
 from ..archive.per_process import PROCESS_ARCHIVES
-from ..archive.reading import checked_key, is_sound
+from ..archive.reading import StoredArray, checked_key, is_sound, open_bounded
 from ..archive.writing import ArchiveWriter
 from ..codec.chunks import Slab
 from ..codec.layout import Layout
@@ -27,8 +27,12 @@ class RunArchives(NamedTuple):
     folder: str
     run_prefix: str
 
-    def is_sound(self, record: RecordId | Stored) -> bool:
+    def open_record(self, record: Stored) -> StoredArray:
         """For a record of any run."""
+        path = os.path.join(self.folder, record.file)
+        return open_bounded(PathSource(path), checked_key(path, record.key))
+
+    def is_sound(self, record: RecordId | Stored) -> bool:
         path = os.path.join(self.folder, record.file)
         return is_sound(PathSource(path), checked_key(path, record.key))
 

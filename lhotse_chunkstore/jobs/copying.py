@@ -8,21 +8,23 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from ..errors import ChunkStoreError, UpgradeNeededError
-from ..foreign.files import FileState
-from ..foreign.finder import Finder
-from ..foreign.sources import SourceArray, SourceGroup
-from ..manifests.overwriting import overlap, same_cuts
-from ..manifests.problems import Problem
-from ..manifests.reading import Entry, Item, read_manifest
-from ..manifests.references import STORAGE_FIELDS, array_references
+from ..backends.check import Contents, Damage, check, raise_unless_about_the_data
+from ..backends.files import FileState
+from ..backends.finder import Finder
+from ..backends.sources import Role, SourceArray, SourceGroup
+from ..errors import ChunkStoreError, own_words
+from ..features.roles import role_of
+from ..features.types import declared_by
+from ..manifests.problems import Fault, Problem
+from ..manifests.reading import Entry, Item
+from ..manifests.references import Reference, array_references
 from ..manifests.writing import file_identity, replacing
+from ..redaction import redact
 from ..storage.locations import StrPath, locate
 from .corpus import Corpus
 from .job import ArrayId, Job, ManifestPair, Need, Order, SourceError
 from .run import Options, Totals
 from .runner import run_job
-from .switching import Switch
 
 _T = TypeVar("_T")
 
@@ -51,7 +53,6 @@ class CopyJob(Job):
         self.notes: list[str] = []
         self._left_behind: list[str] = []
         self._left_behind_count = 0
-        self._switch = Switch(corpus.source, corpus.output, folder) if corpus.is_tree and not options.dry_run else None
 
     def run(self) -> Totals:
         return run_job(self, self.corpus.pairs, self.folder, self.options)
@@ -69,24 +70,6 @@ class CopyJob(Job):
     def read(self, manifests: ManifestPair) -> Iterator[Entry]:
         return self.corpus.read(manifests)
 
-    def is_earlier_output(self, manifests: ManifestPair) -> bool:
-        """It has the input's very cuts in files of such a job, or many of the same cuts in those of this folder."""
-
-        @functools.lru_cache(256)
-        def is_in_folder(path: str) -> bool:
-            return locate(os.path.dirname(path)).canonical() == self.real_folder
-
-        has_arrays, all_in_folder = False, True
-        for entry in read_manifest(manifests.output):
-            paths = [reference.path_text for reference in array_references(entry.item)]
-            if entry.problem or not all(self.files.mark in os.path.basename(path) for path in paths):
-                return False
-            has_arrays = has_arrays or bool(paths)
-            all_in_folder = all_in_folder and all(map(is_in_folder, paths))
-        if has_arrays and all_in_folder and overlap(manifests.output, manifests.input, ("type",)):
-            return True
-        return same_cuts(manifests.output, manifests.input, STORAGE_FIELDS)
-
     def begin(self, scratch: sqlite3.Connection) -> None:
         self.db = scratch
         self.finder = Finder(scratch)
@@ -94,10 +77,9 @@ class CopyJob(Job):
         self._note_identity = functools.lru_cache(256)(self._add_identity)
 
     def needs(self, item: Item) -> Iterable[Need | Problem]:
-        if self._switch:
-            self._switch.look_at(item)
+        self._cut_id = Entry(0, item).label  # for `inspect`, which follows
         for reference in array_references(item):
-            if problem := reference.problem:
+            if problem := reference.problem or _problem_with_times(reference):
                 yield problem
             else:
                 array = ArrayId(self.finder.canonical(reference.address))
@@ -106,11 +88,15 @@ class CopyJob(Job):
     def inspect(self, need: Need) -> FileState:
         source = need.array.source
         state = self.finder.state(source)
+        assert need.reference
         if not state.problem:
-            assert need.reference
-            self.finder.note_size(source, need.reference.declared_values)
             self._note_identity(state.identity)
+        self.finder.note(source, self.role_of(need.reference), need.reference.declared_values)
         return state
+
+    def role_of(self, reference: Reference) -> Role:
+        """For a reference of the cut that is being listed."""
+        return role_of(reference, self._cut_id)
 
     def sources_of(self, orders: list[Order]) -> SourceGroup:
         return self.finder.group({order.id: order.array.source for order in orders})
@@ -127,8 +113,11 @@ class CopyJob(Job):
         if self.corpus.shar_fields:
             self.notes.append("Read the cuts with CutSet.from_file. Audio in Shar's tar files stays there: keep those.")
         self._list_left_behind(filter(self._is_left_behind, self.corpus.other_files()))
-        if self._switch:
-            self.notes += self._switch.advice()
+        if self.corpus.is_tree and not self.options.dry_run:
+            self.notes.append(
+                f"To switch a recipe over, point it at {self.corpus.output} (in icefall, with --manifest-dir). "
+                "If its paths are fixed, see docs/migration.md#a-whole-folder."
+            )
 
     def _list_left_behind(self, paths: Iterator[str]) -> None:
         self._left_behind = list(islice(paths, _MOST_LEFT_BEHIND))
@@ -150,21 +139,29 @@ class CopyJob(Job):
         self.db.execute("INSERT OR IGNORE INTO carried VALUES (?)", (ascii(identity),))
 
 
+def _problem_with_times(reference: Reference) -> Problem | None:
+    """The part of the check that differs between the cuts of one array. A worker makes the rest."""
+    declared = declared_by(reference)
+    damage = declared.shape and check(declared, Contents(declared.shape))
+    return Problem(Fault.SOURCE_UNREADABLE, str(damage)) if damage else None
+
+
 @contextlib.contextmanager
 def blaming(source: SourceArray, passing: type[Exception] = MemoryError) -> Iterator[None]:
     """Around reading, and never around writing, whose failure stops the job. ``passing`` is no fault of the source."""
     try:
         yield
-    except (MemoryError, UpgradeNeededError, passing):
+    except passing:
         raise
     except Exception as error:  # every backend's library has exceptions of its own
-        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        if isinstance(error, ChunkStoreError) and cause.startswith(source.path):
+        raise_unless_about_the_data(error)
+        cause = " ".join(own_words(error).split()).rstrip(".") or type(error).__name__
+        if isinstance(error, ChunkStoreError) and cause.startswith(redact(source.path)):
             raise SourceError(cause) from error
-        if not isinstance(error, (ImportError, ChunkStoreError)):  # those give their own remedy
+        if not isinstance(error, (Damage, ChunkStoreError)):  # those give their own remedy
             cause += ". Restore the file, or extract the cut again"
         name = source.format.name_in(source.key)
-        raise SourceError(f"{source.file}: cannot read array {name[:80]!r}: {cause}") from error
+        raise SourceError(f"{source.file}: cannot use array {name[:80]!r}: {cause}") from error
 
 
 def blamed(source: SourceArray, parts: Iterator[_T], passing: type[Exception] = MemoryError) -> Iterator[_T]:

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Iterator
+from pathlib import PurePath
 
+from ..backends.shar import Shards
 from ..errors import ManifestError
-from ..foreign.shar import Shards
-from ..manifests.folders import is_manifest, walk
+from ..manifests.folders import is_dead_link_to_data, is_manifest, walk
 from ..manifests.formats import format_of, without_ending
 from ..manifests.reading import Entry
 from .job import ManifestPair
@@ -18,7 +19,7 @@ _BOOKKEEPING = re.compile(r"\..*\.(sqlite|sqlite-journal|lock)")
 
 
 class Corpus:
-    """``storage`` is the folder for arrays, which like the output is never taken for a part of the input."""
+    """``storage`` is the folder for arrays. Its manifests are a part of the input if it lies there."""
 
     def __init__(self, source: str, output: str, storage: str | None = None) -> None:
         self.source, self.output = source, output
@@ -71,15 +72,44 @@ class Corpus:
             raise ManifestError(f"{self.output!r} cannot be a folder, which the output must be. Name another.")
         if os.path.realpath(self.source) == os.path.realpath(self.output):
             raise ManifestError(f"{self.output}: it is the input folder. Name a new one for the output.")
-        manifests = list(filter(is_manifest, walk(self.source, self._left_out)))
+        manifests = self._find_manifests()
         self._note_fields(manifests)
         if not manifests:
             raise ManifestError(f"{self.source}: there is no manifest in this folder. Check the path.")
-        return [
+        pairs = [
             ManifestPair(path, os.path.join(self.output, os.path.relpath(path, self.source)))
             for path in manifests
             if path not in self.shar_fields
         ]
+        self._check_none_is_passed_over(pairs)
+        return pairs
+
+    def _find_manifests(self) -> list[str]:
+        manifests, tars = [], []
+        for path in walk(self.source, [os.path.realpath(self.output)]):
+            if is_dead_link_to_data(path) and not path.endswith(".lcs"):  # a cut that needs an archive will say so
+                raise ManifestError(
+                    f"{path}: it is a link to {os.readlink(path)}, which is not there, and may hold manifests. Check "
+                    "the mount, or remove the link."
+                )
+            if is_manifest(path):
+                manifests.append(path)
+            elif path.endswith(".tar"):
+                tars.append(path)
+        return manifests + self._shards.lost_among(tars)
+
+    def _check_none_is_passed_over(self, pairs: list[ManifestPair]) -> None:
+        """An output folder inside the input is not read, so it may hold no manifests but the outputs."""
+        output = PurePath(os.path.realpath(self.output))
+        if not (output.is_relative_to(os.path.realpath(self.source)) and os.path.isdir(output)):
+            return
+        outputs = {os.path.normpath(pair.output) for pair in pairs}
+        for path in walk(self.output):
+            if os.path.normpath(path) not in outputs and is_manifest(path):
+                raise ManifestError(
+                    f"{path}: it is in both the input and the output folder, and would be passed over. Name an output "
+                    f"folder outside {self.source}."
+                )
 
     def _note_fields(self, manifests: list[str]) -> None:
         for manifest in manifests:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from ..foreign.files import Links
+from ..backends.files import Links
 from .job import Span, Stored
 
 #: Stands for the end of a source. It is SQLite's largest integer, so it compares as the end should.

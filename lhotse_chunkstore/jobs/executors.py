@@ -1,16 +1,18 @@
 """Runs tasks here, on local processes or on a caller's executor, with few enough waiting at a time."""
 
 import contextlib
-import logging
+import functools
+import importlib
 import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+from ..redaction import LOG
 from .job import JobError
 
 _Task = TypeVar("_Task")
@@ -18,6 +20,12 @@ _Result = TypeVar("_Result")
 
 #: One that is running and one that waits, so that a worker is never idle and memory stays flat.
 _TASKS_PER_WORKER = 2
+_GUARD = (
+    "Worker processes start by importing the main script here, so it must not start the job again as it is imported. "
+    'Put the call under `if __name__ == "__main__":`.'
+)
+#: The modules that ``--import`` named. A worker that was not forked has to import them too.
+USER_MODULES: list[str] = []
 
 
 class Workers(NamedTuple):
@@ -32,6 +40,7 @@ class Workers(NamedTuple):
             yield from map(function, tasks)
             return
         tasks = iter(tasks)
+        function = functools.partial(_after_imports, tuple(USER_MODULES), function)
         waiting: list[Future[_Result]] = []
         try:
             while True:
@@ -57,7 +66,7 @@ def open_workers(
     if scheduler is not None:
         with contextlib.closing(_connect(scheduler)) as client, open_workers(jobs, client) as workers:
             if not client.nthreads():
-                logging.getLogger("lhotse_chunkstore").warning("%s has no workers yet. Waiting for one.", scheduler)
+                LOG.warning("%s has no workers yet. Waiting for one.", scheduler)
             yield workers
     elif hasattr(executor, "get_executor"):
         yield Workers(executor.get_executor(pure=False), lambda: max(jobs, sum(executor.nthreads().values())))
@@ -66,13 +75,48 @@ def open_workers(
     elif jobs == 1:
         yield Workers(None, lambda: 1)
     else:
-        pool = ProcessPoolExecutor(
-            jobs, multiprocessing.get_context("spawn" if spawn else None), initializer=_serve_parent
-        )
-        try:
+        with _local_processes(jobs, spawn) as pool:
             yield Workers(pool, lambda: jobs)
-        finally:
+
+
+def check_not_being_imported() -> None:
+    """Raises in a new worker that is importing a script which starts a job. That would run the job a second time."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):  # as multiprocessing's own check has it
+        raise JobError(_GUARD)
+
+
+@contextlib.contextmanager
+def _local_processes(jobs: int, spawn: bool) -> Iterator[Executor]:
+    context = multiprocessing.get_context("spawn" if spawn else None)
+    pool = ProcessPoolExecutor(jobs, context, initializer=_serve_parent)
+    processes = pool._processes  # before Python 3.14 there is no public way to end them
+    try:
+        try:
+            if context.get_start_method() != "fork":
+                _check_start(pool)
+            yield pool
+        except Exception:
             pool.shutdown(cancel_futures=True)
+            raise
+        pool.shutdown(cancel_futures=True)
+    except BaseException:  # after Ctrl-C, a task may be hours from its end
+        for process in list(processes.values()):
+            process.kill()
+        pool.shutdown(cancel_futures=True)
+        raise
+
+
+def _check_start(pool: Executor) -> None:
+    try:
+        pool.submit(int).result()
+    except BrokenExecutor:
+        raise JobError(f"No worker could start. {_GUARD}") from None
+
+
+def _after_imports(modules: tuple[str, ...], function: Callable[[_Task], _Result], task: _Task) -> _Result:
+    for module in modules:
+        importlib.import_module(module)
+    return function(task)
 
 
 def _connect(scheduler: str) -> Any:
@@ -95,5 +139,5 @@ def _serve_parent() -> None:
         parent.join()
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the commands that give audio
     threading.Thread(target=follow, daemon=True).start()

@@ -1,5 +1,6 @@
 """What a job tells the runner: what to list, how to make one array, and how to rewrite a cut."""
 
+import os
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -7,11 +8,12 @@ from contextlib import AbstractContextManager
 from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from ..backends.files import FileState, Links
 from ..errors import ChunkStoreError
-from ..foreign.files import FileState, Links
 from ..manifests.problems import Problem
 from ..manifests.reading import Entry, Item
 from ..manifests.references import Address, Reference
+from ..redaction import redact
 
 if TYPE_CHECKING:
     from .run import Totals
@@ -25,6 +27,9 @@ class JobError(ChunkStoreError):
 
 class SourceError(Exception):
     """One array cannot be made, and the fault is its source's, so the others still can. The message says why."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class ManifestPair(NamedTuple):
@@ -129,7 +134,7 @@ class Order(NamedTuple):
     array: ArrayId
     #: The position of the first manifest that needs it, which is the same for a whole task.
     manifest: int
-    #: An earlier result from the same source, unchanged. It only has to be found sound.
+    #: An earlier result from the same source, unchanged. It only has to be found right.
     reusable: Stored | None
     #: Records that may turn out to hold the same values.
     candidates: list[RecordId]
@@ -150,11 +155,11 @@ class MadeArray(NamedTuple):
 class Maker(Protocol):
     """The part of a job that runs on a worker, for one task. It is pickled on its way there."""
 
-    def is_needed(self, order: Order) -> bool:
-        """False if the cuts can keep what they have. It is asked first, on every run."""
+    def unneeded(self, orders: list[Order]) -> Iterable[Order]:
+        """Those whose cuts can keep what they have. It is asked first, on every run."""
 
-    def is_sound(self, stored: Stored) -> bool:
-        """Reads an earlier result through. Nothing else may lead to its reuse."""
+    def reusable(self, orders: list[Order]) -> Iterable[Order]:
+        """Of orders that have earlier results, those whose results are right. Nothing else may lead to their reuse."""
 
     def open(self, orders: list[Order]) -> AbstractContextManager[Callable[[Order], MadeArray]]:
         """Gives a function that is called with each order in turn, and makes its array or raises SourceError.
@@ -176,9 +181,13 @@ class Job(ABC):
     def read(self, manifests: ManifestPair) -> Iterator[Entry]:
         """The input's cuts. They must be the same each time."""
 
-    @abstractmethod
-    def is_earlier_output(self, manifests: ManifestPair) -> bool:
-        """Whether the file at the output looks like a result of this job, for when the journal does not know it."""
+    def input_name(self, manifests: ManifestPair) -> str:
+        """What tells this input from others, in any run. Journals store it."""
+        return os.path.realpath(manifests.input)
+
+    def companion(self, manifests: ManifestPair) -> str | None:
+        """The path of a second file that goes with the output, if there is one."""
+        return None
 
     @abstractmethod
     def begin(self, scratch: sqlite3.Connection) -> None:
@@ -204,8 +213,9 @@ class Job(ABC):
     def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
         """Points the cut at its arrays. Those that were not needed are None."""
 
-    def wrote(self, manifests: ManifestPair) -> None:  # noqa: B027
-        """Comes after each output, whose cuts are those rewritten since the last."""
+    def companion_lines(self, is_there: bool) -> Iterable[bytes] | None:
+        """Comes after each output, whose cuts are those rewritten since the last. None writes no companion."""
+        return None
 
     def finish(self, totals: "Totals") -> None:  # noqa: B027
         """Comes last, also in a dry run."""

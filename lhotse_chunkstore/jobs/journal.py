@@ -13,9 +13,12 @@ from typing import Any
 
 from .. import storage_types
 from ..archive.reading import checked_key
+from ..backends.files import look_at
+from ..manifests.digests import digest
 from ..manifests.references import Address
+from ..redaction import journal_key, journal_name
 from .database import JournalEntry, connect, span_columns
-from .job import ArrayId, ManifestPair, RecordId, Settings
+from .job import ArrayId, RecordId, Settings
 from .journal_schema import upgrade
 from .locking import RunOwner
 
@@ -51,13 +54,14 @@ class Journal:
 
     def find(self, array: ArrayId) -> JournalEntry | None:
         """The shortest array that holds all the rows asked for."""
-        source = self._source_id(array.source.storage_type, array.source.path)
+        storage_type, path, key = _without_secrets(array.source)
+        source = self._source_id(storage_type, path)
         if source is None:
             return None
         rows = self._read(
             "SELECT start, stop, storage_type, file, new_key, stamp, links, descriptions FROM arrays "
             "WHERE source = ? AND key = ? AND settings = ? AND start <= ? AND stop >= ? ORDER BY stop - start LIMIT 1",
-            (source, array.source.key, self._settings_id, *span_columns(array.span)),
+            (source, key, self._settings_id, *span_columns(array.span)),
         )
         return JournalEntry.from_columns(rows[0]) if rows else None
 
@@ -65,6 +69,7 @@ class Journal:
         """Each entry comes after its source. They are one commit."""
         if not entries or not self._is_ours():
             return
+        entries = [(_without_secrets(source), entry) for source, entry in entries]
         with self._db:
             self._db.execute("INSERT OR IGNORE INTO settings (job, text) VALUES (?, ?)", self._settings)
             self._settings_id = self._find_settings()
@@ -114,16 +119,22 @@ class Journal:
     def end_run(self, run: str) -> None:
         self._write("DELETE FROM unfinished_runs WHERE run = ?", (run,))
 
-    # Manifests that were written.
+    # Files that were written.
 
-    def add_output(self, manifests: ManifestPair, stamp: str) -> None:
-        row = _real(manifests.output), _real(manifests.input), stamp
+    def add_output(self, path: str, input_name: str, content: str) -> None:
+        """``content`` is the file's digest."""
+        row = _real(path), os.fsencode(input_name), f"{content} {secrets.token_hex(4)}"
         self._write("INSERT OR REPLACE INTO outputs VALUES (?, ?, ?)", row)
 
-    def has_output(self, manifests: ManifestPair, stamp: str) -> bool:
-        """Whether the output, as it is now, was written from this input."""
-        query = "SELECT 1 FROM outputs WHERE output = ? AND input = ? AND stamp = ?"
-        return bool(self._read(query, (_real(manifests.output), _real(manifests.input), stamp)))
+    def has_output(self, path: str, input_name: str, content: str) -> bool:
+        """Whether the file, as it is now, was written from this input. Before version 4, its stamp was kept."""
+        query = "SELECT stamp FROM outputs WHERE output = ? AND input = ?"
+        rows = self._read(query, (_real(path), os.fsencode(input_name)))
+        return any(stamp.startswith(f"{content} ") or stamp == look_at(path).stamp for (stamp,) in rows)
+
+    def last_finish(self) -> str:
+        """Returns a word that changes whenever a run has written an output."""
+        return digest(sorted(stamp for (stamp,) in self._read("SELECT stamp FROM outputs", ())))
 
     def _find_settings(self) -> int | None:
         rows = self._read("SELECT id FROM settings WHERE job = ? AND text = ?", self._settings)
@@ -157,6 +168,10 @@ class Journal:
         if self._is_ours():
             with self._db:
                 self._db.execute(statement, tuple(values))
+
+
+def _without_secrets(source: Address) -> Address:
+    return Address(source.storage_type, journal_name(source.path), journal_key(source.path, source.key))
 
 
 def _real(path: str) -> bytes:

@@ -1,7 +1,9 @@
 """The journal's tables, as the steps that made them. A released step never changes: add another."""
 
+import re
 import sqlite3
 
+from ..redaction import journal_key, journal_name
 from .job import JobError
 
 #: The script at position N brings a journal from version N to the next.
@@ -39,7 +41,16 @@ _UPGRADES = [
         FROM copies JOIN sources ON sources.id = source JOIN settings ON text = variant;
     DROP TABLE copies;
     """,
+    # URLs lose their secrets, and the settings of a custom extractor lose the digest of its attributes.
+    """
+    UPDATE OR REPLACE arrays SET key = journal_key('://', key)
+        WHERE key LIKE '%?%' AND source IN (SELECT id FROM sources WHERE path LIKE '%://%');
+    UPDATE OR REPLACE sources SET path = journal_name(path) WHERE path LIKE '%://%';
+    UPDATE settings SET text = without_digest(text)
+        WHERE id IN (SELECT max(id) FROM settings GROUP BY job, without_digest(text));
+    """,
 ]
+_DIGEST = re.compile(r'(custom_extractor\\": \\"\S+) [0-9a-f]{16}')
 
 
 def upgrade(database: sqlite3.Connection, path: str) -> None:
@@ -48,4 +59,9 @@ def upgrade(database: sqlite3.Connection, path: str) -> None:
     if version > len(_UPGRADES):
         raise JobError(f"{path}: a later release wrote it. Upgrade lhotse-chunkstore.")
     if steps := "".join(_UPGRADES[version:]):
+        database.create_function("journal_name", 1, journal_name)
+        database.create_function("journal_key", 2, journal_key)
+        database.create_function("without_digest", 1, lambda text: _DIGEST.sub(r"\1", text))
         database.executescript(f"BEGIN; {steps} PRAGMA user_version = {len(_UPGRADES)}; COMMIT;")
+        if database.execute("SELECT 1 FROM sources WHERE path LIKE '%://%' LIMIT 1").fetchone():
+            database.execute("VACUUM")  # or the secrets would stay in the file's free pages

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from .. import storage_types
 from ..archive.listing import record_at
 from ..archive.reading import checked_key
+from ..backends.files import FileState, look_at
 from ..errors import ChunkStoreError, ManifestError
-from ..foreign.files import FileState, look_at
 from ..manifests.digests import digest
 from ..manifests.problems import Problem
 from ..manifests.reading import Entry
@@ -51,6 +51,7 @@ class _Lister:
         self.plan = Plan()
         self._run = run
         self._look_at = functools.lru_cache(256)(look_at)
+        self._last_finish = run.journal.last_finish()
         self._outputs = {file_identity(each.output): each.output for each in run.manifests}
 
     def add_cut(self, entry: Entry, mention: Mention) -> None:
@@ -73,6 +74,8 @@ class _Lister:
         source = self._run.job.inspect(need)
         if source.identity and (output := self._outputs.get(source.identity)):
             raise ManifestError(f"{output}: it holds arrays of the input. Choose another name for the output.")
+        if source.may_change_unseen:  # what was made of it is reused only to finish an interrupted run
+            source = source._replace(stamp=f"{source.stamp} {self._last_finish}")
         entry = self._run.journal.find(need.array)
         if entry and source.stamp == entry.stamp:
             source, is_unchanged = self._follow_links(source, entry)

@@ -51,7 +51,9 @@ def _grouped_orders(run: Run, step: Step, amount: Amount, workers: Workers) -> I
     most = _task_limit(run.job.pace, 0, workers)
     for item in run.work.pending(step):
         manifest = item.first_mention.manifest
-        if orders and (len(orders) >= most.arrays or values >= most.values or manifest != orders[0].manifest):
+        is_full = len(orders) >= most.arrays or values >= most.values
+        # The spans of one array stay together, since each task may have to decode all of it.
+        if orders and (manifest != orders[0].manifest or (is_full and item.array.source != orders[-1].array.source)):
             yield orders
             dealt += values
             most = _task_limit(run.job.pace, min(dealt, amount.values - dealt), workers)

@@ -1,65 +1,88 @@
 """The last pass, which writes the manifests, and the guard on what they would replace."""
 
 import contextlib
+import functools
 import os
 
 from ..errors import ManifestError
-from ..foreign.files import look_at
-from ..manifests.overwriting import check_replaceable
+from ..manifests.overwriting import OutputGuard, could_come_from
 from ..manifests.problems import Problem
 from ..manifests.reading import Entry
+from ..manifests.references import array_references
 from ..manifests.writing import replacing, write_manifest
 from ..progress import ProgressBar, progress_bar
+from ..storage.locations import locate
 from .job import CARRY_ON, Job, JobError, ManifestPair, Need, Stored
 from .journal import Journal
 from .listing import Plan
-from .run import Run
+from .run import Options, Run
 from .worklist import Mention
 
-
-class OutputGuard:
-    """Refuses to let a job replace a manifest, unless that is an earlier output of the same job."""
-
-    def __init__(self, job: Job, manifests: ManifestPair, overwrite: bool) -> None:
-        self._job = job
-        self._manifests = manifests
-        self._overwrite = overwrite
-        self._accepted_stamp = ""
-
-    def check(self, journal: Journal | None) -> None:
-        """Call it again before writing: another job may have put a file there meanwhile."""
-        stamp = look_at(self._manifests.output).stamp
-        if not self._overwrite and stamp != self._accepted_stamp:
-            check_replaceable(self._manifests.output, lambda: self._is_earlier_output(journal, stamp))
-            self._accepted_stamp = stamp
-
-    def _is_earlier_output(self, journal: Journal | None, stamp: str) -> bool:
-        if next(self._job.read(self._manifests), None) is None:
-            return False  # an empty input would only destroy it
-        if journal and journal.has_output(self._manifests, stamp):
-            return True
-        return self._job.is_earlier_output(self._manifests)
+#: More than a line of a companion file.
+_LONGEST_LINE = 1 << 14
 
 
-def write_outputs(run: Run, plan: Plan, guards: list[OutputGuard]) -> None:
+def check_replaceable(
+    job: Job, manifests: ManifestPair, folder: str, options: Options, journal: Journal | None
+) -> None:
+    """Raises, before any work, if the job may not replace what is at its outputs. ``folder`` is a real path."""
+
+    @functools.lru_cache(256)
+    def is_in_folder(path: str) -> bool:
+        return locate(os.path.dirname(path)).canonical() == folder
+
+    def could_become(old: Entry, new: Entry) -> bool:
+        paths = [reference.path_text for reference in array_references(new.item)]
+        return not paths or old.item == new.item or any(map(is_in_folder, paths))
+
+    output = _guard(manifests.output, job, manifests, folder, options, journal)
+    output.check_before(lambda: could_come_from(output.path, job.read(manifests), options.skip_errors, could_become))
+    if companion := job.companion(manifests):
+        _guard(companion, job, manifests, folder, options, journal).check_before(lambda: _has_mark(companion, job))
+
+
+def _has_mark(path: str, job: Job) -> bool:
+    with open(path, "rb") as file:
+        return job.files.mark.encode() in file.readline(_LONGEST_LINE)
+
+
+def _guard(
+    path: str, job: Job, manifests: ManifestPair, folder: str, options: Options, journal: Journal | None
+) -> OutputGuard:
+    name = job.input_name(manifests)
+    is_empty = os.path.exists(path) and next(job.read(manifests), None) is None  # such an input would only destroy it
+    origin = None if is_empty else [job.settings.job, name, folder]
+    if journal is None:
+        return OutputGuard(path, origin, options.overwrite)
+    return OutputGuard(path, origin, options.overwrite, functools.partial(journal.has_output, path, name))
+
+
+def write_outputs(run: Run, plan: Plan) -> None:
     with progress_bar("Writing", " cuts", run.options.progress, total=run.totals.cuts) as bar:
         for position, manifests in enumerate(run.manifests):
-            guards[position].check(run.journal)
-            if _write_output(run, position, plan.cuts[position], bar):
-                run.journal.add_output(manifests, look_at(manifests.output).stamp)
-                run.job.wrote(manifests)
-            else:
+            name = run.job.input_name(manifests)
+            output = _guard(manifests.output, run.job, manifests, run.folder, run.options, run.journal)
+            if not _write_output(run, output, position, plan.cuts[position], bar):
                 run.totals.unwritten += 1
+                continue
+            run.journal.add_output(output.path, name, output.content)
+            path = run.job.companion(manifests)
+            if path and (lines := run.job.companion_lines(os.path.exists(path))) is not None:
+                companion = _guard(path, run.job, manifests, run.folder, run.options, run.journal)
+                with replacing(path, companion) as write:
+                    for line in lines:
+                        write(line)
+                run.journal.add_output(path, name, companion.content)
 
 
-def _write_output(run: Run, position: int, listed_cuts: int, bar: ProgressBar) -> bool:
+def _write_output(run: Run, output: OutputGuard, position: int, listed_cuts: int, bar: ProgressBar) -> bool:
     """False for one of several manifests that has no cut left."""
     manifests = run.manifests[position]
     skipped_list = manifests.output + ".skipped.txt"
     cuts = kept = 0
     first_message = write_message = None
     with contextlib.ExitStack() as stack:
-        add = stack.enter_context(write_manifest(manifests.output, unless_empty=listed_cuts > 0))
+        add = stack.enter_context(write_manifest(output, unless_empty=listed_cuts > 0))
         for entry in run.job.read(manifests):
             cuts += 1
             if problem := entry.problem or _rewrite(run, entry, manifests):

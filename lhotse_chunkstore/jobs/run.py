@@ -7,6 +7,7 @@ from enum import Enum
 
 from ..errors import ManifestError
 from ..manifests.problems import Fault, Problem, name_line
+from ..redaction import redact
 from .job import Job, JobError, ManifestPair
 from .journal import Journal
 from .worklist import Mention, WorkList
@@ -99,4 +100,4 @@ class Run:
         return message
 
     def _message(self, mention: Mention, problem: Problem) -> str:
-        return f"{name_line(self.manifests[mention.manifest].input, mention.line, mention.label)}: {problem}."
+        return redact(f"{name_line(self.manifests[mention.manifest].input, mention.line, mention.label)}: {problem}.")

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from ..errors import ChunkStoreError
 from ..manifests.writing import check_outputs
 from ..storage.locations import locate
-from .executors import open_workers
+from .executors import check_not_being_imported, open_workers
 from .job import CARRY_ON, Job, JobError, ManifestPair
 from .journal import Journal
 from .listing import list_arrays
 from .locking import new_run, take_lock
 from .making import make_arrays
-from .outputs import OutputGuard, write_outputs
+from .outputs import check_replaceable, write_outputs
 from .run import Options, Run, Totals
 from .tidying import run_prefix, tidy
 from .worklist import Step, WorkList
@@ -28,14 +28,13 @@ def run_job(job: Job, manifests: Sequence[ManifestPair], folder: str, options: O
     for each in manifests:
         next(job.read(each), None)  # a wrong path must not leave a folder behind
     real_folder = locate(folder).canonical()
-    guards = [OutputGuard(job, each, options.overwrite) for each in manifests]
-    if not os.path.exists(os.path.join(real_folder, job.files.journal)):
-        for guard in guards:
-            guard.check(journal=None)  # nor must a wrong output
+    has_journal = os.path.exists(os.path.join(real_folder, job.files.journal))
+    for each in () if has_journal else manifests:
+        check_replaceable(job, each, real_folder, options, None)  # nor must a wrong output
 
     with _restating_errors(job, folder), _open_folder(job, real_folder, options.dry_run) as (journal, work):
-        for guard in guards:
-            guard.check(journal)
+        for each in manifests if has_journal else ():
+            check_replaceable(job, each, real_folder, options, journal)
         run = Run(job, manifests, real_folder, options, journal, work)
         job.begin(work.database)
         plan = list_arrays(run)
@@ -47,7 +46,7 @@ def run_job(job: Job, manifests: Sequence[ManifestPair], folder: str, options: O
             tidy(run)
             if run.totals.arrays > run.totals.failed:
                 _make_on_workers(run)
-            write_outputs(run, plan, guards)
+            write_outputs(run, plan)
         run.totals.without_source = work.count_without_source()
         job.finish(run.totals)
     return run.totals
@@ -55,6 +54,7 @@ def run_job(job: Job, manifests: Sequence[ManifestPair], folder: str, options: O
 
 def check_paths(manifests: Sequence[ManifestPair], folder: str) -> None:
     """What can be told without reading a manifest."""
+    check_not_being_imported()
     if not folder:
         raise JobError("The storage folder's name is empty. Name a folder, or '.' for this one.")
     if locate(folder).mounted_path is None:

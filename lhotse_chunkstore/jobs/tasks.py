@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..errors import ArchiveIOError, ChunkStoreError, UpgradeNeededError
+from ..errors import ChunkStoreError
 from ..manifests.problems import Fault, Problem
 from ..storage.patience import Patience
 from .job import MadeArray, Maker, Order, SourceError
@@ -19,7 +19,7 @@ class TaskResult:
     """By the ids of the orders. Every array in it is durable."""
 
     made: dict[int, MadeArray] = field(default_factory=dict)
-    #: Those whose earlier results are sound.
+    #: Those whose earlier results are right.
     reused: list[int] = field(default_factory=list)
     unneeded: list[int] = field(default_factory=list)
     failed: dict[int, Problem] = field(default_factory=dict)
@@ -31,17 +31,14 @@ def run_task(task: Task) -> TaskResult:
     """Runs on whichever worker it lands, perhaps twice."""
     result = TaskResult()
     try:
+        result.unneeded = [order.id for order in task.maker.unneeded(task.orders)]
+        needed = _without(task.orders, result.unneeded)
+        result.reused = [order.id for order in task.maker.reusable([each for each in needed if each.reusable])]
         to_make = []
-        for order in task.orders:
-            if not task.maker.is_needed(order):
-                result.unneeded.append(order.id)
-            elif order.reusable and task.maker.is_sound(order.reusable):
-                result.reused.append(order.id)
-            elif order.reusable and order.lost_source:
-                text = (
-                    f"its copy in {order.reusable.file} is damaged or lost, and so is its source. {order.lost_source}"
-                )
-                result.failed[order.id] = Problem(Fault.SOURCE_GONE, text)
+        for order in _without(needed, result.reused):
+            if order.reusable and order.lost_source:
+                text = f"its copy in {order.reusable.file} is damaged or cannot be checked, and its source is lost"
+                result.failed[order.id] = Problem(Fault.SOURCE_GONE, f"{text}. {order.lost_source}")
             else:
                 to_make.append(order)
         if to_make:
@@ -51,6 +48,11 @@ def run_task(task: Task) -> TaskResult:
     return result
 
 
+def _without(orders: list[Order], ids: list[int]) -> list[Order]:
+    left_out = set(ids)
+    return [order for order in orders if order.id not in left_out]
+
+
 def _make(maker: Maker, orders: list[Order], result: TaskResult) -> None:
     with maker.open(orders) as make, Patience().shared():
         for order in orders:
@@ -58,6 +60,6 @@ def _make(maker: Maker, orders: list[Order], result: TaskResult) -> None:
                 result.made[order.id] = make(order)
             except SourceError as error:
                 result.failed[order.id] = Problem(Fault.SOURCE_UNREADABLE, str(error))
-            except (ArchiveIOError, UpgradeNeededError) as error:  # such as a full disk: what was made is kept
+            except ChunkStoreError as error:  # such as a full disk or a missing package: what was made is kept
                 result.error = str(error)
                 return

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..manifests.problems import Problem
 from ..manifests.references import Address
 from .database import JournalEntry, connect, span_columns, span_from
-from .job import ArrayId
+from .job import WHOLE, ArrayId
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -22,8 +22,8 @@ CREATE TABLE sources (id INTEGER PRIMARY KEY, type TEXT, path TEXT, UNIQUE (type
 CREATE TABLE arrays (
     id INTEGER PRIMARY KEY, source INTEGER, key TEXT, start INTEGER, stop INTEGER, stamp TEXT, size INTEGER,
     manifest INTEGER, line INTEGER, label TEXT, step INTEGER, lost_source BLOB, descriptions TEXT, problem BLOB,
-    entry TEXT, UNIQUE (source, key, start, stop));
-CREATE INDEX by_source ON arrays (step, manifest, source);
+    entry TEXT, first_span INTEGER, UNIQUE (source, key, start, stop));
+CREATE INDEX by_source ON arrays (step, manifest, source, first_span);
 CREATE TABLE files (device TEXT, inode TEXT, PRIMARY KEY (device, inode)) WITHOUT ROWID;
 """
 
@@ -79,6 +79,7 @@ class WorkList:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(path)  # it lasts while it is open, so even a killed run leaves nothing
+        self._spans = 0
         self._source_id = functools.lru_cache(1024)(self._add_source)
         self._source = functools.lru_cache(1024)(self._get_source)
 
@@ -89,7 +90,7 @@ class WorkList:
         manifest, line, label = item.first_mention
         mention = manifest, line, label.encode(errors="backslashreplace").decode()  # SQLite takes only valid Unicode
         fixed = *self._columns(item.array), item.stamp, item.values, *mention, int(item.step), _pack(item.lost_source)
-        row = *fixed, *_changing_columns(item)
+        row = *fixed, *_changing_columns(item), self._first_span(item.array)
         self.database.execute(f"INSERT INTO arrays VALUES (NULL{', ?' * len(row)})", row)
 
     def update(self, item: WorkItem) -> None:
@@ -106,8 +107,8 @@ class WorkList:
         return self._item(self.database.execute("SELECT * FROM arrays WHERE id = ?", (item_id,)).fetchone())
 
     def pending(self, step: Step) -> Iterator[WorkItem]:
-        """By the manifest that first needs them, then source by source, and within one in the manifest's order."""
-        query = "SELECT * FROM arrays WHERE step = ? AND problem IS NULL ORDER BY manifest, source, id"
+        """By the manifest that first needs them, then file by file, with the spans of each array together."""
+        query = "SELECT * FROM arrays WHERE step = ? AND problem IS NULL ORDER BY manifest, source, first_span, id"
         return map(self._item, self.database.execute(query, (int(step),)))
 
     def amount(self, step: Step) -> Amount:
@@ -125,6 +126,15 @@ class WorkList:
         as_text = tuple(map(str, identity))  # either number can be too large for SQLite's integers
         return self.database.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", as_text).rowcount == 1
 
+    def _first_span(self, array: ArrayId) -> int:
+        """Returns a number that all the spans of one array share. It is 0 for whole arrays, which go by their ids."""
+        if array.span == WHOLE:
+            return 0
+        query = "SELECT first_span FROM arrays WHERE source = ? AND key = ? LIMIT 1"
+        row = self.database.execute(query, self._columns(array)[:2]).fetchone()
+        self._spans += 1
+        return int(row[0]) if row else self._spans
+
     def _columns(self, array: ArrayId) -> tuple[int, str, int, int]:
         storage_type, path, key = array.source
         return self._source_id(storage_type, path), key, *span_columns(array.span)
@@ -141,7 +151,7 @@ class WorkList:
 
     def _item(self, row: tuple[Any, ...]) -> WorkItem:
         item_id, source, key, start, stop, stamp, values, *rest = row
-        *mention, step, lost_source, descriptions, problem, entry = rest
+        *mention, step, lost_source, descriptions, problem, entry, _ = rest
         return WorkItem(
             array=ArrayId(Address(*self._source(source), key), span_from(start, stop)),
             stamp=stamp,

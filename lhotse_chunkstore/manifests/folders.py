@@ -1,11 +1,17 @@
 """Finds the files under a folder, and tells which of them are manifests."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 
 from .formats import format_of
 from .problems import Fault, NotAList
-from .reading import read_manifest
+from .reading import mentions, read_manifest
+
+#: A manifest in a compression that Lhotse may read, and we do not.
+_OTHER_COMPRESSION = re.compile(r"(?i)\.(jsonl?|ya?ml)\.(bz2|xz|zst)$")
+#: As in "a.wav", but not a version, as in "data.v1".
+_FILE_EXTENSION = re.compile(r"\.(?!v\d)[A-Za-z][A-Za-z0-9]{1,3}$")
 
 
 def walk(top: str, left_out: Collection[str] = ()) -> Iterator[str]:
@@ -27,12 +33,25 @@ def walk(top: str, left_out: Collection[str] = ()) -> Iterator[str]:
             yield path
 
 
+def is_named_as_manifest(path: str) -> bool:
+    return bool(format_of(path) or _OTHER_COMPRESSION.search(path))
+
+
 def is_manifest(path: str) -> bool:
-    """A file with a manifest's name may hold settings, or a list of something else."""
-    if not format_of(path):
+    """A file with a manifest's name may hold settings, or a list of something else.
+
+    One that names a stored array counts whatever state it is in, so that reading it fails and it is not passed over.
+    """
+    if not is_named_as_manifest(path) or (os.path.exists(path) and not os.path.isfile(path)):
         return False
     try:
         first = next(read_manifest(path), None)
     except NotAList:
-        return False
-    return not (first and first.problem and first.problem.fault is Fault.NOT_A_CUT)
+        return mentions(path, b"storage_key")
+    return not (first and first.problem and first.problem.fault is Fault.NOT_A_CUT) or mentions(path, b"storage_key")
+
+
+def is_dead_link_to_data(path: str) -> bool:
+    """Whether it leads nowhere, and by its name to an archive, a manifest or a folder, such as "train" or "v1.0"."""
+    may_be_data = path.endswith(".lcs") or is_named_as_manifest(path) or not _FILE_EXTENSION.search(path)
+    return may_be_data and os.path.islink(path) and not os.path.exists(path)

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..errors import ManifestError
+from ..redaction import redact
 
 NOT_UTF8 = "it is not UTF-8 text. Convert the file, with iconv for example"
 #: What ``errors="surrogateescape"`` turns bytes into.
@@ -22,7 +23,7 @@ class Fault(Enum):
     BAD_REFERENCE = auto()
     #: They lead to a file that does not exist.
     SOURCE_GONE = auto()
-    #: They lead to something that cannot be read, for any other reason.
+    #: They lead to something that cannot be read or used, for any other reason.
     SOURCE_UNREADABLE = auto()
 
 
@@ -33,7 +34,7 @@ class Problem(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return self.text
+        return redact(self.text)
 
 
 def bad_line(text: str) -> Problem:

@@ -65,6 +65,17 @@ def read_manifest(path: str) -> Iterator[Entry]:
         ) from error
 
 
+def mentions(path: str, word: bytes) -> bool:
+    """Whether the file, after gunzip, holds the word in the part that can be read."""
+    with contextlib.suppress(OSError, EOFError, zlib.error), _open_bytes(path) as stream:
+        text = b""
+        while block := stream.read(1 << 20):
+            text = text[-len(word) :] + block
+            if word in text:
+                return True
+    return False
+
+
 def _after(line: int) -> str:
     return f" after line {line}" if line else ""
 

@@ -25,12 +25,14 @@ class Address(NamedTuple):
 class Reference:
     """A dict with storage fields, in an item. Changing the reference changes the item."""
 
-    __slots__ = ("description", "fields")
+    __slots__ = ("cut", "description", "fields")
 
-    def __init__(self, fields: Item, description: Item) -> None:
+    def __init__(self, fields: Item, description: Item, cut: Item | None = None) -> None:
         self.fields = fields
         #: The dict that says what the array is. It is ``fields`` itself, or for a TemporalArray the dict around them.
         self.description = description
+        #: The cut or track whose features these are, if they are any's.
+        self.cut = cut
 
     @property
     def address(self) -> Address:
@@ -52,7 +54,7 @@ class Reference:
             return Problem(
                 Fault.BAD_REFERENCE,
                 f"its storage_type is {self.fields['storage_type']!r}: the data is in Shar's tar files. They must "
-                "lie beside their cuts, and only `migrate`, `export` and `verify --all-backends` read them",
+                "lie beside their cuts, and only `migrate`, `export` and `verify` read them",
             )
         for name in STORAGE_FIELDS:
             value = self.fields.get(name)
@@ -100,15 +102,6 @@ class Reference:
         """How many values the manifest says the array has, or 1."""
         return min(math.prod(self.declared_shape or ()), _MOST_VALUES)
 
-    def fits(self, shape: tuple[int, ...]) -> bool:
-        """Whether an array of this shape is the one declared. Lhotse mends features that are one frame off."""
-        declared = self.declared_shape
-        if declared is None or not self.is_features:
-            return declared in (None, shape)
-        # Features with channels declare two of their three axes.
-        pairs = [shape[:2], shape[-2:]] if len(shape) in (2, 3) else []
-        return any(abs(frames - declared[0]) <= 1 and width == declared[1] for frames, width in pairs)
-
 
 def array_references(item: Item) -> list[Reference]:
     return [reference for reference in all_references(item) if not reference.is_image]
@@ -127,7 +120,8 @@ def all_references(item: Item) -> Iterator[Reference]:
         if type(node) is dict:
             if ("storage_key" in node or "storage_path" in node) and _names_a_file(node):
                 is_temporal = type(parent) is dict and parent.get("array") is node and "frame_shift" in parent
-                yield Reference(node, parent if is_temporal else node)
+                is_features = type(parent) is dict and parent.get("features") is node
+                yield Reference(node, parent if is_temporal else node, parent if is_features else None)
             children = node.values()
         stack += [(child, node) for child in reversed(children) if type(child) in (dict, list)]
 

@@ -12,7 +12,9 @@ from .references import Reference
 _NUDGE = 1e-7
 #: Lhotse lets a cut start this many seconds before its features.
 START_TOLERANCE = 1e-3
-#: No time or rate in a sound manifest is this large.
+#: A cut mends a difference of this many frames between what it loads and what its duration calls for.
+MOST_FRAMES_MENDED = 1
+#: No time or rate in an intact manifest is this large.
 _LARGEST_NUMBER = 1e9
 
 
@@ -88,6 +90,21 @@ class Window(NamedTuple):
         return math.floor(round(seconds / self.row_seconds, 8) + 0.5)
 
 
+def rows_loaded(features: Reference) -> range | None:
+    """Returns the frames that the cut of these features loads, or None if the manifest does not say.
+
+    They start below 0 for a cut that starts before its features.
+    """
+    cut, said = features.cut or {}, features.description
+    times = cut.get("start"), cut.get("duration"), said.get("start"), said.get("frame_shift"), said.get("sampling_rate")
+    if not all(map(_is_number, times)) or round(said["frame_shift"] * said["sampling_rate"]) < 1:
+        return None
+    window = Window(features, cut["start"], cut["duration"])
+    first = window._rows_in(window.start - said["start"])
+    first = min(first, -1) if window.start < said["start"] - START_TOLERANCE else max(first, 0)
+    return range(first, first + window._rows_in(window.duration))
+
+
 def windows_in(item: Item) -> dict[int, Window]:
     """By the ``id`` of their references' fields. Any other reference of the item may be loaded whole."""
     windows = list(_candidates(item))
@@ -107,7 +124,7 @@ def _candidates(cut: Any) -> Iterator[Window]:
         return
     times: tuple[Any, Any] = cut.get("start"), cut.get("duration")
     if type(features) is dict:
-        yield Window(Reference(features, features), *times)
+        yield Window(Reference(features, features, cut), *times)
     for field in custom.values() if type(custom) is dict else ():
         if type(field) is dict and type(field.get("array")) is dict:
             yield Window(Reference(field["array"], field), *times)

@@ -5,12 +5,14 @@ import gzip
 import json
 import os
 import secrets
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from ..errors import ManifestError
 from ..storage.local_sink import make_folders_for, sync_folder
 from .formats import checked_format
+from .overwriting import OutputGuard
 from .reading import Item
 
 
@@ -49,8 +51,11 @@ def _restated(path: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
-    """Gives a function that writes. The file takes its name if the block ends without an error."""
+def replacing(path: str, guard: OutputGuard | None = None) -> Iterator[Callable[[bytes], None]]:
+    """Gives a function that writes. The file takes its name if the block ends without an error, and ``guard`` allows.
+
+    It keeps the permissions of the file that it replaces. Only a job's own bookkeeping goes without a guard.
+    """
     target = os.path.realpath(path)
     short_name = os.path.basename(target)[:50]  # at 4 bytes per character, the whole stays within a name's 255
     partial = os.path.join(os.path.dirname(target), f".{short_name}.{secrets.token_hex(4)}.partial")
@@ -71,6 +76,9 @@ def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
             if stream is not file:
                 stream.close()
             file.flush()
+            if guard:
+                guard.accept(partial)
+            _take_permissions(file.fileno(), target)
             os.fsync(file.fileno())
             for name in (path, target):
                 with contextlib.suppress(FileNotFoundError):
@@ -83,13 +91,21 @@ def replacing(path: str) -> Iterator[Callable[[bytes], None]]:
                 close()
 
 
+def _take_permissions(descriptor: int, earlier: str) -> None:
+    with contextlib.suppress(OSError):  # there is no earlier file, or the filesystem has no permissions
+        status = os.stat(earlier)
+        os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
+        os.fchown(descriptor, -1, status.st_gid)
+
+
 class _Empty(Exception):
     """Leaves the block that would put the file under its name."""
 
 
 @contextlib.contextmanager
-def write_manifest(path: str, unless_empty: bool = False) -> Iterator[Callable[[Item], None]]:
+def write_manifest(output: OutputGuard, unless_empty: bool = False) -> Iterator[Callable[[Item], None]]:
     """Gives a function that adds one item, in the format that the name says."""
+    path = output.path
     form, count = checked_format(path), 0
 
     def add(item: Item) -> None:
@@ -115,7 +131,7 @@ def write_manifest(path: str, unless_empty: bool = False) -> Iterator[Callable[[
         write(text.encode(errors="backslashreplace"))  # half a surrogate pair becomes its JSON escape again
         count += 1
 
-    with contextlib.suppress(_Empty), replacing(path) as write:
+    with contextlib.suppress(_Empty), replacing(path, output) as write:
         yield add
         if unless_empty and not count:
             raise _Empty

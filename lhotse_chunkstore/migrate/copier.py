@@ -3,16 +3,19 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from .. import storage_types
 from ..archive.paths import settings_id_in
-from ..foreign.files import OpenFile
-from ..foreign.sources import ArchivedArray, SourceGroup, SourceReader
+from ..backends.check import check, raise_unless_about_the_data
+from ..backends.files import OpenFile
+from ..backends.sources import ArchivedArray, SourceGroup, SourceReader
+from ..errors import ChunkStoreError
+from ..features.roles import ask_cut
 from ..jobs.archives import RunArchives, TaskArchive
 from ..jobs.copying import blamed, blaming
-from ..jobs.job import MadeArray, Order, Stored
+from ..jobs.job import WHOLE, MadeArray, Order, Stored
 from ..manifests.references import Address
 from .records import CopyOptions, new_record
 
@@ -32,18 +35,28 @@ class Copier:
     #: The ids of the orders whose sources have their size counted with another span.
     later_spans: set[int]
 
-    def is_needed(self, order: Order) -> bool:
-        return True
+    def unneeded(self, orders: list[Order]) -> Iterable[Order]:
+        return ()
 
-    def is_sound(self, stored: Stored) -> bool:
-        return self.archives.is_sound(stored)
+    def reusable(self, orders: list[Order]) -> Iterable[Order]:
+        return filter(self._is_copy_intact, orders)
+
+    def _is_copy_intact(self, order: Order) -> bool:
+        assert order.reusable
+        declared = self.sources.roles[order.id].declared._replace(frames=None)
+        try:
+            contents = ArchivedArray(self.archives.open_record(order.reusable)).contents()
+        except ChunkStoreError as error:
+            raise_unless_about_the_data(error)
+            return False
+        return not check(declared if order.reusable.span == WHOLE else declared._replace(shape=None), contents)
 
     @contextlib.contextmanager
     def open(self, orders: list[Order]) -> Iterator[Callable[[Order], MadeArray]]:
         settings_ids = {settings_id_of(order.array.source) for order in orders}
         with contextlib.ExitStack() as stack:
             archives = {each: stack.enter_context(self._archives_for(each).open()) for each in settings_ids}
-            reader = SourceReader(self.sources, stack.enter_context(OpenFile()), self.options.fused)
+            reader = SourceReader(self.sources, stack.enter_context(OpenFile()), ask_cut, self.options.fused)
             yield functools.partial(self._copy, reader, archives)
 
     def _archives_for(self, settings_id: str) -> RunArchives:
@@ -51,15 +64,16 @@ class Copier:
         return self.archives._replace(run_prefix=self.archives.run_prefix + (settings_id and f"{settings_id}-"))
 
     def _copy(self, reader: SourceReader, archives: dict[str, TaskArchive], order: Order) -> MadeArray:
-        source = self.sources.arrays[order.id]
+        source, role = self.sources.arrays[order.id], self.sources.roles[order.id]
         with blaming(source):
             array = reader.open(order.id)
             is_in_folder = os.path.dirname(source.path) == self.archives.folder
             if isinstance(array, ArchivedArray) and is_in_folder and not self.options.encodes_again(array):
-                array.stored.check()
+                if damage := check(role.declared._replace(frames=None), array.contents()):
+                    raise damage
                 stored = Stored(array.layout.codec.storage_type, os.path.basename(source.path), source.key)
                 return MadeArray(stored, written_bytes=None, source_bytes=0, links=array.links)
-            record = new_record(array, order.array.span, self.options)
+            record = new_record(array, order.array.span, role, self.options)
         archive = archives[settings_id_of(order.array.source)]
         stored, written_bytes = archive.store(order, array.name, record.layout, blamed(source, record.slabs))
         with blaming(source):

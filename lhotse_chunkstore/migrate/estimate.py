@@ -2,10 +2,10 @@
 
 import contextlib
 
+from ..backends.files import OpenFile
+from ..backends.finder import Finder
+from ..backends.sources import SourceReader
 from ..codec.chunks import INDEX_ENTRY
-from ..foreign.files import OpenFile
-from ..foreign.finder import Finder
-from ..foreign.sources import SourceReader
 from ..jobs.job import ArrayId
 from .records import CopyOptions, new_record
 
@@ -17,10 +17,10 @@ def bytes_per_value(sample: list[ArrayId], finder: Finder, options: CopyOptions)
     size = values = 0
     with OpenFile() as open_file:
         group = finder.group({number: array.source for number, array in enumerate(sample)})
-        reader = SourceReader(group, open_file, options.fused)
+        reader = SourceReader(group, open_file, None, options.fused)
         for number, array in enumerate(sample):
             with contextlib.suppress(Exception):  # the real run reports it
-                layout, slabs, *_ = new_record(reader.open(number), array.span, options)
+                layout, slabs, *_ = new_record(reader.open(number), array.span, group.roles[number], options)
                 slab = next(slabs)
                 size += len(slab.data) + INDEX_ENTRY * len(slab.sizes)
                 values += min(layout.rows, len(slab.sizes) * layout.chunk_rows) * layout.cols

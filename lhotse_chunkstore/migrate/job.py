@@ -11,19 +11,20 @@ from ..archive.format import pack_name
 from ..archive.listing import record_at
 from ..archive.paths import LARGEST_SETTINGS_FILE, settings_file_name
 from ..archive.reading import checked_key
+from ..backends.files import FileState
+from ..backends.formats import format_for
 from ..errors import ChunkStoreError
-from ..foreign.files import FileState
-from ..foreign.formats import format_for
+from ..features.types import depends_on_distant_audio
 from ..jobs.archives import RunArchives
 from ..jobs.copying import CopyJob
 from ..jobs.corpus import Corpus
-from ..jobs.job import WHOLE, ArrayId, FileNames, ManifestPair, Need, Order, Settings, Stored, Wording
+from ..jobs.job import WHOLE, ArrayId, FileNames, Need, Order, Settings, Stored, Wording
 from ..jobs.run import Options, Totals
 from ..jobs.sampling import Sample
-from ..manifests.overwriting import same_cuts
+from ..manifests import marks
 from ..manifests.problems import Problem
-from ..manifests.reading import Item, read_manifest
-from ..manifests.references import Address, array_references
+from ..manifests.reading import Item
+from ..manifests.references import Address, Reference
 from ..manifests.timing import windows_in
 from ..manifests.writing import replacing
 from ..progress import progress_bar
@@ -35,7 +36,7 @@ from .trimming import Trimming, values_in
 
 
 class Migration(CopyJob):
-    """With no ``margin``, arrays are copied whole."""
+    """``margin`` goes with ``trim``. With none, a few frames are kept around each cut."""
 
     wording = Wording(
         noun="migration",
@@ -46,27 +47,21 @@ class Migration(CopyJob):
     #: The first release used these names too.
     files = FileNames(journal=".migration.sqlite", lock=".migration.lock", mark="migrated-")
 
-    def __init__(self, corpus: Corpus, folder: str, options: Options, copy: CopyOptions, margin: float | None) -> None:
+    def __init__(
+        self, corpus: Corpus, folder: str, options: Options, copy: CopyOptions, trim: bool, margin: float | None
+    ) -> None:
         super().__init__(corpus, folder, options)
         self.settings = Settings("migrate", copy.text())
         self._copy = copy
-        self._margin = margin
+        self._trim, self._margin = trim, margin
         self._trimming: Trimming | None = None
         self._sample: Sample[ArrayId] = Sample(SAMPLED_ARRAYS)
         self._kept_longer = False
         self._carry_settings = functools.lru_cache(256)(self._copy_settings)
 
-    def is_earlier_output(self, manifests: ManifestPair) -> bool:
-        if super().is_earlier_output(manifests):
-            return True
-        # Archives that are in the folder already are not copied, so an output can equal its input.
-        references = (each for entry in read_manifest(manifests.output) for each in array_references(entry.item))
-        is_all_ours = not any(reference.is_in_other_backend for reference in references)
-        return is_all_ours and same_cuts(manifests.output, manifests.input, ("storage_path",))
-
     def begin(self, scratch: sqlite3.Connection) -> None:
         super().begin(scratch)
-        if self._margin is None:
+        if not self._trim:
             return
         self._trimming = Trimming(scratch, self.finder, self._margin, to_the_row=self._copy.recompress is not None)
         with progress_bar("Finding spans", " cuts", self.options.progress) as bar:
@@ -117,6 +112,7 @@ class Migration(CopyJob):
             if stored.span != WHOLE:
                 rows = checked_key(stored.file, stored.key).rows
                 windows[id(need.reference.fields)].narrow(stored.span.start, rows, stored.span.stop is None)
+                _mark_if_out_of_context(need.reference)
 
     def finish(self, totals: Totals) -> None:
         if self._trimming:
@@ -143,3 +139,12 @@ class Migration(CopyJob):
             return
         with replacing(copy) as write:
             write(content)
+
+
+def _mark_if_out_of_context(trimmed: Reference) -> None:
+    """The manifest no longer says over which audio the features were computed, and for some that matters."""
+    cut = trimmed.cut
+    if cut and isinstance(recording := cut.get("recording"), dict):
+        transforms = recording.get("transforms")
+        if depends_on_distant_audio(str(trimmed.fields.get("type")), transforms if type(transforms) is list else None):
+            marks.set_mark(cut, marks.TRIMMED)

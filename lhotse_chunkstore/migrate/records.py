@@ -1,17 +1,17 @@
 """Decides how each kind of source is stored."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, islice
 from typing import NamedTuple
 
+from ..backends.sources import ChunkedArray, OpenArray, PlainArray, Role, StreamedArray
 from ..codec.chunks import Slab
-from ..codec.encoding import encode_block, row_blocks
+from ..codec.encoding import encode_array
 from ..codec.layout import CodecId, Layout, is_lossy_dtype
 from ..codec.lilcom_stream import machine_is_fused
-from ..codec.precision import describe_loss
 from ..codec.table import CODECS, LOSSLESS, plan
-from ..foreign.sources import ChunkedArray, OpenArray, PlainArray, StreamedArray
+from ..features.precision import choose_tick
 from ..jobs.job import WHOLE, Span
 from .report import Remark
 
@@ -19,7 +19,8 @@ from .report import Remark
 class CopyOptions(NamedTuple):
     #: The codec in which to encode floats again, at ``tick_power``. None copies exactly.
     recompress: CodecId | None
-    tick_power: int
+    #: None chooses one for each array.
+    tick_power: int | None
     #: The arithmetic of the lilcom sources. None finds it for each.
     fused: bool | None
 
@@ -47,7 +48,7 @@ class NewRecord(NamedTuple):
     remarks: frozenset[Remark]
 
 
-def new_record(array: OpenArray, span: Span, options: CopyOptions) -> NewRecord:
+def new_record(array: OpenArray, span: Span, role: Role, options: CopyOptions) -> NewRecord:
     rows = range(array.rows)[slice(*span)] or range(array.rows)  # a manifest can declare rows that are not there
     remarks = set(_on_arithmetic(array))
     if isinstance(array, ChunkedArray) and not options.encodes_again(array):
@@ -56,21 +57,21 @@ def new_record(array: OpenArray, span: Span, options: CopyOptions) -> NewRecord:
             chunks = array.chunks_with(rows.start, rows.stop)
             rows = range(array.rows)[chunks.start * step : chunks.stop * step] or rows
             layout = replace(layout, shape=_shape_of(array, rows))
-            return NewRecord(layout, array.slabs(chunks), _span_of(array, rows), frozenset(remarks))
+            return NewRecord(
+                layout, array.checked(array.slabs(chunks), role.declared), _span_of(array, rows), frozenset(remarks)
+            )
 
     codec = LOSSLESS if options.recompress is None else CODECS[options.recompress]
-    layout = plan(array.dtype, _shape_of(array, rows), codec, options.tick_power)
-    blocks = row_blocks(layout, array.reader(rows.start, rows.stop))
-    if layout.codec.lossy:
-        remarks.add(Remark.RECOMPRESSED)
-        first_block = list(islice(blocks, 1))
-        if first_block and describe_loss(first_block[0], layout.tick_power):
-            remarks.add(Remark.COARSE)
-        blocks = chain(first_block, blocks)
+    tick_power = None
+    if codec.lossy and options.encodes_again(array):
+        blocks_of_span = functools.partial(array.blocks, rows=rows)
+        tick_power = choose_tick(options.tick_power, role.declared.type, blocks_of_span, array.tick_power)
+        remarks.add(Remark.EXACT if tick_power is None else Remark.RECOMPRESSED)
     elif isinstance(array, PlainArray) and array.values.compressed and options.recompress is None:
         remarks.add(Remark.GREW)
-    slabs = (encode_block(layout, block) for block in blocks)
-    return NewRecord(layout, slabs, _span_of(array, rows), frozenset(remarks))
+    layout = plan(array.dtype, _shape_of(array, rows), codec, tick_power)
+    slabs = encode_array(layout, array.reader(rows.start, rows.stop))
+    return NewRecord(layout, array.checked(slabs, role.declared), _span_of(array, rows), frozenset(remarks))
 
 
 def _shape_of(array: OpenArray, rows: range) -> tuple[int, ...]:

@@ -15,8 +15,8 @@ class Remark(Enum):
     FUSED = _OTHER_MACHINE.format(count="{count}", name="fused", machines="ARM")
     PLAIN = _OTHER_MACHINE.format(count="{count}", name="plain", machines="x86")
     DOUBTFUL = (
-        "{count} arrays read differently in lilcom's two arithmetics, and do not show clearly which wrote them. If any "
-        "came from the other architecture (x86 or ARM), migrate those with --arithmetic."
+        "{count} arrays read differently in lilcom's two arithmetics, and neither values nor audio show which "
+        "wrote them. If any came from the other architecture (x86 or ARM), migrate those with --arithmetic."
     )
     GONE = "{count} arrays were reused on the manifest's word, because their source files are gone."
     REPAIRED = (
@@ -25,7 +25,7 @@ class Remark(Enum):
     )
     GREW = "{count} compressed Kaldi matrices grew, as an exact copy of them must. --recompress makes them small."
     RECOMPRESSED = "{count} arrays were encoded again, which adds an error of at most {error:.6g} to each value."
-    COARSE = "In {count} of them that error ruins many values, which are small beside the tick. Lower --tick-power."
+    EXACT = "{count} arrays are stored exactly: custom arrays that were exact, and those that no tick suits."
 
 
 @dataclass

@@ -5,9 +5,9 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
+from ..backends.files import OpenFile
+from ..backends.finder import Finder
 from ..codec.layout import divide_up
-from ..foreign.files import OpenFile
-from ..foreign.finder import Finder
 from ..jobs.database import span_columns, span_from
 from ..jobs.job import WHOLE, ArrayId, Span
 from ..manifests.reading import Item
@@ -20,13 +20,16 @@ CREATE TABLE spans (
     type TEXT, path TEXT, key TEXT, start INTEGER, stop INTEGER, is_first INTEGER,
     PRIMARY KEY (type, path, key, start)) WITHOUT ROWID;
 """
+#: The rows kept on each side with no margin given. A frame at the end of a span cannot be computed again from the
+#: span's audio, since its window reaches outside. These cover a window of 80 ms, and the rounding of later windows.
+_USUAL_MARGIN_ROWS = 4
 _TO_THE_END = span_columns(WHOLE)[1]
 
 
 class Trimming:
     """``margin`` is in seconds. Unless ``to_the_row``, spans are made of whole chunks, which can be copied."""
 
-    def __init__(self, scratch: sqlite3.Connection, finder: Finder, margin: float, to_the_row: bool) -> None:
+    def __init__(self, scratch: sqlite3.Connection, finder: Finder, margin: float | None, to_the_row: bool) -> None:
         self._db = scratch
         self._db.executescript(_SCHEMA)
         self._finder = finder
@@ -72,7 +75,7 @@ class Trimming:
         if self._values:
             yield f"Trimming keeps {self._kept_values / self._values:.1%} of the values."
         if self._unclear:
-            yield f"{self._unclear:,} cuts keep their features whole: their times are not numbers, or lie outside them."
+            yield f"{self._unclear:,} cuts keep their features whole: their times are not numbers."
         if self._also_whole:
             yield (
                 f"{self._also_whole:,} arrays that cuts use parts of stay whole, since a feature set or an untrimmed "
@@ -85,7 +88,8 @@ class Trimming:
             )
 
     def _with_margin(self, window: Window) -> tuple[int, int]:
-        rows, margin = window.rows(), math.ceil(round(self._margin / window.row_seconds, 6))
+        rows = window.rows()
+        margin = _USUAL_MARGIN_ROWS if self._margin is None else math.ceil(round(self._margin / window.row_seconds, 6))
         return max(0, rows.start - margin), min(rows.stop + margin, _TO_THE_END)
 
     def _join_uses(self, source: Address, uses: Iterator[tuple[int, int, int, int]], open_file: OpenFile) -> None:

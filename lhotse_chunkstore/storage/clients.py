@@ -4,6 +4,7 @@ import re
 import threading
 
 from ..errors import UnsupportedFormatError
+from ..redaction import safe_cause
 from .interfaces import MOST_IN_FLIGHT
 from .oserrors import restate
 from .pool import POOL, Handle
@@ -20,14 +21,17 @@ class Client(Handle):
             import fsspec
 
             _forget_dead_loop()
-            self.filesystem = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)[0]
+            options: dict[str, object] = {"skip_instance_cache": True, "use_listings_cache": False}
+            if is_http(url):  # or yarl would spell a signed query in its own way
+                options[without_wrappers(url).partition(":")[0]] = {"encoded": True}
+            self.filesystem = fsspec.core.url_to_fs(url, **options)[0]
         except (ImportError, ValueError) as error:
             raise UnsupportedFormatError(
                 f"{url}: cannot use this URL ({error}). Install lhotse-chunkstore[s3] for S3, or "
                 "lhotse-chunkstore[remote] and the store's fsspec package."
             ) from error
         except Exception as error:
-            raise restate(error, "connect", url) from error
+            raise restate(error, "connect", url) from safe_cause(error)
         if single_try:
             # s3fs retries, and so does botocore beneath it. The session is not made until the first request.
             self.filesystem.retries = 1
@@ -61,6 +65,10 @@ def bucket_of(url: str) -> str:
 
 def is_s3(url: str) -> bool:
     return url.startswith(("s3://", "s3a://"))
+
+
+def is_http(url: str) -> bool:
+    return without_wrappers(url).startswith(("http://", "https://"))
 
 
 def without_wrappers(url: str) -> str:

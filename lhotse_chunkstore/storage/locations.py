@@ -44,9 +44,6 @@ class Location(Protocol):
     def is_file(self) -> bool | None:
         """None if only a request would tell."""
 
-    def is_folder(self) -> bool:
-        """Whether it is one, or is spelt as one."""
-
     def split_query(self) -> tuple[str, str]:
         """The path before its question mark, and the rest. A local path has no query."""
 
@@ -80,9 +77,6 @@ class _LocalPath:
     def is_file(self) -> bool:
         return os.path.isfile(self._path)
 
-    def is_folder(self) -> bool:
-        return self._path.endswith("/") or os.path.isdir(self._path)
-
     def split_query(self) -> tuple[str, str]:
         return self._given, ""
 
@@ -114,9 +108,6 @@ class _Url:
 
     def is_file(self) -> None:
         return None
-
-    def is_folder(self) -> bool:
-        return False
 
     def split_query(self) -> tuple[str, str]:
         name, mark, query = self._url.partition("?")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import ArchiveIOError, MissingArchiveError
+from ..redaction import safe_cause
 from .clients import INHERITED, borrow_client, is_s3, without_wrappers
 from .interfaces import Buffer
 from .pool import POOL
@@ -128,7 +129,7 @@ class RemoteSink:
             self.discard()
             if not isinstance(error, Exception):
                 raise
-            raise ArchiveIOError(f"{self.path}: the upload failed ({error!r}). {lost}") from error
+            raise ArchiveIOError(f"{self.path}: the upload failed ({error!r}). {lost}") from safe_cause(error)
 
 
 def _discard(upload: Any) -> None:

@@ -3,10 +3,12 @@
 import contextlib
 import errno
 import time
+import urllib.parse
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from .clients import borrow_client, bucket_of, without_wrappers
+from ..redaction import safe_cause
+from .clients import borrow_client, bucket_of, is_http, without_wrappers
 from .interfaces import Source
 from .oserrors import restate
 from .patience import current_patience
@@ -20,6 +22,9 @@ RETRY_DELAYS = (0.2, 1.0, 4.0)
 REQUEST_SECONDS = 10.0
 _SLOWEST_BYTES_PER_SECOND = 100_000
 
+#: With letters and digits, these are sent as they are spelt, since a signature covers the URL's own bytes.
+_ALLOWED_IN_A_URL = "%/:?#[]@!$&'()*+,;="
+
 #: Failures that no retry would mend.
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError)
 
@@ -28,6 +33,9 @@ class _RemoteFile:
     def __init__(self, url: str, filesystem: Any) -> None:
         self.path = url
         self._name = without_wrappers(url)
+        self._is_wrapped = self._name != url
+        if is_http(url):
+            self._name = urllib.parse.quote(self._name, _ALLOWED_IN_A_URL)
         self._filesystem = filesystem
 
     def size(self) -> int:
@@ -47,7 +55,7 @@ class _RemoteFile:
             try:
                 return request()
             except _FINAL as error:
-                raise restate(error, action, self.path) from error
+                raise restate(error, action, self.path) from safe_cause(error)
             except Exception as error:  # every store's client has exceptions of its own
                 delay = next(delays, None)
                 if delay is None:
@@ -55,7 +63,7 @@ class _RemoteFile:
                 patience.lose(bucket, started, time.monotonic() + (delay or 0), error)
             if delay and not patience.earlier_failure(bucket, self.path):
                 time.sleep(delay)
-        raise restate(failure, action, self.path) from failure
+        raise restate(failure, action, self.path) from safe_cause(failure)
 
     def _size(self) -> int:
         size = self._ask("size", 0)
@@ -78,12 +86,12 @@ class _RemoteFile:
 
     def _ask(self, method: str, count: int, **options: Any) -> Any:
         """One request, for ``count`` bytes. A caching wrapper may fetch the whole object, so it has no deadline."""
-        if self._name == self.path and self._filesystem.async_impl:
+        if not self._is_wrapped and self._filesystem.async_impl:
             options["timeout"] = REQUEST_SECONDS + count / _SLOWEST_BYTES_PER_SECOND
         try:
             return getattr(self._filesystem, method)(self._name, **options)
         except Exception as error:
-            real_failure = _http_failure(error) if self._name.startswith(("http://", "https://")) else error
+            real_failure = _http_failure(error) if is_http(self.path) else error
             if real_failure is not error:
                 raise real_failure from None
             raise

@@ -6,10 +6,10 @@ import os
 
 from .. import storage_types
 from ..archive.reading import StoredArray, checked_key
+from ..backends import kaldi
+from ..backends.files import file_on_disk, look_at
+from ..backends.formats import BUILT_IN, format_for
 from ..errors import ChunkStoreError
-from ..foreign import kaldi
-from ..foreign.files import audio_file, look_at
-from ..foreign.formats import BUILT_IN, format_for
 from ..manifests.problems import Fault, Problem
 from ..manifests.references import Address
 from ..storage.locations import locate, open_source
@@ -33,7 +33,7 @@ class PathChecker:
 
     def audio_problem(self, path: str) -> Problem | None:
         """A URL is taken on trust."""
-        if locate(path).mounted_path is None or not self._look_at(audio_file(path)).problem:
+        if locate(path).mounted_path is None or not self._look_at(file_on_disk(path)).problem:
             return None
         return Problem(Fault.SOURCE_GONE, f"{path}: nothing is there")
 

@@ -5,16 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from ..errors import (
-    ChunkStoreError,
-    CorruptArchiveError,
-    MissingArchiveError,
-    StaleKeyError,
-    TruncatedArchiveError,
-    UnsupportedFormatError,
-    UpgradeNeededError,
-    is_setup_fault,
-)
+from ..backends.check import Failure, failure_of
+from ..errors import ChunkStoreError, UpgradeNeededError
 from ..manifests.problems import name_line
 from ..manifests.reading import Entry
 
@@ -25,7 +17,7 @@ _MOST_EXAMPLES = 3
 class FindingKind(str, Enum):
     """The values are public: ``verify --json`` prints them."""
 
-    #: Stored bytes have changed.
+    #: Stored bytes have changed, or the values are ones that their type cannot have.
     CORRUPT = "corrupt"
     #: The archive ends before the array does.
     TRUNCATED = "truncated"
@@ -45,13 +37,14 @@ class FindingKind(str, Enum):
     UNFINISHED = "unfinished"
 
 
-_KIND_OF_ERROR = {
-    CorruptArchiveError: FindingKind.CORRUPT,
-    TruncatedArchiveError: FindingKind.TRUNCATED,
-    StaleKeyError: FindingKind.STALE,
-    MissingArchiveError: FindingKind.MISSING,
-    UnsupportedFormatError: FindingKind.UNSUPPORTED,
-    UpgradeNeededError: FindingKind.UNSUPPORTED,
+KIND_OF = {
+    Failure.MISSING: FindingKind.MISSING,
+    Failure.UNREADABLE: FindingKind.UNREADABLE,
+    Failure.TRUNCATED: FindingKind.TRUNCATED,
+    Failure.STALE: FindingKind.STALE,
+    Failure.UNSUPPORTED: FindingKind.UNSUPPORTED,
+    Failure.CORRUPT: FindingKind.CORRUPT,
+    Failure.MISMATCHED: FindingKind.MANIFEST,
 }
 
 
@@ -77,10 +70,9 @@ class Finding(NamedTuple):
 
 def finding_for(error: ChunkStoreError, path: str, offset: int | None = None, key: str | None = None) -> Finding:
     """Raises an error that says nothing of the data."""
-    if is_setup_fault(error):
-        raise error
-    kind = _KIND_OF_ERROR.get(type(error), FindingKind.UNREADABLE)
-    return Finding(kind, str(error), path, offset, key, too_new=isinstance(error, UpgradeNeededError))
+    if isinstance(error, UpgradeNeededError):
+        return Finding(FindingKind.UNSUPPORTED, str(error), path, offset, key, too_new=True)
+    return Finding(KIND_OF[failure_of(error)], str(error), path, offset, key)
 
 
 def dead_link(link: str) -> Finding:

@@ -1,20 +1,17 @@
 """Turns a command's paths into the archives and manifests that they stand for."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..archive.format import SUFFIX
 from ..archive.paths import archive_path, existing_archive, is_settings_file
+from ..backends.shar import Shards
 from ..errors import MissingArchiveError
-from ..manifests.folders import walk
+from ..manifests.folders import is_dead_link_to_data, is_named_as_manifest, walk
 from ..manifests.formats import format_of
 from ..storage.locations import locate
-
-#: As in "a.wav", but not a version, as in "data.v1".
-_FILE_EXTENSION = re.compile(r"\.(?!v\d)[A-Za-z][A-Za-z0-9]{1,3}$")
 
 
 class Input(NamedTuple):
@@ -29,8 +26,8 @@ class Inputs:
 
     archives: list[Input] = field(default_factory=list)
     manifests: list[Input] = field(default_factory=list)
-    #: The archives under each folder that was named.
-    folders: dict[str, list[str]] = field(default_factory=dict)
+    #: Those that were named.
+    folders: list[str] = field(default_factory=list)
     #: Links that lead nowhere, and so may hide either.
     dead_links: list[str] = field(default_factory=list)
 
@@ -42,25 +39,26 @@ def find_inputs(paths: Iterable[str]) -> Inputs:
     def add(found: Input) -> None:
         if (real := locate(found.path).canonical()) not in seen:
             seen.add(real)
-            group = inputs.manifests if format_of(found.path) else inputs.archives
+            group = inputs.manifests if is_named_as_manifest(found.path) else inputs.archives
             group.append(found)
 
     for path in paths:
         if not os.path.isdir(path):
             add(Input(path if format_of(path) else existing_archive(path)))
             continue
-        files, archives = 0, inputs.folders.setdefault(path, [])
+        inputs.folders.append(path)
+        files, tars = 0, []
         for file in _walk(path):
-            if _may_hide_data(file) and os.path.islink(file) and not os.path.exists(file):
+            if is_dead_link_to_data(file):
                 inputs.dead_links.append(file)
-            elif file.endswith(SUFFIX):
-                archives.append(file)
-                add(Input(file, path))
-            elif format_of(file) and not is_settings_file(file):
+            elif _is_archive(file) or (is_named_as_manifest(file) and not is_settings_file(file)):
                 add(Input(file, path))
             else:
+                tars += [file] * file.endswith(".tar")
                 continue
             files += 1
+        for lost in Shards().lost_among(tars):
+            add(Input(lost, path))
         if not files:
             raise nothing_in(path)
     return inputs
@@ -72,9 +70,8 @@ def nothing_in(folder: str) -> MissingArchiveError:
     )
 
 
-def _may_hide_data(link: str) -> bool:
-    """By its name it is an archive, a manifest or a folder, such as "train" or "v1.0", and not "a.wav"."""
-    return link.endswith(SUFFIX) or bool(format_of(link)) or not _FILE_EXTENSION.search(link)
+def _is_archive(file: str) -> bool:
+    return file.endswith(SUFFIX) and os.path.isfile(file)
 
 
 def _walk(top: str) -> Iterator[str]:

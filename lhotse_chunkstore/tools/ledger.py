@@ -14,7 +14,6 @@ _SCHEMA = """
 CREATE TABLE archives (id INTEGER PRIMARY KEY, real_path BLOB UNIQUE, path BLOB, seen INTEGER DEFAULT 0);
 CREATE TABLE verdicts (archive INTEGER, key TEXT, verdict BLOB, PRIMARY KEY (archive, key)) WITHOUT ROWID;
 CREATE TABLE queued (archive INTEGER, offset INTEGER, key TEXT, PRIMARY KEY (archive, offset, key)) WITHOUT ROWID;
-CREATE TABLE resolved (path BLOB PRIMARY KEY, archive INTEGER) WITHOUT ROWID;
 """
 
 
@@ -40,15 +39,6 @@ class Ledger:
 
     def begin_manifest(self) -> None:
         self._db.execute("DELETE FROM queued")
-        self._db.execute("DELETE FROM resolved")
-
-    def resolved(self, path: str) -> int | None:
-        """The archive that stands for this path of the current manifest, if that has been decided."""
-        row = self._db.execute("SELECT archive FROM resolved WHERE path = ?", (as_blob(path),)).fetchone()
-        return int(row[0]) if row else None
-
-    def resolve(self, path: str, archive: int) -> None:
-        self._db.execute("INSERT INTO resolved VALUES (?, ?)", (as_blob(path), archive))
 
     def queue(self, archive: int, key: str) -> None:
         """Marks an array of the current manifest to be checked, unless it has a verdict."""

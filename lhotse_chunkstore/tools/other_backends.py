@@ -1,31 +1,28 @@
-"""Reads the arrays of other backends through, for ``verify --all-backends``. They have no checksums to go by."""
+"""Reads the arrays of other backends through, for ``verify``. They have no checksums to go by."""
 
 import pickle
 import sqlite3
 from collections.abc import Iterator
 from itertools import islice
 
+from ..backends import kaldi
+from ..backends.check import failure_of
+from ..backends.files import OpenFile
+from ..backends.finder import Finder
+from ..backends.sources import Role, SourceArray, SourceGroup, SourceReader, StreamedArray
 from ..codec.lilcom_stream import machine_is_fused
-from ..errors import ChunkStoreError
-from ..foreign.files import OpenFile
-from ..foreign.finder import Finder
-from ..foreign.sources import SourceArray, SourceGroup, SourceReader, StreamedArray
+from ..features.roles import ask_cut
 from ..jobs.copying import blaming
 from ..jobs.executors import Workers
 from ..jobs.job import SourceError
 from ..manifests.references import Address
-from .checking import TASK_ARRAYS, Verdict, verdict_on
-from .findings import Finding, FindingKind
+from .checking import TASK_ARRAYS, Verdict
+from .findings import KIND_OF, Finding, FindingKind
 
 _SCHEMA = """
 CREATE TABLE others (id INTEGER PRIMARY KEY, type TEXT, path TEXT, key TEXT, UNIQUE (type, path, key));
 CREATE TABLE other_verdicts (id INTEGER PRIMARY KEY, verdict BLOB);
 """
-_KIND_OF_CAUSE = (
-    (FileNotFoundError, FindingKind.MISSING),
-    (EOFError, FindingKind.TRUNCATED),
-    (KeyError, FindingKind.STALE),
-)
 
 
 class OtherArrays:
@@ -37,12 +34,12 @@ class OtherArrays:
         self._finder = Finder(database)
         self._last_checked = 0
 
-    def add(self, address: Address, values: int) -> bool:
+    def add(self, address: Address, role: Role, values: int) -> bool:
         """True the first time."""
         address = self._finder.canonical(address)
         is_new = self._db.execute("INSERT OR IGNORE INTO others VALUES (NULL, ?, ?, ?)", address).rowcount == 1
         if is_new:
-            self._finder.note_size(address, values)
+            self._finder.note(address, role, values)
         return is_new
 
     def check_new(self, workers: Workers) -> Iterator[int]:
@@ -57,6 +54,12 @@ class OtherArrays:
         query = "SELECT verdict FROM others JOIN other_verdicts USING (id) WHERE type = ? AND path = ? AND key = ?"
         row = self._db.execute(query, self._finder.canonical(address)).fetchone()
         return pickle.loads(row[0]) if row else None
+
+    def without_script(self, address: Address) -> Address:
+        """Returns the address that a Kaldi script file gives for the key, and any other as it is."""
+        if not kaldi.is_script(address):
+            return address
+        return address._replace(path=self._finder.script_location(self._finder.canonical(address)) or address.path)
 
     def subject(self, address: Address) -> str:
         return _subject(self._finder.source_array(self._finder.canonical(address)))
@@ -74,8 +77,6 @@ class OtherArrays:
             state, source = self._finder.state(address), self._finder.source_array(address)
             if not state.problem:
                 yield number, address
-            elif source.format.find_reader():  # which says nothing of the data
-                raise ChunkStoreError(f"{address.path}: {state.problem}.")
             else:
                 kind = FindingKind.MISSING if state.is_gone else FindingKind.UNREADABLE
                 self._store(number, Verdict(None, _finding(kind, f"{state.problem}.", source)))
@@ -87,7 +88,7 @@ class OtherArrays:
 def _check_group(group: SourceGroup) -> list[tuple[int, Verdict, int]]:
     """Runs on a worker."""
     with OpenFile() as open_file:
-        reader = SourceReader(group, open_file)
+        reader = SourceReader(group, open_file, ask_cut)
         return [(number, *_check(reader, number, source)) for number, source in group.arrays.items()]
 
 
@@ -95,11 +96,10 @@ def _check(reader: SourceReader, number: int, source: SourceArray) -> tuple[Verd
     try:
         with blaming(source):
             array = reader.open(number)
-            verdict, size = verdict_on(array.shape, array.blocks()), array.size()
+            verdict, size = Verdict(array.contents()), array.size()
     except SourceError as error:
-        if isinstance(error.__cause__, ImportError):
-            raise ChunkStoreError(f"{error}.") from error
-        return Verdict(None, _finding(_kind_of(error.__cause__), f"{error}.", source)), 0
+        assert isinstance(error.__cause__, Exception)
+        return Verdict(None, _finding(KIND_OF[failure_of(error.__cause__)], f"{error}.", source)), 0
     if not isinstance(array, StreamedArray):
         return verdict, size
     if array.arithmetic.fused != machine_is_fused() and not array.head.stable:
@@ -110,13 +110,6 @@ def _check(reader: SourceReader, number: int, source: SourceArray) -> tuple[Verd
         )
         return verdict._replace(finding=_finding(FindingKind.ARCHITECTURE, message, source)), size
     return verdict._replace(doubtful=array.arithmetic.doubtful), size
-
-
-def _kind_of(cause: BaseException | None) -> FindingKind:
-    """An OSError with no errno is a library's verdict on the bytes, as from HDF5, and not the system's."""
-    from_system = isinstance(cause, OSError) and cause.errno
-    other = FindingKind.UNREADABLE if from_system else FindingKind.CORRUPT
-    return next((kind for error, kind in _KIND_OF_CAUSE if isinstance(cause, error)), other)
 
 
 def _subject(source: SourceArray) -> str:

@@ -1,6 +1,7 @@
 """Rewrites the paths in manifests after the arrays or the audio have moved."""
 
 import functools
+import os
 import re
 import shlex
 from collections import Counter
@@ -13,7 +14,7 @@ from ..errors import ManifestError
 from ..jobs.corpus import Corpus
 from ..jobs.executors import open_workers
 from ..jobs.job import ManifestPair
-from ..manifests.overwriting import KEPT_FIELDS, check_replaceable, overlap, same_cuts
+from ..manifests.overwriting import OutputGuard, could_come_from
 from ..manifests.problems import name_line
 from ..manifests.reading import Entry, Item, read_manifest
 from ..manifests.references import Address, all_references, audio_sources
@@ -24,6 +25,9 @@ from .finding_moved import PathChecker
 
 #: A word of a shell command, which may be in quotes.
 _WORD = re.compile(r""""[^"]*"|'[^']*'|[^\s|;&<>()"']+""")
+#: What can stand before a path inside a word, as in ``if=``, ``-i``, or a command that is itself in quotes.
+_BEFORE_A_PATH = r"""(?:^|(?<=[\s=:,|;&<>()@"'])|(?<=^-\w))(?:\./)?"""
+_AFTER_A_PATH = r"""\s,|;&<>()"'"""
 
 
 class Move(NamedTuple):
@@ -53,15 +57,17 @@ def relocate(corpus: Corpus, moves: Moves, check: bool, overwrite: bool, jobs: i
     """A manifest with any error has no output."""
     pairs = corpus.pairs
     check_outputs((each.output for each in pairs), (each.input for each in pairs))
-    for each in [] if overwrite else pairs:
-        check_replaceable(each.output, functools.partial(_is_earlier_output, each, moves))
+    for each in pairs:
+        _guard(each, overwrite).check_before(functools.partial(_has_the_same_ids, each))
     _check_prefixes(corpus, moves)
     with progress_bar("Relocating", " cuts" if len(pairs) == 1 else " manifests", progress) as bar:
         if len(pairs) == 1:
-            return _relocate_manifest(moves, check, pairs[0], bar)
+            return _relocate_manifest(moves, check, overwrite, pairs[0], bar)
         totals: Counter[str] = Counter()
         with open_workers(jobs) as workers:
-            for counts in workers.map(functools.partial(_relocate_manifest, moves, check), pairs, ordered=False):
+            for counts in workers.map(
+                functools.partial(_relocate_manifest, moves, check, overwrite), pairs, ordered=False
+            ):
                 totals.update(vars(counts))
                 bar.update()
     return Relocated(**totals)
@@ -94,9 +100,11 @@ def _checked(manifest: str, entry: Entry) -> Item:
     return entry.item
 
 
-def _relocate_manifest(moves: Moves, check: bool, manifests: ManifestPair, bar: ProgressBar | None = None) -> Relocated:
+def _relocate_manifest(
+    moves: Moves, check: bool, overwrite: bool, manifests: ManifestPair, bar: ProgressBar | None = None
+) -> Relocated:
     checker, counts = PathChecker(), Relocated(manifests=1)
-    with write_manifest(manifests.output) as add:
+    with write_manifest(_guard(manifests, overwrite)) as add:
         for entry in read_manifest(manifests.input):
             item = _checked(manifests.input, entry)
             addresses, files = _move_arrays(item, moves.arrays, counts), _move_audio(item, moves.audio, counts)
@@ -148,25 +156,52 @@ def _moved_audio(source: Item, move: Move) -> tuple[str, list[str]]:
     if source["type"] != "command":
         path = with_new_prefix(text, *move)
         return (path, [path]) if path else (text, [])
-    paths = []
-
-    def moved(word: re.Match[str]) -> str:
-        """Without a slash it may be a program or an option, which the prefix "." would match."""
-        path = with_new_prefix(word[0].strip("\"'"), *move) if "/" in word[0] else None
-        if path:
-            paths.append(path)
-        return shlex.quote(path) if path else word[0]
-
-    return _WORD.sub(moved, text), paths
+    paths: list[str] = []
+    return _WORD.sub(lambda word: _moved_word(word, move, paths), text), paths
 
 
-def _is_earlier_output(manifests: ManifestPair, moves: Moves) -> bool:
-    """It is the input with other paths, or has many of the same cuts and paths under a new prefix."""
-    source, output = manifests
-    if same_cuts(output, source, ("storage_path", "source") if moves.audio else ("storage_path",)):
-        return True
-    if moves.arrays is None:
-        return False
-    new = moves.arrays.new
-    paths = (reference.path_text for entry in read_manifest(output) for reference in all_references(entry.item))
-    return any(with_new_prefix(path, new, new) for path in paths) and overlap(output, source, KEPT_FIELDS)
+def _moved_word(word: re.Match[str], move: Move, paths: list[str]) -> str:
+    """Returns a word of a command with its paths moved, and adds those to ``paths``. It raises rather than miss one."""
+    bare, old = word[0].strip("\"'"), os.path.normpath(move.old) if "://" not in move.old else move.old.rstrip("/")
+    whole = with_new_prefix(bare, *move)
+    is_program = not word.string[: word.start()].rstrip().rpartition("|")[2].strip()
+    if old == ".":  # which matches any word, so only the new folder can tell what is a path
+        if whole and (_is_plainly_a_path(bare) or (os.path.isfile(whole) and not is_program)):
+            paths.append(whole)
+            return shlex.quote(whole)
+        if any(
+            os.path.isfile(os.path.join(move.new, part)) for part in re.split(r"[\s=:,]", bare)[1:] if part[:1] != "/"
+        ):
+            raise _cannot_move(word, move)
+        return word[0]
+    inside = re.compile(rf"{_BEFORE_A_PATH}{re.escape(old)}(?=[/{_AFTER_A_PATH}]|$)([^{_AFTER_A_PATH}]*)")
+    mentions = [each for each in inside.finditer(bare) if each.start()]
+    if whole and not mentions and ("/" in bare or not is_program):
+        paths.append(whole)
+        return shlex.quote(whole)
+    if not mentions:
+        return word[0]
+    new = move.new.rstrip("/")
+    if shlex.quote(new) != new:  # it would need quotes inside the word's own
+        raise _cannot_move(word, move)
+    paths += [new + each[1] for each in inside.finditer(bare)]
+    return word[0].replace(bare, inside.sub(lambda each: new + each[1], bare), 1)
+
+
+def _is_plainly_a_path(word: str) -> bool:
+    return "/" in word and not re.search(r"[\s=:,]", word)
+
+
+def _cannot_move(word: re.Match[str], move: Move) -> ManifestError:
+    return ManifestError(
+        f"The command {word.string!r} has a path inside {word[0]!r}, which cannot be moved from {move.old!r} to "
+        f"{move.new!r} safely. Give the folders' plain names, or edit the command yourself."
+    )
+
+
+def _guard(manifests: ManifestPair, overwrite: bool) -> OutputGuard:
+    return OutputGuard(manifests.output, ["relocate", os.path.realpath(manifests.input)], overwrite)
+
+
+def _has_the_same_ids(manifests: ManifestPair) -> bool:
+    return could_come_from(manifests.output, read_manifest(manifests.input), False, lambda old, new: True)

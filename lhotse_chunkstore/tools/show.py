@@ -8,15 +8,19 @@ import numpy as np
 
 from ..archive.listing import Archive, key_for
 from ..archive.reading import StoredArray, checked_key
+from ..backends.single_files import npy_header
 from ..codec.encoding import RowReader, blocks_of, rows_of
 from ..codec.layout import Array, divide_up
 from ..errors import ChunkStoreError, ManifestError, own_words
-from ..foreign.single_files import npy_header
 from ..manifests.formats import format_of
+from ..manifests.overwriting import OutputGuard
 from ..manifests.problems import name_line
 from ..manifests.reading import read_manifest
+from ..manifests.references import array_references
 from ..manifests.writing import replacing
+from ..redaction import safe_cause
 from ..storage.locations import PathSource
+from ..storage.path_map import path_to_read
 
 #: Over three times as many as the picture has pixels.
 _MOST_COLUMNS = 4000
@@ -60,25 +64,29 @@ def _from_manifest(path: str, label: str) -> Selection:
     from lhotse.serialization import deserialize_item
 
     where = name_line(path, entry.line, label)
+    for reference in array_references(entry.item):
+        if reference.is_in_other_backend and not reference.problem:  # our own reader follows the map itself
+            reference.fields["storage_path"] = path_to_read(reference.address.path)
     try:
         item = deserialize_item(entry.item)
         array = item.load_features() if hasattr(item, "load_features") else item.load()
     except Exception as error:  # from any backend
-        raise ManifestError(f"{where}: cannot load its features: {own_words(error)}") from error
+        raise ManifestError(f"{where}: cannot load its features: {own_words(error)}") from safe_cause(error)
     if array is None:
         raise ManifestError(f"{where}: it has no stored features. Extract them first.")
     return Selection(array.dtype, array.shape, rows_of(array), item.frame_shift)
 
 
-def save_npy(selection: Selection, path: str) -> None:
-    with replacing(path) as write:
+def save_npy(selection: Selection, output: OutputGuard) -> None:
+    with replacing(output.path, output) as write:
         write(npy_header(selection.dtype, selection.shape))
         for block in selection.blocks():
             write(block.tobytes())
 
 
-def save_png(selection: Selection, path: str, title: str) -> None:
+def save_png(selection: Selection, output: OutputGuard, title: str) -> None:
     """A long array is averaged over time, down to a few thousand columns."""
+    path = output.path
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -103,5 +111,5 @@ def save_png(selection: Selection, path: str, title: str) -> None:
     figure.colorbar(drawn, pad=0.01)
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
-    with replacing(path) as write:
+    with replacing(path, output) as write:
         write(picture.getvalue())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..archive.listing import LaterRecord, Record, Stretch, record_at, records_and_gaps
+from ..backends.check import Contents
 from ..errors import ChunkStoreError, ManifestError
 from ..jobs.scratch import scratch_database
 from ..manifests.folders import is_manifest
@@ -20,7 +21,7 @@ from .checking import Verdict
 from .findings import Finding, FindingKind, dead_link, finding_for
 from .inputs import Input, Inputs
 from .ledger import Ledger
-from .resolving import FolderArchives
+from .resolving import FolderFiles
 from .usage import Usage
 
 #: So many cuts share one wait for an object store that is down.
@@ -88,7 +89,7 @@ def survey(inputs: Inputs, on_record: OnRecord, on_finding: Callable[[Finding], 
             surveyor.report(dead_link(link))
         for archive in inputs.archives:
             surveyor.add_archive(archive.path, remember=bool(inputs.manifests))
-        folders = {folder: FolderArchives(folder, archives) for folder, archives in inputs.folders.items()}
+        folders = {folder: FolderFiles(folder) for folder in inputs.folders}
         for manifest in inputs.manifests:
             surveyor.add_manifest(manifest, folders.get(manifest.folder or ""))
         surveyor.sum_up_usage(inputs)
@@ -119,10 +120,10 @@ class _Surveyor:
                 self.report(finding_for(stretch.error, path, stretch.offset))
             elif isinstance(stretch, Record):
                 if remember:
-                    self.ledger.add_verdict(archive, stretch.key, Verdict(stretch.shape))
+                    self.ledger.add_verdict(archive, stretch.key, Verdict(Contents(stretch.shape)))
                 self.on_record(stretch, None)
 
-    def add_manifest(self, manifest: Input, folder: FolderArchives | None) -> None:
+    def add_manifest(self, manifest: Input, folder: FolderFiles | None) -> None:
         """A ``folder``'s manifest adds no record, since the folder's archives are counted whole."""
         self.ledger.begin_manifest()
         try:
@@ -153,7 +154,7 @@ class _Surveyor:
             if not used:
                 summary.unreferenced_archives.append({"path": archive, "bytes": size})
 
-    def _add_entry(self, entry: Entry, manifest: Input, folder: FolderArchives | None) -> list[Finding]:
+    def _add_entry(self, entry: Entry, manifest: Input, folder: FolderFiles | None) -> list[Finding]:
         if entry.problem:
             return [Finding(FindingKind.MANIFEST, f"{entry.problem}.")]
         references = array_references(entry.item)
@@ -163,7 +164,7 @@ class _Surveyor:
         return list(filter(None, findings))
 
     def _add_reference(
-        self, reference: Reference, cut: str, manifest: Input, folder: FolderArchives | None
+        self, reference: Reference, cut: str, manifest: Input, folder: FolderFiles | None
     ) -> Finding | None:
         is_new = reference.is_in_shar or self.usage.is_new(*map(reference.fields.get, STORAGE_FIELDS))
         if is_new:
@@ -177,8 +178,7 @@ class _Surveyor:
         if folder is None:
             self.usage.add_record(self.ledger.archive_id(path_to_read(path)), key)
             return self._add_array(reference.address, cut).finding
-        if (archive := self.ledger.resolved(path)) is None:
-            self.ledger.resolve(path, archive := self.ledger.archive_id(folder.resolve(manifest, path, key)))
+        archive = self.ledger.archive_id((folder.resolve(manifest.path, reference.address) or reference.address).path)
         self.usage.add_record(archive, key)
         self.summary.arrays_elsewhere += is_new and not self.ledger.verdict(archive, key)
         return None
@@ -194,7 +194,7 @@ class _Surveyor:
         except ChunkStoreError as error:
             verdict = Verdict(None, finding_for(error, self.ledger.path_of(archive), key=address.key))
         else:
-            verdict = Verdict(record.shape)
+            verdict = Verdict(Contents(record.shape))
             self.summary.add(record)
             self.summary.bytes += record.size
             self.on_record(record, cut)

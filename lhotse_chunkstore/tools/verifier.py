@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,8 +11,12 @@ from typing import TypeVar
 
 from ..archive.keys import parse_key
 from ..archive.listing import Record, Stretch, records_and_gaps
+from ..backends import kaldi
+from ..backends.check import check
+from ..backends.shar import BrokenShard, Shards
 from ..errors import ArchiveIOError, ManifestError, UnsupportedFormatError
-from ..foreign.shar import Shards
+from ..features.roles import role_of
+from ..features.types import declared_by
 from ..jobs.executors import Workers
 from ..manifests.folders import is_manifest
 from ..manifests.problems import CutOff, name_line
@@ -21,33 +24,29 @@ from ..manifests.reading import Entry, Item, read_manifest
 from ..manifests.references import Address, Reference, array_references
 from ..progress import ProgressBar
 from ..storage.path_map import path_to_read
-from .checking import TASK_ARRAYS, Verdict, check_keys, check_stretches, is_blown_up, not_as_declared
-from .findings import Finding, FindingKind, Tally, dead_link, finding_for
+from .checking import TASK_ARRAYS, Verdict, check_keys, check_stretches
+from .findings import KIND_OF, Finding, FindingKind, Tally, dead_link, finding_for
 from .inputs import Input, Inputs
 from .ledger import Ledger
 from .other_backends import OtherArrays
-from .resolving import FolderArchives
+from .resolving import FolderFiles
 
 _T = TypeVar("_T")
 
 #: Is given each cut that could be checked, and whether it is sound.
 OnCut = Callable[[Item, bool], None]
-#: Gives the ledger's number of the archive in which to look for a manifest's array.
-_ArchiveFor = Callable[[Address], int]
 
 
 class _Note(Enum):
     """Something that is no problem, and that the user should know. What it applies to follows the text."""
 
-    SHAR = "{count} manifests keep arrays in Shar's tar files, which were not checked"
     PASSED_OVER = "{count} files are not manifests, and were passed over"
     COPIED = (
-        "{count} archives were looked for in the folder, and not at the paths that its manifests give, which "
+        "{count} files were looked for in the folder, and not at the paths that its manifests give, which "
         "`lhotse-chunkstore relocate` can change"
     )
-    MAPPED = "{count} archives were looked for where LHOTSE_CHUNKSTORE_PATH_MAP leads"
-    OUTSIDE = "{count} archives are not in the folder, and were looked for at the paths that its manifests give"
-    DOUBTFUL = "{count} cuts may come from the other architecture (x86 or ARM), and their values do not show it clearly"
+    MAPPED = "{count} files were looked for where LHOTSE_CHUNKSTORE_PATH_MAP leads"
+    DOUBTFUL = "{count} cuts may come from the other architecture (x86 or ARM), and neither values nor audio show it"
     CUTS_NOT_FINITE = "{count} cuts use arrays with NaN or infinite values, which is no damage, but can stop a training"
     RECORDS_NOT_FINITE = "{count} records hold NaN or infinite values, as they were written"
 
@@ -60,8 +59,9 @@ class VerifyTotals:
     bad_cuts: int = 0
     #: Distinct arrays that were checked.
     arrays: int = 0
-    #: Distinct arrays in other backends that were not.
+    #: Distinct arrays in other backends that were not, and their cuts, which are neither sound nor bad.
     unchecked_arrays: int = 0
+    unchecked_cuts: int = 0
     problems: int = 0
     unfinished: int = 0
     #: Cuts that only a later release can check. They are neither sound nor bad.
@@ -82,18 +82,19 @@ class Verifier:
     totals: VerifyTotals = field(default_factory=VerifyTotals)
     _notes: defaultdict[_Note, Tally] = field(default_factory=lambda: defaultdict(Tally))
     _shards: Shards = field(default_factory=Shards)
+    _folders: dict[str, FolderFiles] = field(default_factory=dict)
 
     def verify(self, inputs: Inputs) -> None:
         for link in inputs.dead_links:
             self._report(dead_link(link))
         for archive in inputs.archives:
             self._verify_archive(archive.path, remember=bool(inputs.manifests))
-        folders = {folder: FolderArchives(folder, archives) for folder, archives in inputs.folders.items()}
+        self._folders = {folder: FolderFiles(folder) for folder in inputs.folders}
         for manifest in inputs.manifests:
             try:
-                self._verify_manifest(manifest, folders.get(manifest.folder or ""))
+                self._verify_manifest(manifest)
             except ManifestError as error:
-                if manifest.folder is None and not isinstance(error, CutOff):
+                if manifest.folder is None and not isinstance(error, (CutOff, BrokenShard)):
                     raise
                 self._report(Finding(FindingKind.MANIFEST, str(error), manifest=manifest.path))
 
@@ -119,7 +120,7 @@ class Verifier:
             self.totals.arrays += 1
             if archive is not None:
                 # An array that reads has at worst a wrong footer, which does not trouble a cut.
-                for_cuts = verdict if verdict.shape is None else verdict._replace(finding=None)
+                for_cuts = verdict if verdict.contents is None else verdict._replace(finding=None)
                 self.ledger.add_verdict(archive, stretch.key, for_cuts)
             if not verdict.is_finite:
                 self._notes[_Note.RECORDS_NOT_FINITE].add(repr(stretch.name))
@@ -127,15 +128,14 @@ class Verifier:
         if finding:
             self._report(finding)
 
-    def _verify_manifest(self, manifest: Input, folder: FolderArchives | None) -> None:
+    def _verify_manifest(self, manifest: Input) -> None:
         """Lists the arrays, decodes those that are new, and reads the manifest again to name the cuts."""
-        if folder and not is_manifest(manifest.path):
+        if manifest.folder and not self._shards.fields_of(manifest.path) and not is_manifest(manifest.path):
             self._notes[_Note.PASSED_OVER].add(manifest.path)
             return
         self.totals.manifests += 1
         self.ledger.begin_manifest()
-        archive_for = functools.partial(self._archive_for, manifest, folder)
-        self._queue_arrays(manifest, archive_for)
+        self._queue_arrays(manifest)
         for results in self.workers.map(check_keys, _tasks(self.ledger.queued()), ordered=False):
             for path, key, verdict in results:
                 self.ledger.add_verdict(self.ledger.archive_id(path), key, verdict)
@@ -144,7 +144,7 @@ class Verifier:
         for size in self.others.check_new(self.workers) if self.all_backends else ():
             self.bar.update(size)
         for entry in self._entries(manifest):
-            self._judge_entry(manifest, entry, archive_for)
+            self._judge_entry(manifest, entry)
 
     def _entries(self, manifest: Input) -> Iterator[Entry]:
         """Cuts that are to be written out must stay as they are, so Shar's get no fields then."""
@@ -152,57 +152,43 @@ class Verifier:
             self._shards.read(manifest.path) if self.all_backends and not self.on_cut else read_manifest(manifest.path)
         )
 
-    def _queue_arrays(self, manifest: Input, archive_for: _ArchiveFor) -> None:
-        has_shar = False
-        with contextlib.suppress(ManifestError if manifest.folder else CutOff):  # the second reading meets it again
+    def _queue_arrays(self, manifest: Input) -> None:
+        # The second reading meets the error again.
+        with contextlib.suppress(ManifestError if manifest.folder else CutOff, BrokenShard):
             for entry in self._entries(manifest):
                 for reference in [] if entry.problem else array_references(entry.item):
-                    has_shar |= reference.is_in_shar
-                    if has_shar and self.on_cut:
+                    if reference.is_in_shar and self.on_cut:
                         where = name_line(manifest.path, entry.line, entry.label)
                         raise ManifestError(f"{where}: {reference.problem}.")
-                    if reference.problem:
-                        continue
-                    if reference.is_in_other_backend:
-                        self._add_other_array(manifest, reference)
-                    else:
-                        self.ledger.queue(archive_for(reference.address), reference.address.key)
-        if has_shar:
-            self._notes[_Note.SHAR].add(manifest.path)
+                    if not reference.problem:
+                        self._queue_array(manifest, reference, entry.label)
 
-    def _add_other_array(self, manifest: Input, reference: Reference) -> None:
-        address = _address_to_read(manifest, reference)
-        if not self.others.add(address, reference.declared_values):
+    def _queue_array(self, manifest: Input, reference: Reference, cut_id: str) -> None:
+        is_other = reference.is_in_other_backend
+        if is_other and not self.all_backends:
+            self.totals.unchecked_arrays += self.others.add(reference.address, role_of(reference, cut_id), 0)
             return
-        if not self.all_backends:
-            self.totals.unchecked_arrays += 1
+        address = self._address_to_read(manifest, reference.address)
+        if address is None:
             return
-        self.totals.arrays += 1
-        subject = self.others.subject(address)
-        is_outside = manifest.folder and not subject.startswith(os.path.join(os.path.realpath(manifest.folder), ""))
-        is_mapped = address != reference.address
-        if (is_outside or is_mapped) and self.ledger.first_sight(self.ledger.archive_id(subject)):
-            self._notes[_Note.MAPPED if is_mapped else _Note.OUTSIDE].add(subject)
+        if is_other:
+            self.totals.arrays += self.others.add(address, role_of(reference, cut_id), reference.declared_values)
+        else:
+            self.ledger.queue(self.ledger.archive_id(address.path), address.key)
+        if address.path != reference.address.path and not kaldi.is_script(reference.address):
+            subject = self.others.subject(address) if is_other else address.path
+            if self.ledger.first_sight(self.ledger.archive_id(subject)):
+                self._notes[_Note.COPIED if manifest.folder else _Note.MAPPED].add(subject)
 
-    def _archive_for(self, manifest: Input, folder: FolderArchives | None, address: Address) -> int:
-        path = address.path
-        if folder is None:
-            mapped = path_to_read(path)
-            archive_id = self.ledger.archive_id(mapped)
-            if mapped != path and self.ledger.first_sight(archive_id):
-                self._notes[_Note.MAPPED].add(mapped)
-            return archive_id
-        archive = self.ledger.resolved(path)
-        if archive is None:
-            found = folder.resolve(manifest, path, address.key)
-            archive = self.ledger.archive_id(found)
-            self.ledger.resolve(path, archive)
-            is_plain = found == path and folder.holds(path)
-            if not is_plain and self.ledger.first_sight(archive):
-                self._notes[_Note.OUTSIDE if found == path else _Note.COPIED].add(path)
-        return archive
+    def _address_to_read(self, manifest: Input, address: Address) -> Address | None:
+        """None if the manifest's folder lacks the file. The path map applies to a manifest that was named itself."""
+        if manifest.folder is None:
+            return address._replace(path=path_to_read(address.path))
+        folder = self._folders[manifest.folder]
+        found = folder.resolve(manifest.path, address)
+        return found and folder.resolve(manifest.path, self.others.without_script(found))
 
-    def _judge_entry(self, manifest: Input, entry: Entry, archive_for: _ArchiveFor) -> None:
+    def _judge_entry(self, manifest: Input, entry: Entry) -> None:
         if entry.problem and not entry.item:
             message = f"{entry.problem}. The line counts as neither sound nor bad."
             self._report(Finding(FindingKind.MANIFEST, message).in_entry(manifest.path, entry))
@@ -213,11 +199,11 @@ class Verifier:
         if entry.problem:  # with a field of Shar's
             verdicts = [Verdict(None, Finding(FindingKind.CORRUPT, f"{entry.problem}.", archive=manifest.path))]
         else:
-            verdicts = [self._judge_reference(manifest, reference, archive_for) for reference in references]
+            verdicts = [self._judge_reference(manifest, reference) for reference in references]
         findings = [verdict.finding for verdict in verdicts if verdict.finding]
         for finding in findings:
             self._report(finding.in_entry(manifest.path, entry))
-        if not all(verdict.is_finite for verdict in verdicts):
+        if not all(verdict.is_finite or verdict.finding for verdict in verdicts):
             self._notes[_Note.CUTS_NOT_FINITE].add(repr(entry.label))
         if any(verdict.doubtful for verdict in verdicts):
             self._notes[_Note.DOUBTFUL].add(repr(entry.label))
@@ -227,27 +213,38 @@ class Verifier:
         self.totals.other_architecture_cuts += {finding.kind for finding in findings} == {FindingKind.ARCHITECTURE}
         if findings and not is_bad:
             self.totals.too_new_cuts += 1
+        elif not is_bad and any(verdict.contents is None for verdict in verdicts):
+            self.totals.unchecked_cuts += 1
         elif self.on_cut:
             self.on_cut(entry.item, not is_bad)
 
-    def _judge_reference(self, manifest: Input, reference: Reference, archive_for: _ArchiveFor) -> Verdict:
+    def _judge_reference(self, manifest: Input, reference: Reference) -> Verdict:
+        """A verdict with neither contents nor a finding is on an array that was not to be read."""
         is_other = reference.is_in_other_backend
-        if self.all_backends and reference.fields.get("storage_type") == "shar":  # no tar file has filled it
-            return Verdict(None, Finding(FindingKind.MISSING, f"{reference.problem}.", archive=manifest.path))
-        if reference.is_in_shar or (is_other and not self.all_backends):
+        if is_other and not self.all_backends:
             self.totals.unchecked_arrays += reference.problem is not None  # the others were counted once each
             return Verdict(None)
+        if reference.is_in_shar:  # a pointer, or a placeholder that no tar file has filled
+            kind = FindingKind.MISSING if reference.fields["storage_type"] == "shar" else FindingKind.UNSUPPORTED
+            return Verdict(None, Finding(kind, f"{reference.problem}.", archive=manifest.path))
         if problem := reference.problem:
             return Verdict(None, Finding(FindingKind.MANIFEST, f"{problem}."))
-        address = _address_to_read(manifest, reference) if is_other else reference.address
-        verdict = self.others.verdict(address) if is_other else self.ledger.verdict(archive_for(address), address.key)
+        address = self._address_to_read(manifest, reference.address)
+        if address is None:
+            _, path, key = reference.address
+            path = self.others.subject(reference.address) if is_other else path
+            message = f"{path}: the folder {manifest.folder} lacks it. To check it where it is, name the manifest."
+            return Verdict(None, Finding(FindingKind.MISSING, message, archive=path, key=key))
+        archive = None if is_other else self.ledger.archive_id(address.path)
+        verdict = self.others.verdict(address) if archive is None else self.ledger.verdict(archive, address.key)
         if verdict is None:
             raise ManifestError(f"{manifest.path}: it changed while it was being verified. Verify it again.")
-        has_blown_up = self.all_backends and is_blown_up(reference, verdict)
-        if verdict.shape is None or (reference.fits(verdict.shape) and not has_blown_up):
+        damage = verdict.contents and check(declared_by(reference), verdict.contents)
+        if not damage:
             return verdict
-        path = self.others.subject(address) if is_other else self.ledger.path_of(archive_for(address))
-        return verdict._replace(finding=not_as_declared(reference, verdict, path))
+        path = self.others.subject(address) if archive is None else self.ledger.path_of(archive)
+        finding = Finding(KIND_OF[damage.failure], f"{path}: {damage}.", archive=path, key=address.key)
+        return verdict._replace(finding=finding)
 
     def _report(self, finding: Finding) -> None:
         if finding.kind is FindingKind.UNFINISHED:
@@ -255,12 +252,6 @@ class Verifier:
         else:
             self.totals.problems += 1
         self.on_finding(finding)
-
-
-def _address_to_read(manifest: Input, reference: Reference) -> Address:
-    """For another backend. As for ours, the path map applies to a manifest that was named itself."""
-    address = reference.address
-    return address if manifest.folder else address._replace(path=path_to_read(address.path))
 
 
 def _tasks(items: Iterator[_T]) -> Iterator[list[_T]]:

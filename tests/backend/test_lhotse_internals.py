@@ -25,8 +25,8 @@ from lhotse.features.base import FEATURE_EXTRACTORS
 from lhotse.features.io import NumpyFilesWriter
 from lhotse.utils import EPSILON, fastcopy
 
-from lhotse_chunkstore.backend import lhotse_internals as internals
-from lhotse_chunkstore.foreign import chunky, hdf5
+from lhotse_chunkstore.backends import chunky, hdf5
+from lhotse_chunkstore.plugin import lhotse_internals as internals
 
 from ..support.cuts import audio_cuts, feature_cut
 from ..support.data import logmel

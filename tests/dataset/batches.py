@@ -1,3 +1,5 @@
+import os
+
 from lhotse import CutSet
 from lhotse.utils import fastcopy
 
@@ -18,4 +20,6 @@ def broken(cut):
 
 
 def lost(cut):
-    return fastcopy(cut, features=fastcopy(cut.features, storage_path=cut.features.storage_path + ".gone"))
+    """Its features are in a file that is not there, and is a neighbour of its own."""
+    stem, suffix = os.path.splitext(cut.features.storage_path)
+    return fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{stem}404{suffix}"))

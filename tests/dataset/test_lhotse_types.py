@@ -6,7 +6,7 @@ import inspect
 import lhotse
 import pytest
 
-from lhotse_chunkstore.dataset import lhotse_types
+from lhotse_chunkstore.features import lhotse_types
 
 CLASSES = {
     node.name: node for node in ast.walk(ast.parse(inspect.getsource(lhotse_types))) if isinstance(node, ast.ClassDef)

@@ -16,9 +16,9 @@ from lhotse.features import io as lhotse_io
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import FeaturesUnavailableError, PrecomputedWithFallback, handle_stats, set_max_open_files
+from lhotse_chunkstore.backends import hdf5_pool, windows
 from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.codec.engine import ENGINE
-from lhotse_chunkstore.foreign import hdf5_pool, windows
 
 from ..support.archives import flip
 from ..support.cuts import feature_cut, feature_cuts

@@ -12,7 +12,7 @@ from lhotse.dataset import PrecomputedFeatures
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import ArchiveIOError, PrecomputedWithFallback, handle_stats
-from lhotse_chunkstore.foreign import single_files
+from lhotse_chunkstore.backends import single_files
 from lhotse_chunkstore.storage import fetching, patience, remote_source
 from lhotse_chunkstore.storage.fetching import FileRange, fetch_together
 

@@ -12,7 +12,7 @@ from lhotse import CutSet, Fbank, FbankConfig, Mfcc, MfccConfig
 from lhotse.dataset import K2SpeechRecognitionDataset
 
 from lhotse_chunkstore import ExtractionError, FeaturesUnavailableError, PrecomputedWithFallback
-from lhotse_chunkstore.dataset.settings import ExtractorSettings
+from lhotse_chunkstore.features.settings import ExtractorSettings
 
 from ..support.cuts import audio_cuts
 from ..support.data import assert_same_bits

@@ -4,10 +4,10 @@ import importlib.util
 
 import pytest
 from lhotse import Fbank, FbankConfig, FeatureExtractor, Mfcc
+from lhotse_chunkstore.extract.precision import choose_precision
 
 from lhotse_chunkstore import Archive, ExtractionError
-from lhotse_chunkstore.dataset.settings import ExtractorSettings
-from lhotse_chunkstore.extract.precision import choose_precision
+from lhotse_chunkstore.features.settings import ExtractorSettings
 
 from ..support.data import assert_within_half_tick
 from ..support.manifests import cli

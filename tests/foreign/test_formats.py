@@ -8,9 +8,9 @@ import lilcom
 import numpy as np
 import pytest
 
-from lhotse_chunkstore.foreign.base import Values
-from lhotse_chunkstore.foreign.files import OpenFile
-from lhotse_chunkstore.foreign.finder import Finder
+from lhotse_chunkstore.backends.base import Values
+from lhotse_chunkstore.backends.files import OpenFile
+from lhotse_chunkstore.backends.finder import Finder
 from lhotse_chunkstore.manifests.references import Address
 
 from ..support.cuts import feature_cuts

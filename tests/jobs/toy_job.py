@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lhotse_chunkstore import Archive
+from lhotse_chunkstore.backends.files import look_at
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
-from lhotse_chunkstore.foreign.files import look_at
 from lhotse_chunkstore.jobs.archives import RunArchives
 from lhotse_chunkstore.jobs.job import (
     ArrayId,
@@ -47,9 +47,6 @@ class Scaling(Job):
     def read(self, manifests):
         return read_manifest(manifests.input)
 
-    def is_earlier_output(self, manifests):
-        return False
-
     def begin(self, scratch):
         pass
 
@@ -78,11 +75,11 @@ class ArchiveMaker(NamedTuple):
     gain: float
     archives: RunArchives
 
-    def is_needed(self, order):
-        return True
+    def unneeded(self, orders):
+        return []
 
-    def is_sound(self, stored):
-        return self.archives.is_sound(stored)
+    def reusable(self, orders):
+        return [order for order in orders if self.archives.is_sound(order.reusable)]
 
     @contextlib.contextmanager
     def open(self, orders):
@@ -101,10 +98,13 @@ class FileMaker(NamedTuple):
     folder: str
     run_prefix: str
 
-    def is_needed(self, order):
-        return True
+    def unneeded(self, orders):
+        return []
 
-    def is_sound(self, stored):
+    def reusable(self, orders):
+        return [order for order in orders if self.loads(order.reusable)]
+
+    def loads(self, stored):
         try:
             np.load(os.path.join(self.folder, stored.file))
         except (OSError, ValueError):

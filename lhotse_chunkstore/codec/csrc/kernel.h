@@ -178,6 +178,9 @@ typedef struct {
     /* As `encode`, but writes a Rice payload, and job->out has RICE_SLACK bytes more. */
     lcs_status (*rice_encode)(encode_job *job);
 
+    /* Returns the largest magnitude among `count` floats, or NaN if any is. Needs no slack. */
+    float (*peak)(const float *values, size_t count);
+
     /* Replaces each of `count` floats by its exponential, and returns their sum. */
     double (*exponentiate)(float *values, size_t count);
 

@@ -68,7 +68,22 @@ FUNCTION void crc_chains(uint32_t *states, const uint8_t *const *bytes, const si
     }
 }
 
+/* lcs_kernel.peak. Each position in a block has a maximum of its own, so that no vector waits for the one before. */
+FUNCTION float find_peak(const float *values, size_t count) {
+    enum {
+        BLOCK = 64
+    };
+    int32_t largest[BLOCK] = {0};
+    size_t done = 0;
+    for (; done + BLOCK <= count; done += BLOCK) {
+        for (int k = 0; k < BLOCK; k++) largest[k] = MAX(largest[k], (int32_t)(bits_of(values[done + k]) & INT32_MAX));
+    }
+    float peaks[BLOCK];
+    memcpy(peaks, largest, sizeof peaks);
+    return largest_magnitude(largest_magnitude(0, peaks, BLOCK), values + done, count - done);
+}
+
 /* The initialiser of this file's lcs_kernel. */
-#define KERNEL(name, lanes, decode_lanes, encode_lanes)                                                \
-    {name,        supported,   crc_chains,   read_header, decode_scalar, encode_scalar, find_restarts, \
-     rice_decode, rice_encode, exponentiate, log_of_sum,  lanes,         decode_lanes,  encode_lanes}
+#define KERNEL(name, lanes, decode_lanes, encode_lanes)                                                           \
+    {name,        supported, crc_chains,   read_header, decode_scalar, encode_scalar, find_restarts, rice_decode, \
+     rice_encode, find_peak, exponentiate, log_of_sum,  lanes,         decode_lanes,  encode_lanes}

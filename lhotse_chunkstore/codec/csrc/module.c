@@ -218,31 +218,6 @@ static PyObject *py_restart_table(PyObject *Py_UNUSED(self), PyObject *args) {
     return table;
 }
 
-/* Reads `values`, which must be aligned floats or doubles. Keeps the GIL. */
-static PyObject *py_sizes_in_ticks(PyObject *Py_UNUSED(self), PyObject *args) {
-    Py_buffer values;
-    Py_ssize_t item_size;
-    int tick_power;
-    if (!PyArg_ParseTuple(args, "y*ni", &values, &item_size, &tick_power)) return NULL;
-    PyObject *sizes = NULL;
-    if (require_floats(item_size, tick_power) &&
-        require_array(&values, (size_t)(values.len / item_size), 1, (size_t)item_size)) {
-        sizes = PyBytes_FromStringAndSize(NULL, values.len / item_size);
-    }
-    if (sizes) {
-        double per_tick = ldexp(1, -tick_power);
-        Py_ssize_t count = 0;
-        for (Py_ssize_t i = 0; i < PyBytes_GET_SIZE(sizes); i++) {
-            double ticks =
-                fabs(item_size == sizeof(double) ? ((double *)values.buf)[i] : ((float *)values.buf)[i]) * per_tick;
-            if (ticks > floor(ticks)) ((uint8_t *)PyBytes_AS_STRING(sizes))[count++] = (uint8_t)MIN(ticks, UINT8_MAX);
-        }
-        Py_SETREF(sizes, PyBytes_FromStringAndSize(PyBytes_AS_STRING(sizes), count));
-    }
-    PyBuffer_Release(&values);
-    return sizes;
-}
-
 /* Reads all of `bytes`, any contiguous buffer. Keeps the GIL. */
 static PyObject *py_crc32c(PyObject *Py_UNUSED(self), PyObject *bytes) {
     Py_buffer data;
@@ -285,10 +260,10 @@ static PyMethodDef methods[] = {
     {"restart_table", py_restart_table, METH_VARARGS, NULL},
     {"rice_decode", py_rice_decode, METH_VARARGS, NULL},
     {"rice_encode", py_rice_encode, METH_VARARGS, NULL},
-    {"sizes_in_ticks", py_sizes_in_ticks, METH_VARARGS, NULL},
     {"read_step", (PyCFunction)(void (*)(void))py_read_step, METH_FASTCALL, NULL},
     {"stream_header", py_stream_header, METH_O, NULL},
     {"decode_streams", py_decode_streams, METH_VARARGS, NULL},
+    {"peak", py_peak, METH_VARARGS, NULL},
     {"exponentiate", py_exponentiate, METH_VARARGS, NULL},
     {"log_of_sum", py_log_of_sum, METH_VARARGS, NULL},
     {"crc32c", py_crc32c, METH_O, NULL},

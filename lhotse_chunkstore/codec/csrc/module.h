@@ -24,5 +24,6 @@ bool prepare_reading(void);
 PyObject *py_read_step(PyObject *self, PyObject *const *args, Py_ssize_t count);
 PyObject *py_stream_header(PyObject *self, PyObject *stream);
 PyObject *py_decode_streams(PyObject *self, PyObject *args);
+PyObject *py_peak(PyObject *self, PyObject *args);
 PyObject *py_exponentiate(PyObject *self, PyObject *args);
 PyObject *py_log_of_sum(PyObject *self, PyObject *args);

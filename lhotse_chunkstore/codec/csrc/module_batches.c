@@ -115,6 +115,23 @@ PyObject *py_decode_streams(PyObject *Py_UNUSED(self), PyObject *args) {
     return peaks;
 }
 
+/* Reads `values`, which must be aligned floats. */
+PyObject *py_peak(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer values;
+    if (!PyArg_ParseTuple(args, "y*", &values)) return NULL;
+    PyObject *result = NULL;
+    if (require_float_buffer(&values)) {
+        const lcs_kernel *kernel = kernel_in_use;
+        float peak;
+        Py_BEGIN_ALLOW_THREADS
+            peak = kernel->peak(values.buf, (size_t)values.len / sizeof(float));
+        Py_END_ALLOW_THREADS
+        result = PyFloat_FromDouble(peak);
+    }
+    PyBuffer_Release(&values);
+    return result;
+}
+
 /* Reads and writes `values`, which must be aligned floats. */
 PyObject *py_exponentiate(PyObject *Py_UNUSED(self), PyObject *args) {
     Py_buffer values;

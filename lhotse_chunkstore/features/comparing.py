@@ -1,0 +1,87 @@
+"""Tells whether computed features are the stored ones. The proof of an extractor and the reuse of arrays both ask.
+
+They are if, in every bin, their mean distance is within what storage adds. An extractor that gives other values each
+time, as with dither, is allowed that much more.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..codec.layout import Array
+
+#: Left out at each end, because batch extraction pads a cut's audio, which changes the frames there.
+_EDGE_FRAMES = 3
+#: The relative error of float32 arithmetic in another order, or of storage as float16.
+_ROUNDING = 1e-3
+#: The distance that is put down to dither, as a multiple of that between two extractions.
+_NOISE_MARGIN = 2
+#: Over n frames, dither moves the mean of all values by less than this many times its distance, over the root of n.
+_NOISE_IN_A_MEAN = 4
+#: A message says "higher" or "lower" when the difference has one sign for more than this share of its size.
+_MOSTLY_ONE_WAY = 0.7
+
+
+class Comparison(NamedTuple):
+    #: How many frames could have shown a difference. Digital silence gives the same floor under most settings.
+    frames: int
+    #: How the computed features differ, for a message. None if they agree.
+    difference: str | None = None
+
+
+def inner_frames(values: Array) -> Array:
+    return values[_EDGE_FRAMES:-_EDGE_FRAMES] if len(values) > 2 * _EDGE_FRAMES else values
+
+
+def undisturbed_randomness() -> AbstractContextManager[None]:
+    """Around an extraction that the user did not ask for, so that its dither does not disturb a seeded run."""
+    restoring: AbstractContextManager[None] = torch.random.fork_rng(devices=[])
+    return restoring
+
+
+def compare(
+    stored: Array, compute: Callable[[], Array], storage_error: float | Array, aligned: bool = True
+) -> Comparison:
+    """``storage_error`` is the most that storage has moved a value by, for all bins or for each.
+
+    Frames that may not be ``aligned`` with the stored ones can differ from them as neighbouring frames do.
+    """
+    with undisturbed_randomness():
+        computed = compute()
+        if computed.shape != stored.shape:
+            return Comparison(len(stored), f"it gives shape {computed.shape} for {stored.shape}")
+        stored, computed = (inner_frames(each).astype(np.float64) for each in (stored, computed))
+        is_finite = np.isfinite(computed).all(axis=1)
+        if not np.array_equal(is_finite, np.isfinite(stored).all(axis=1)):
+            return Comparison(len(stored), "its values are not finite where the stored ones are, or the reverse")
+        changing = is_finite & (computed != np.roll(computed, 1, axis=0)).any(axis=1)
+        used = changing if changing.any() else is_finite
+        if not used.any():
+            return Comparison(0)
+        stored, computed, frames = stored[used], computed[used], int(changing.sum())
+
+        errors, sizes = computed - stored, np.abs(stored).mean(axis=0)
+        distances = np.abs(errors).mean(axis=0)
+        allowed = storage_error + _ROUNDING * np.maximum(sizes, np.median(sizes))
+        if (distances <= allowed).all():
+            return Comparison(frames)
+        # Only now is a second extraction worth its cost.
+        noise = np.abs(inner_frames(compute())[used] - computed).mean(axis=0)
+    if not aligned:  # the grids are at most half a frame apart
+        noise += np.abs(np.diff(stored, axis=0, prepend=stored[:1])).mean(axis=0) / 4
+    wrong = distances > allowed + _NOISE_MARGIN * noise.max()
+    wrong |= abs(errors.mean()) > allowed.mean() + _NOISE_IN_A_MEAN * noise.mean() / math.sqrt(len(errors))
+    return Comparison(frames, _describe(errors[:, wrong], len(wrong)) if wrong.any() else None)
+
+
+def _describe(errors: Array, bins: int) -> str:
+    bias, distance = float(np.median(errors.mean(axis=0))), float(np.median(np.abs(errors).mean(axis=0)))
+    if abs(bias) > _MOSTLY_ONE_WAY * distance:
+        how = f"{abs(bias):.3g} {'higher' if bias > 0 else 'lower'} than"
+    else:
+        how = f"{distance:.3g} away from"
+    return f"in {errors.shape[1]} of {bins} bins its values are typically {how} the stored ones"

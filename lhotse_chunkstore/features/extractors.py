@@ -1,0 +1,101 @@
+"""Chooses the extractor for a kind of features: the user's, the one that was saved, or a guess from the manifest."""
+
+import functools
+
+import lhotse
+import numpy as np
+from lhotse.utils import is_module_available
+
+from ..errors import FeaturesUnavailableError
+from ..plugin.lhotse_internals import feature_dim_may_be_wrong, frame_shift_setting
+from .kinds import FeatureKind
+from .lhotse_types import Extractor
+from .settings import ExtractorSettings, WrongExtractor
+
+PASS_THE_EXTRACTOR = "Pass the extractor that made the stored features to PrecomputedWithFallback."
+#: The default of ``MfccConfig``. It is raised where there are more coefficients than that.
+_MFCC_FILTERS = 23
+#: Extractors are kept because each track that falls back asks for one. A corpus has few kinds of features.
+_EXTRACTORS_KEPT = 16
+
+
+class Extractors:
+    def __init__(self, given: Extractor | None, is_users: bool = True) -> None:
+        """Unless ``is_users``, the extractor that is given is itself a guess."""
+        self.given = given
+        self._is_users = is_users and given is not None
+        #: Those that were found beside the archives, by id. They are not looked for if an extractor is given.
+        self.saved: dict[str, ExtractorSettings] = {}
+        self._measured_widths: dict[int, int] = {}  # by sampling rate
+
+    def own_kind(self, rate: int) -> FeatureKind:
+        """What is computed from audio at this rate when there are no stored features to follow."""
+        extractor = self.given or default_extractor(rate)
+        config = getattr(extractor, "config", None)
+        rate = getattr(config, "sampling_rate", None) or rate
+        kind = FeatureKind(extractor.name, self.width(extractor, rate), extractor.frame_shift, rate)
+        return kind.at_rate(rate)
+
+    def check_sizes(self, kind: FeatureKind, cut_id: str) -> None:
+        """Raises if the user's extractor could never stand in for such features."""
+        if self.given is None:
+            return
+        own = self.own_kind(kind.sampling_rate)
+        same_timing = own.shift_in_samples == kind.shift_in_samples and own.sampling_rate == kind.sampling_rate
+        if not same_timing or own.num_features != kind.num_features:
+            raise FeaturesUnavailableError(
+                f"Cut {cut_id!r} needs {kind}, but the extractor gives {own}. {PASS_THE_EXTRACTOR}"
+            )
+
+    def for_kind(self, kind: FeatureKind) -> Extractor:
+        """Raises ``WrongExtractor`` if the user's is of another family, or if none can be built."""
+        if self.given is None:
+            saved = self.saved.get(kind.settings_id)
+            return saved.at_any_rate().build(kind.sampling_rate) if saved else guess_extractor(kind)
+        if self.own_kind(kind.sampling_rate).family != kind.family:
+            raise WrongExtractor(f"the extractor's type is {self.given.name!r}, and theirs is {kind.type!r}")
+        return self.given
+
+    def is_vouched_for(self, kind: FeatureKind) -> bool:
+        """Whether the extractor for this kind is given or saved, and so needs no proof."""
+        saved = self.saved.get(kind.settings_id)
+        return self._is_users or (saved is not None and saved.tell_all)
+
+    def width(self, extractor: Extractor, rate: int) -> int:
+        if not feature_dim_may_be_wrong(extractor):
+            return int(extractor.feature_dim(rate))
+        if rate not in self._measured_widths:
+            silence = np.zeros((1, rate // 4), np.float32)  # a quarter of a second, which holds any usual window
+            self._measured_widths[rate] = extractor.extract(silence, rate).shape[-1]
+        return self._measured_widths[rate]
+
+
+@functools.lru_cache(_EXTRACTORS_KEPT)
+def default_extractor(sampling_rate: int) -> Extractor:
+    """80-bin ``Fbank``, as icefall computes on the fly."""
+    extractor: Extractor = lhotse.Fbank(lhotse.FbankConfig(sampling_rate=sampling_rate))
+    return extractor
+
+
+@functools.lru_cache(_EXTRACTORS_KEPT)
+def guess_extractor(kind: FeatureKind) -> Extractor:
+    """Settings that a manifest does not record keep their defaults."""
+    bins = kind.num_features
+    shift = frame_shift_setting(kind.shift_in_samples, kind.sampling_rate)
+    timing = {"frame_shift": shift, "sampling_rate": kind.sampling_rate}
+    extractor: Extractor
+    if kind.type == "fbank" and is_module_available("torchaudio"):
+        extractor = lhotse.TorchaudioFbank(lhotse.TorchaudioFbankConfig(num_mel_bins=bins, frame_shift=shift))
+    elif kind.family == "kaldi-fbank":
+        extractor = lhotse.Fbank(lhotse.FbankConfig(num_filters=bins, **timing))
+    elif kind.family == "kaldi-mfcc":
+        extractor = lhotse.Mfcc(lhotse.MfccConfig(num_ceps=bins, num_filters=max(bins, _MFCC_FILTERS), **timing))
+    elif kind.type == "kaldi-spectrogram":
+        extractor = lhotse.Spectrogram(lhotse.SpectrogramConfig(**timing))
+    elif kind.type == "kaldi-log-spectrogram":
+        extractor = lhotse.LogSpectrogram(lhotse.LogSpectrogramConfig(**timing))
+    elif kind.type == "whisper-fbank":
+        extractor = lhotse.WhisperFbank(lhotse.WhisperFbankConfig(num_filters=bins))
+    else:
+        raise WrongExtractor(f"no extractor can be built for the type {kind.type!r}")
+    return extractor

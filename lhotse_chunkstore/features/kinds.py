@@ -1,0 +1,105 @@
+"""Kinds of features, as far as a manifest tells them apart."""
+
+import functools
+import math
+import re
+from typing import NamedTuple
+
+from .. import storage_types
+from ..archive.paths import settings_id_in
+from ..plugin import lhotse_internals
+from .lhotse_types import Features
+
+#: The type that Lhotse once gave to features imported from Kaldi.
+_IMPORTED_FBANK = "kaldi_native_io"
+#: Names for the same features: Lhotse's own, torchaudio's and kaldifeat's. The first names the family.
+_KALDI_FBANK = ("kaldi-fbank", "fbank", "kaldifeat-fbank", _IMPORTED_FBANK)
+_KALDI_MFCC = ("kaldi-mfcc", "mfcc", "kaldifeat-mfcc")
+_FAMILY_OF_TYPE = {name: names[0] for names in (_KALDI_FBANK, _KALDI_MFCC) for name in names}
+#: The types whose values are logarithms of mel energies.
+LOG_MEL_TYPES = (*lhotse_internals.LOG_MEL_TYPES, _IMPORTED_FBANK)
+#: The storage type of features that exist only as a plan. Their path is the name of their file of settings.
+NOT_STORED = "not-stored"
+#: Covers the rounding of a frame shift to whole samples, which moves 10 ms at 22,050 Hz by 0.2%.
+_SHIFT_TOLERANCE = 0.01
+#: A word of a file's name, and those words that are the random label of a process or a task.
+_WORD = re.compile(r"[^\W_]+")
+_LABEL = re.compile(r"[0-9a-f]{12,}")
+#: The id of a job's run, which tells two corpora in one folder apart.
+_RUN = re.compile(r"(?=.*[a-f])[0-9a-f]{8}")
+#: What follows a file's name: a URL's query, or Kaldi's offset and range.
+_AFTER_THE_FILE = re.compile(r"(?<=[^/])(\?.*|:\d+(\[[\d:,]*\])?|/+)$")
+
+
+class FeatureKind(NamedTuple):
+    """What a features manifest says of how it was made."""
+
+    type: str
+    num_features: int
+    frame_shift: float
+    sampling_rate: int
+    #: Of the extractor's settings, if ``extract`` saved them.
+    settings_id: str = ""
+
+    def __str__(self) -> str:
+        sizes = f"width {self.num_features} and frame shift {self.frame_shift:g}"
+        return f"{self.type} features at {self.sampling_rate} Hz, of {sizes}"
+
+    @classmethod
+    def of(cls, features: Features) -> "FeatureKind":
+        return FeatureGroup.of(features).kind
+
+    @property
+    def family(self) -> str:
+        """The type, with one name for all implementations of the same features."""
+        return _FAMILY_OF_TYPE.get(self.type, self.type)
+
+    @property
+    def shift_in_samples(self) -> int:
+        """Rounded as Lhotse rounds it to count frames."""
+        return round(self.frame_shift * self.sampling_rate)
+
+    def at_rate(self, rate: int) -> "FeatureKind":
+        """The shift becomes a whole number of samples, which 10 ms at 22,050 Hz is not."""
+        return self._replace(frame_shift=round(self.frame_shift * rate) / rate, sampling_rate=rate)
+
+    def can_share_batch_with(self, other: "FeatureKind") -> bool:
+        same_shift = math.isclose(self.frame_shift, other.frame_shift, rel_tol=_SHIFT_TOLERANCE)
+        return same_shift and self.family == other.family and self.num_features == other.num_features
+
+
+class FeatureGroup(NamedTuple):
+    """The features of one kind in a file and its neighbours. The extractor is proven for each group by itself.
+
+    *Neighbours* are in one folder, and have one name but for its numbers, as the files of one extraction do.
+    """
+
+    kind: FeatureKind
+    #: The files' path without those numbers. None for features that are not stored.
+    files: str | None
+
+    @classmethod
+    def of(cls, features: Features) -> "FeatureGroup":
+        sizes = features.num_features, features.frame_shift, features.sampling_rate
+        return _group_of(features.storage_type, features.storage_path, features.type, *sizes)
+
+
+def file_of(features: Features) -> str:
+    """Returns the file that holds the features, or the folder where each array has a file."""
+    return _AFTER_THE_FILE.sub("", str(features.storage_path))
+
+
+@functools.lru_cache(4096)  # it is asked for each track of each batch
+def _group_of(storage_type: str, path: str, type_name: str, width: int, frame_shift: float, rate: int) -> FeatureGroup:
+    may_name_settings = storage_type in storage_types.OURS or storage_type == NOT_STORED
+    kind = FeatureKind(type_name, width, frame_shift, rate, settings_id_in(str(path)) if may_name_settings else "")
+    if storage_type in (NOT_STORED, lhotse_internals.SHAR_PLACEHOLDER):
+        return FeatureGroup(kind, None)
+    folder, slash, name = _AFTER_THE_FILE.sub("", str(path)).rpartition("/")
+    return FeatureGroup(kind, folder + slash + _WORD.sub(_without_numbers, name))
+
+
+def _without_numbers(word: re.Match[str]) -> str:
+    if _RUN.fullmatch(word[0]):
+        return word[0]
+    return "" if _LABEL.fullmatch(word[0]) else re.sub(r"\d+", "", word[0])

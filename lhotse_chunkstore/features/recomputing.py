@@ -1,0 +1,129 @@
+"""Computes a track's features from its audio, on the frames that its stored features have, or refuses to."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from lhotse.audio.utils import AudioLoadingError
+
+from ..codec.layout import Array
+from ..manifests import marks
+from ..plugin.lhotse_internals import (
+    SHAR_PLACEHOLDER,
+    bound_the_resampler_cache,
+    copy_frames,
+    first_frame,
+    starts_too_early,
+)
+from .kinds import NOT_STORED, FeatureKind
+from .lhotse_types import Cut, DataCut, Extractor, MixedCut, PaddingCut, fastcopy
+from .types import depends_on_distant_audio
+
+#: Audio read on each side of a trimmed cut. It covers half of any usual window.
+_CONTEXT_SECONDS = 0.25
+#: Where a frame may depend on distant audio, a stored span is computed whole. This bounds what one cut can cost.
+_LONGEST_WHOLE_SPAN_SECONDS = 120
+#: Shorter audio is padded to this, which is twice the usual window of 25 ms.
+_SHORTEST_AUDIO_SECONDS = 0.05
+_ANEW = "Restore the features, or extract the cut anew with `lhotse-chunkstore extract`, without --missing-only"
+
+
+class CannotRecompute(Exception):
+    """The audio is there, and would not give the stored values. The message says why, with no full stop."""
+
+
+class Audio(NamedTuple):
+    samples: Array
+    sampling_rate: int
+    #: The track's first frame among those of the samples. None when the samples are just the track's own.
+    first_frame: int | None = None
+
+
+def load_own_audio(cut: DataCut | MixedCut) -> Audio:
+    """Returns just the cut's samples, for features that have no stored ones to equal."""
+    if not cut.has_recording:
+        raise AudioLoadingError("it has no recording")
+    if any(map(_is_shar_segment, tracks_of(cut))):
+        raise CannotRecompute(marks.SHAR_SEGMENT_TEXT)
+    bound_the_resampler_cache()
+    samples = cut.load_audio()
+    if _has_mark(cut, marks.MIXED_DOWN):
+        samples = samples.mean(axis=0, keepdims=True)
+    return Audio(samples, cut.sampling_rate)
+
+
+def load_audio(cut: DataCut) -> Audio:
+    """A trimmed cut gets audio that starts on a stored frame, and surrounds it as the stored span did."""
+    features, recording = cut.features, cut.recording
+    if recording is None or features.storage_type == NOT_STORED or starts_too_early(features, cut.start):
+        return load_own_audio(cut)
+    if _has_mark(cut, marks.TRIMMED):
+        raise CannotRecompute(f"its features were trimmed, and depend on audio outside what was kept. {_ANEW}")
+    end = max(cut.end, min(features.end, recording.duration))
+    trimmed_seconds = max(abs(cut.start - features.start), end - cut.end)
+    if trimmed_seconds * cut.sampling_rate < 1:  # less than a sample
+        return load_own_audio(cut)
+
+    kind = FeatureKind.of(features)
+    shift = kind.shift_in_samples / kind.sampling_rate
+    first = first_frame(features, cut.start)
+    skipped_frames = 0
+    if not depends_on_distant_audio(features.type, recording.transforms):
+        skipped_frames = max(0, first - round(_CONTEXT_SECONDS / shift))
+        end = min(end, cut.end + _CONTEXT_SECONDS)
+    elif end - features.start > _LONGEST_WHOLE_SPAN_SECONDS:
+        raise CannotRecompute(
+            f"it is a window of {end - features.start:,.0f} s of {features.type} features, whose frames depend on "
+            f"distant audio, and at most {_LONGEST_WHOLE_SPAN_SECONDS} s are computed for one cut. {_ANEW}"
+        )
+    start = features.start + skipped_frames * shift
+    widened = fastcopy(cut, start=start, duration=end - start)
+    return load_own_audio(widened)._replace(first_frame=first - skipped_frames)
+
+
+def compute_features(extractor: Extractor, audio: Audio, frames: int) -> Array:
+    """Returns about ``frames`` frames. The caller mends a difference of one, as Lhotse does for stored features."""
+    if frames <= 1:
+        audio = _long_enough_to_extract(audio)
+    result = extractor.extract(audio.samples, audio.sampling_rate)
+    values = result.detach().cpu().numpy() if isinstance(result, torch.Tensor) else np.asarray(result)
+    first = audio.first_frame
+    if first is None:
+        return values
+    if frames == 1:
+        first = min(first, len(values) - 1)  # so short a track can start after the last frame
+    return values[first : first + frames]
+
+
+def compute_frames(extractor: Extractor, audio: Audio, shape: tuple[int, ...]) -> Array:
+    """Returns features of this shape, or raises CannotRecompute."""
+    values, fitted = compute_features(extractor, audio, shape[0]), np.empty(shape, np.float32)
+    if not copy_frames(values, fitted):
+        raise CannotRecompute(f"the extractor gives shape {values.shape} for {shape}")
+    return fitted
+
+
+def tracks_of(cut: Cut) -> list[DataCut]:
+    """The cut itself, or the cuts that it mixes at any depth. Padding is left out."""
+    if isinstance(cut, MixedCut):
+        return [inner for track in cut.tracks for inner in tracks_of(track.cut)]
+    return [] if isinstance(cut, PaddingCut) else [cut]
+
+
+def _is_shar_segment(track: DataCut) -> bool:
+    may_be = track.custom or (track.has_features and track.features.storage_type == SHAR_PLACEHOLDER)
+    return bool(may_be) and marks.is_shar_segment(track.to_dict())
+
+
+def _has_mark(cut: DataCut | MixedCut, mark: str) -> bool:
+    return not isinstance(cut, MixedCut) and marks.has_mark({"custom": cut.custom}, mark)
+
+
+def _long_enough_to_extract(audio: Audio) -> Audio:
+    """Truncating a mix can leave a sliver of a track, too short for an extractor's window."""
+    samples = audio.samples
+    lacking = round(_SHORTEST_AUDIO_SECONDS * audio.sampling_rate) - samples.shape[-1]
+    if lacking <= 0:
+        return audio
+    padded = np.pad(samples, [(0, 0), (0, lacking)], "symmetric" if samples.size else "constant")
+    return Audio(padded, audio.sampling_rate, audio.first_frame or 0)

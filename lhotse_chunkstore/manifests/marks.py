@@ -1,0 +1,47 @@
+"""The custom fields in which a command leaves what a cut would otherwise lose, and the fallback has to know."""
+
+from .reading import Item
+
+#: Shar moved the cut to 0 and kept its long recording, so nobody knows which part of that is the cut's.
+SHAR_SEGMENT = "chunkstore_shar_segment"
+#: Its features are a part of an array that depended on audio outside the part.
+TRIMMED = "chunkstore_trimmed"
+#: Its features are those of the mean of its channels.
+MIXED_DOWN = "chunkstore_mono_mix"
+MARKS = (SHAR_SEGMENT, TRIMMED, MIXED_DOWN)
+
+SHAR_SEGMENT_TEXT = (
+    "it comes from Shar, which moved it to 0 and kept its long recording, so its audio is not known. Take the cut from "
+    "the manifest that the shards were made from"
+)
+#: Seconds. A recording's duration and that of a cut of all of it can differ by rounding.
+_ROUNDING = 1e-3
+
+
+def has_mark(cut: Item, mark: str) -> bool:
+    custom = cut.get("custom")
+    return isinstance(custom, dict) and bool(custom.get(mark))
+
+
+def set_mark(cut: Item, mark: str, applies: bool = True) -> None:
+    custom = cut["custom"] if isinstance(cut.get("custom"), dict) else {}
+    if applies:
+        cut["custom"] = custom | {mark: True}
+    elif mark in custom:
+        cut["custom"] = {name: value for name, value in custom.items() if name != mark}
+
+
+def is_shar_segment(cut: Item) -> bool:
+    """Whether the cut has that mark, or shows that it is straight from Shar and would get it."""
+    is_from_shar = has_mark(cut, "shard_origin") or (cut.get("features") or {}).get("storage_type") == "shar"
+    return has_mark(cut, SHAR_SEGMENT) or (is_from_shar and is_part_of_a_file(cut))
+
+
+def is_part_of_a_file(cut: Item) -> bool:
+    """Whether its recording lies outside Shar, and is longer than its features, or with none than the cut."""
+    try:
+        recording, seconds = cut["recording"], (cut.get("features") or cut)["duration"]
+        is_outside = any(source["type"] not in ("shar", "memory") for source in recording["sources"])
+        return is_outside and bool(recording["duration"] > seconds + _ROUNDING)
+    except (KeyError, TypeError):  # it has no recording, or a malformed one
+        return False

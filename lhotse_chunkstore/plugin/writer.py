@@ -1,0 +1,234 @@
+"""Lhotse's writers."""
+
+import contextlib
+import os
+import sys
+import threading
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from lhotse.features.io import FeaturesWriter
+
+from ..archive.format import FILE_HEADER_SIZE
+from ..archive.keys import parse_key
+from ..archive.paths import archive_path
+from ..archive.per_process import PROCESS_ARCHIVES
+from ..archive.writing import ArchiveWriter, check_appendable
+from ..codec.encoding import encode_array, rows_of
+from ..codec.layout import Array, check_tick_power, is_lossy_dtype
+from ..codec.precision import tick_for_array
+from ..codec.table import LILCOM, LOSSLESS, RICE, plan
+from ..errors import UnsupportedArrayError, UnsupportedFormatError
+from ..redaction import redact
+from ..storage.locations import StrPath, locate
+from .array_checks import ArrayChecks, checks_for_copies
+from .lhotse_internals import called_by_copy_feats, tick_is_the_commands_default
+from .precision_variants import Variants, variant_of
+
+_Writer = TypeVar("_Writer", bound="ChunkStoreWriter")
+
+
+class ChunkStoreWriter(FeaturesWriter):
+    """Stores float32 and float64 within half of ``2 ** tick_power``, and other numbers exactly.
+
+    With no ``tick_power``, each array gets the one that its values need, which is -5 for log-mel and MFCC.
+    ``storage_path`` is a local path or an fsspec URL, and gets the suffix ``.lcs``.
+
+    With no ``mode``, the archive keeps its records, and an array that it holds already is not stored again.
+    ``mode="a"`` adds to it without looking for those. ``mode="w"`` empties it at the first write, unless that write
+    comes from Lhotse's ``copy_feats``, whose source the archive may be.
+    """
+
+    _codec = LILCOM
+    name = _codec.storage_type
+    _tick_powers = Variants()
+
+    def __init__(
+        self,
+        storage_path: StrPath,
+        tick_power: int | None = None,
+        mode: str | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        if mode not in (None, "w", "wb", "a", "ab"):
+            raise ValueError(f"{redact(str(storage_path))}: mode must be 'w' or 'a', not {mode!r}.")
+        is_given = tick_power is not None and not tick_is_the_commands_default()
+        self.tick_power = check_tick_power(tick_power) if is_given else None
+        self._original_path = archive_path(storage_path)
+        self._become_a_copy()
+        self._checks = ArrayChecks(self._original_path)
+        self._latest_path = self._original_path
+        appending, replacing = mode in ("a", "ab"), mode in ("w", "wb")
+        if appending:
+            check_appendable(self._original_path)
+        self._archive: ArchiveWriter | None = ArchiveWriter(self._original_path)
+        is_new_file = locate(self._original_path).appendable and self._archive.earlier_size() == 0
+        try:
+            if is_new_file or not replacing:
+                self._keep_records(self._archive, find_repeats=not appending)
+        except BaseException:
+            self._archive.close()
+            raise
+
+    @classmethod
+    def with_precision(cls: type[_Writer], tick_power: int) -> type[_Writer]:
+        """A picklable subclass with this ``tick_power`` as its default, for Lhotse's ``storage_type=``."""
+        return variant_of(cast(type, cls), check_tick_power(tick_power))
+
+    def _become_a_copy(self) -> None:
+        """A copy, made by pickling or by a fork, stores in its process's archive, and not in the original's."""
+        self._archive = None
+        self._pid = os.getpid()
+        self._closed = False
+        self._checks = checks_for_copies(self._original_path)
+        self._unseen_failure: Exception | None = None
+        self._opening_thread = threading.get_ident()
+        self._latest_path = PROCESS_ARCHIVES.path_for(self._original_path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        transient = ("_archive", "_checks", "_unseen_failure")
+        return {name: value for name, value in vars(self).items() if name not in transient}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._become_a_copy()
+
+    @property
+    def storage_path(self) -> str:
+        """The archive that ``write`` stores in. A pickled or forked copy has one of its own."""
+        self._notice_a_fork()
+        return self._latest_path
+
+    def write(self, key: str | bytes, value: Any) -> str:
+        """Stores an array or a tensor, and returns its storage key. ``key`` is only a label."""
+        name = "" if isinstance(key, (bytes, bytearray, memoryview)) else str(key)
+        self._notice_a_fork()
+        if self._closed:
+            raise ValueError(f"{redact(self.storage_path)}: this writer is closed. Open another with mode='a'.")
+        try:
+            return self._write(name, value)
+        except Exception as error:
+            # Before 1.33 Lhotse drops the errors of its writing thread, so close() repeats them.
+            if isinstance(error, OSError) or threading.get_ident() != self._opening_thread:
+                self._unseen_failure = self._unseen_failure or error
+            raise
+
+    def store_array(self, *args: Any, **kwargs: Any) -> Any:
+        """Lhotse's own, with a warning if time is not on axis 0."""
+        manifest = super().store_array(*args, **kwargs)
+        if hasattr(manifest, "temporal_dim"):
+            self._checks.check_time_axis(manifest.temporal_dim, manifest.shape)
+        return manifest
+
+    def flush(self) -> None:
+        """Does nothing: ``write`` keeps no buffer."""
+
+    def close(self) -> None:
+        """Syncs the archive, and raises the error of any write that may have gone unnoticed."""
+        self._close(failed=False)
+
+    def __enter__(self) -> "ChunkStoreWriter":
+        return self
+
+    def __exit__(self, kind: object = None, *args: object) -> None:
+        self._close(failed=kind is not None)
+
+    def _close(self, failed: bool) -> None:
+        self._notice_a_fork()
+        archive = self._archive
+        failure, self._unseen_failure = self._unseen_failure, None
+        if self._closed:
+            return
+        self._closed = True
+        if archive is None:
+            PROCESS_ARCHIVES.close(self._original_path)
+        elif failed or failure is not None:
+            archive.close(failed=True)
+        else:
+            with archive:
+                if not archive.begun and archive.earlier_size() == 0:
+                    archive.begin(keep=True)  # a new URL gets an empty archive, as a new path does
+        if failure is not None and not failed:
+            raise failure
+
+    def _notice_a_fork(self) -> None:
+        if self._pid != os.getpid():
+            self._become_a_copy()
+
+    def _write(self, name: str, value: Any) -> str:
+        try:
+            array = _as_array(value)
+            layout = plan(array.dtype, array.shape, self._codec, self._tick_for(array))
+        except (TypeError, ValueError) as error:
+            raise UnsupportedArrayError(f"{self.storage_path}: array {name[:80]!r}: {error}") from None
+        with self._open_archive() as archive:
+            self._latest_path = archive.path
+            if _holds(archive, name, array):
+                return name  # encoding it again would only add error
+            return archive.append(name, layout, encode_array(layout, rows_of(array), self._checks.check_finite))
+
+    def _tick_for(self, array: Array) -> int | None:
+        if self.tick_power is None and self._codec.lossy and is_lossy_dtype(array.dtype):
+            return tick_for_array(array)
+        return self.tick_power
+
+    def _open_archive(self) -> AbstractContextManager[ArchiveWriter]:
+        if self._archive is None:
+            # `lhotse feat extract -j 2` pickles its writer for every recording, and never closes the copies.
+            return PROCESS_ARCHIVES.borrow(self._original_path)
+        if not self._archive.begun:
+            if called_by_copy_feats():
+                self._keep_records(self._archive, find_repeats=True)
+            else:
+                self._archive.begin(keep=False)
+        return contextlib.nullcontext(self._archive)
+
+    @staticmethod
+    def _keep_records(archive: ArchiveWriter, find_repeats: bool) -> None:
+        """Begins the archive after the records that it has. An object in a store can only be new, or hold none."""
+        if not locate(archive.path).appendable:
+            size = archive.earlier_size()
+            if size is None or size > FILE_HEADER_SIZE:
+                state = "the store does not say whether it exists" if size is None else "it exists"
+                raise UnsupportedFormatError(
+                    f"{archive.path}: {state}, and an object in a store cannot be appended to. Write to a new path, "
+                    "or if no manifest needs this one any more, replace it with mode='w'."
+                )
+        archive.begin(keep=True, find_repeats=find_repeats)
+
+
+class LosslessChunkStoreWriter(ChunkStoreWriter):
+    """Stores every array exactly, compressed. ``tick_power`` has no effect."""
+
+    _codec = LOSSLESS
+    name = _codec.storage_type
+
+
+class RiceChunkStoreWriter(ChunkStoreWriter):
+    """Stores float32 and float64 as the nearest multiple of ``2 ** tick_power``, and other numbers exactly."""
+
+    _codec = RICE
+    name = _codec.storage_type
+
+
+def _as_array(value: Any) -> Array:
+    if type(value) is np.ndarray:
+        return value
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        value = value.detach().cpu().resolve_conj().resolve_neg()
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()  # NumPy has no bfloat16
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("a mask cannot be stored. Pass array.filled(value), or store the mask by itself.")
+    return np.asarray(value)
+
+
+def _holds(archive: ArchiveWriter, name: str, array: Array) -> bool:
+    """Whether ``name`` is the key of this very array in the archive, as when one is copied onto itself."""
+    key = parse_key(name)
+    stored = archive.read_back(key) if key else None
+    if stored is None:
+        return False
+    return stored.dtype == array.dtype and stored.shape == array.shape and stored.tobytes() == array.tobytes()

@@ -1,0 +1,53 @@
+"""Keeps the passwords and signatures in URLs out of messages, logs and journals."""
+
+import logging
+import re
+
+import xxhash
+
+#: A user and a password, up to the last "@" before the path.
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+#: A URL and its query. The query stops before the punctuation of the sentence around it.
+_QUERY = re.compile(r"""(://[^\s?"']*\?)(\S*?)(?=[:,.;)\]'"]*(?:\s|$))""")
+
+
+def redact(text: str) -> str:
+    """Returns the text with ``***`` in place of the credentials and the query of each URL in it."""
+    if "://" not in text:
+        return text
+    return _QUERY.sub(r"\1***", _CREDENTIALS.sub("***@", text))
+
+
+def journal_name(path: str) -> str:
+    """Returns a name that tells a path from others and holds no secret. Journals store it, so it must never change.
+
+    A query may be what picks the object, so its hash stays. A password could be guessed from its hash, and goes.
+    """
+    if "://" not in path:
+        return path
+    return _QUERY.sub(lambda url: url[1] + xxhash.xxh3_64_hexdigest(url[2].encode()), _CREDENTIALS.sub("", path))
+
+
+def journal_key(path: str, key: str) -> str:
+    """Returns the same for a storage key. In ``lilcom_url`` a key is the end of the URL, and so holds its query."""
+    return journal_name(f"://{key}")[3:] if "://" in path and "?" in key else key
+
+
+def safe_cause(error: BaseException | None) -> BaseException | None:
+    """Returns what to put after ``raise ... from``: the error, or None if its traceback would show a secret."""
+    link = error
+    while link is not None:
+        if redact(str(link)) != str(link):
+            return None
+        link = link.__cause__ if link.__suppress_context__ else link.__context__
+    return error
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), None
+    return True
+
+
+#: The package's one logger.
+LOG = logging.getLogger("lhotse_chunkstore")
+LOG.addFilter(_redact_record)
