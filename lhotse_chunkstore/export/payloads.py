@@ -107,8 +107,7 @@ def ways_to_store(array: OpenArray, type_name: str | None, target: Target, tick_
         keeps_its_tick = own_tick is not None and tick_power in (None, own_tick)
         if keeps_its_tick and isinstance(array, ChunkedArray) and _has_chunks_of(array, target.chunk_rows):
             yield _SameStreams(array, target)
-        is_exact_custom = type_name is None and own_tick is None  # a tick that is given here is for the others
-        tick = choose_tick(None if is_exact_custom else tick_power, type_name, array.blocks, own_tick)
+        tick = choose_tick(tick_power, type_name, array.blocks, own_tick)
         if tick is not None:
             yield _NewStreams(array, target, tick)
     is_kaldi_matrix = not target.is_lilcom and is_floats and len(array.shape) == 2

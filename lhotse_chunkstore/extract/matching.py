@@ -98,7 +98,9 @@ def match_stored(
             if _are_the_saved(recipe, kind, saved.get(kind)):
                 is_trusted = True
                 continue
-            for is_objection, reason in _prove(recipe, kind, given is not None, scratch, refusals):
+            # Settings that tell all, and have another id than the stored ones, are no better than a guess.
+            is_given = given is not None and not (kind.settings_id and recipe.settings.tell_all)
+            for is_objection, reason in _prove(recipe, kind, is_given, scratch, refusals):
                 is_trusted |= reason is None
                 objection = objection or (f"its {kind}: {reason}" if is_objection else None)
     except (WrongExtractor, SourceError) as wrong:

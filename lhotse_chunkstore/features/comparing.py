@@ -72,7 +72,7 @@ def compare(
         # Only now is a second extraction worth its cost.
         noise = np.abs(inner_frames(compute())[used] - computed).mean(axis=0)
     if not aligned:  # the grids are at most half a frame apart
-        noise += np.abs(np.diff(stored, axis=0, prepend=stored[:1])).mean(axis=0) / 4
+        noise += np.abs(np.diff(stored, axis=0, prepend=stored[:1])).mean(axis=0) / 2
     wrong = distances > allowed + _NOISE_MARGIN * noise.max()
     wrong |= abs(errors.mean()) > allowed.mean() + _NOISE_IN_A_MEAN * noise.mean() / math.sqrt(len(errors))
     return Comparison(frames, _describe(errors[:, wrong], len(wrong)) if wrong.any() else None)

@@ -34,9 +34,10 @@ _TRIES_IN_ADVANCE = 3
 #: Only so many groups are tried in advance. The others keep some tracks, for when an answer is needed.
 _GROUPS_IN_ADVANCE = 16
 _TRACKS_KEPT = 8
-#: Tries for a group in one batch, when computed features wait for the answer. It is also the most for one file.
+#: Tries for a group in one batch, when computed features wait for the answer.
 _TRIES_WHEN_NEEDED = 16
-#: After this many for a group, only a lost array's own file is tried, so that the proof does not slow every batch.
+#: After this many for a group, only a lost array's own file is tried, and as often at most. So a hopeless group does
+#: not slow every batch.
 _MOST_TRIES = 128
 #: What is known of more groups than this, or of more files of a group, is forgotten, the oldest first.
 _MOST_REMEMBERED = 1024
@@ -156,6 +157,7 @@ class Prover:
         """
         evidence = self._evidence_for(group)
         tracks = [*intact.get(group, ()), *evidence.kept]
+        evidence.kept.clear()  # each is tried here, unless there is an answer first
         self.examine(group, (track for track in tracks if file_of(track.features) == file))
         own = evidence.files.get(file, _Votes())
         if own.objection or own.frames >= _FRAMES_FOR_A_PROOF:
@@ -294,12 +296,14 @@ def _is_group_open(evidence: _Evidence, file: str) -> bool:
 
 def _is_settled(evidence: _Evidence, file: str) -> bool:
     votes = evidence.files.get(file)
-    return votes is not None and (votes.settled or votes.tries >= _TRIES_WHEN_NEEDED)
+    return votes is not None and (votes.settled or votes.tries >= _MOST_TRIES)
 
 
 def _unproven(kind: FeatureKind, reason: str) -> str:
     file = settings_file_name(kind.settings_id)
-    settings = f"{file} is lost or does not tell all" if kind.settings_id else "their settings were not saved"
+    settings = (
+        f"the extractor is not known to be that of {file}" if kind.settings_id else "their settings were not saved"
+    )
     return f"{settings}, and a guess is unproven, since {reason}"
 
 

@@ -112,7 +112,7 @@ def _record(run: Run, result: TaskResult) -> Amount:
     run.journal.add(new_entries)
 
     if result.error:
-        raise JobError(f"{result.error} {CARRY_ON}")
+        raise JobError(result.error)
     for item_id, problem in result.failed.items():
         run.stop_unless_skipping(items[item_id].first_mention, problem)
         run.work.update(items[item_id]._replace(problem=problem))

@@ -32,8 +32,11 @@ def check_replaceable(
         return locate(os.path.dirname(path)).canonical() == folder
 
     def could_become(old: Entry, new: Entry) -> bool:
-        paths = [reference.path_text for reference in array_references(new.item)]
-        return not paths or old.item == new.item or any(map(is_in_folder, paths))
+        before, after = ({each.path_text for each in array_references(entry.item)} for entry in (old, new))
+        if old.item == new.item or not after:
+            return after == before
+        may_stay = any(map(is_in_folder, before))  # an archive that is in the folder already is not copied
+        return any(is_in_folder(path) and (may_stay or job.files.mark in os.path.basename(path)) for path in after)
 
     output = _guard(manifests.output, job, manifests, folder, options, journal)
     output.check_before(lambda: could_come_from(output.path, job.read(manifests), options.skip_errors, could_become))

@@ -92,7 +92,9 @@ def _open_folder(job: Job, folder: str, dry_run: bool) -> Iterator[tuple[Journal
 def _restating_errors(job: Job, folder: str) -> Iterator[None]:
     try:
         yield
-    except ChunkStoreError:
+    except ChunkStoreError as error:
+        if type(error) is ChunkStoreError:  # such as a missing package
+            raise JobError(str(error)) from error.__cause__
         raise
     except (sqlite3.OperationalError, OSError) as error:
         raise JobError(f"{folder}: cannot work here: {error}. Check its space and permissions. {CARRY_ON}") from error

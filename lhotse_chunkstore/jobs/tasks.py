@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..errors import ChunkStoreError
 from ..manifests.problems import Fault, Problem
 from ..storage.patience import Patience
-from .job import MadeArray, Maker, Order, SourceError
+from .job import CARRY_ON, JobError, MadeArray, Maker, Order, SourceError
 
 
 class Task(NamedTuple):
@@ -44,8 +44,13 @@ def run_task(task: Task) -> TaskResult:
         if to_make:
             _make(task.maker, to_make, result)
     except ChunkStoreError as error:  # such as a failed sync, after which nothing that was made can be trusted
-        return TaskResult(error=result.error or str(error))
+        return TaskResult(error=result.error or _message(error))
     return result
+
+
+def _message(error: ChunkStoreError) -> str:
+    """A job's own errors say what to do next."""
+    return str(error) if isinstance(error, JobError) else f"{error} {CARRY_ON}"
 
 
 def _without(orders: list[Order], ids: list[int]) -> list[Order]:
@@ -61,5 +66,5 @@ def _make(maker: Maker, orders: list[Order], result: TaskResult) -> None:
             except SourceError as error:
                 result.failed[order.id] = Problem(Fault.SOURCE_UNREADABLE, str(error))
             except ChunkStoreError as error:  # such as a full disk or a missing package: what was made is kept
-                result.error = str(error)
+                result.error = _message(error)
                 return

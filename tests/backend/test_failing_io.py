@@ -58,7 +58,7 @@ def test_the_nth_call_of_a_resumed_writer_fails(tmp_path, monkeypatch, kind, sta
         monkeypatch.setattr(writing, "_WRITE_SIZE", 1)
     path, descriptors = str(tmp_path / "a.lcs"), psutil.Process().num_fds()
     for nth in itertools.count():
-        with ChunkStoreWriter(path) as writer:
+        with ChunkStoreWriter(path, mode="w") as writer:
             stored = {writer.write("first", ARRAYS[0]): ARRAYS[0]}
             writer.write("torn", logmel(9))
         os.truncate(path, os.path.getsize(path) - 5)

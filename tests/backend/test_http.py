@@ -66,7 +66,7 @@ def test_a_batch_stops_waiting_for_a_server_that_does_not_answer(tmp_path, serve
     monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.6)
     cuts = audio_cuts(tmp_path, 9).compute_and_store_features(Fbank(), tmp_path / "b", storage_type=ChunkStoreWriter)
     cuts = [fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{server.url}/{cut.id}.lcs")) for cut in cuts]
-    server.failures, strategy = ["hang"] * 99, PrecomputedWithFallback()
+    server.failures, strategy = ["hang"] * 99, PrecomputedWithFallback(Fbank())
     strategy(cuts)
     assert len(server.requests) <= 2 and strategy.counts()["unreadable"] == 9
 

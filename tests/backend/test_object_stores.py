@@ -104,8 +104,8 @@ def new_bucket(server):
     return f"s3://{name}"
 
 
-def stored(url, array):
-    with ChunkStoreWriter(url) as writer:
+def stored(url, array, mode=None):
+    with ChunkStoreWriter(url, mode=mode) as writer:
         return feature_cut("cut", array, writer)
 
 
@@ -171,7 +171,7 @@ def test_an_outage_costs_a_batch_a_few_requests_and_is_forgotten_after_it(
 ):
     cuts = audio_cuts(tmp_path, 12).compute_and_store_features(Fbank(), f"{bucket}/a", storage_type=ChunkStoreWriter)
     monkeypatch.setattr(server, "failure", ("503 Service Unavailable", "SlowDown"))
-    server.failures, strategy = 1000, PrecomputedWithFallback(num_workers=threads)
+    server.failures, strategy = 1000, PrecomputedWithFallback(Fbank(), num_workers=threads)
     strategy(cuts)
     assert 1000 - server.failures == 4 and strategy.counts()["unreadable"] == 12
     server.failures = 0
@@ -184,8 +184,8 @@ def test_an_outage_costs_a_batch_a_few_requests_and_is_forgotten_after_it(
 def test_a_writer_that_does_not_finish_leaves_the_earlier_object(server, bucket, monkeypatch, form, interruption):
     monkeypatch.setattr(s3fs.S3FileSystem, "default_block_size", 5 << 20)
     url = form.format(bucket) + "/a"
-    cut = stored(url, logmel(50))
-    writer = ChunkStoreWriter(url)
+    cut = stored(url, logmel(50), "w")
+    writer = ChunkStoreWriter(url, mode="w")
     writer.write("over one part", np.frombuffer(np.random.default_rng(0).bytes(6 << 20), "u8"))
     if interruption:
         with pytest.raises(interruption), writer:
@@ -196,14 +196,16 @@ def test_a_writer_that_does_not_finish_leaves_the_earlier_object(server, bucket,
     assert not server.files.list_multipart_uploads(bucket.removeprefix("s3://"))
 
 
-def test_a_writer_replaces_an_object_only_by_writing_and_says_so(bucket, caplog):
+def test_a_writer_replaces_an_object_only_in_mode_w_and_by_writing(bucket):
     ChunkStoreWriter(f"{bucket}/a").close()
     assert len(Archive(f"{bucket}/a")) == 0
     stored(f"{bucket}/a", logmel(50))
-    ChunkStoreWriter(f"{bucket}/a").close()
-    assert len(Archive(f"{bucket}/a")) == 1 and "replacing" not in caplog.text
-    stored(f"{bucket}/a", logmel(60))
-    assert "a.lcs: mode 'w' is replacing" in caplog.text
+    with pytest.raises(UnsupportedFormatError, match="a.lcs: it exists.*mode='w'"):
+        ChunkStoreWriter(f"{bucket}/a")
+    ChunkStoreWriter(f"{bucket}/a", mode="w").close()
+    assert [record.shape for record in Archive(f"{bucket}/a")] == [(50, 80)]
+    stored(f"{bucket}/a", logmel(60), "w")
+    assert [record.shape for record in Archive(f"{bucket}/a")] == [(60, 80)]
 
 
 @pytest.mark.parametrize("wrapper", ["simplecache", "filecache"])
@@ -236,7 +238,7 @@ def test_a_failed_upload_surfaces_and_keeps_the_old_object(server, bucket):
     cut = stored(f"{bucket}/a", logmel(50))
     server.failures = 100
     with pytest.raises(ArchiveIOError, match="None of its arrays is stored"):
-        stored(f"{bucket}/a", logmel(60))
+        stored(f"{bucket}/a", logmel(60), "w")
     server.failures = 0
     assert_within_half_tick(cut.load_features(), logmel(50))
 

@@ -51,7 +51,7 @@ def test_rice_from_extraction_to_a_batch_and_the_commands(tmp_path):
 
 
 def test_rice_keeps_other_dtypes_and_warns_as_chunkstore_does(tmp_path):
-    with RiceChunkStoreWriter(tmp_path / "a") as writer:
+    with RiceChunkStoreWriter(tmp_path / "a", tick_power=-5) as writer:
 
         def round_trip(array):
             return ChunkStoreReader(writer.storage_path).read(writer.write("name", array))
@@ -62,8 +62,6 @@ def test_rice_keeps_other_dtypes_and_warns_as_chunkstore_does(tmp_path):
             assert_same_bits(round_trip(array), nearest_multiples(array))
         with pytest.warns(ChunkStoreWarning, match="non-finite"):
             assert_same_bits(round_trip(np.array([1.01, -np.inf])), np.array([1, -np.inf]))
-        with pytest.warns(ChunkStoreWarning, match="tick_power=-5 is coarse"):
-            round_trip(logmel(70) / 1000)
 
 
 @WRITERS

@@ -66,21 +66,37 @@ def test_bad_options_touch_no_file(tmp_path, options):
     assert not list(tmp_path.iterdir())
 
 
-def test_mode_w_empties_the_archive_only_by_writing_and_says_so(tmp_path, caplog):
-    ChunkStoreWriter(tmp_path / "a").close()
-    with ChunkStoreWriter(tmp_path / "a") as writer:
+@pytest.mark.parametrize("given", ["a", "a/"])
+def test_mode_w_empties_the_archive_only_by_writing(tmp_path, given):
+    def opened():
+        return ChunkStoreWriter(f"{tmp_path}/{given}", mode="w")
+
+    with opened() as writer:
         writer.write("old", np.arange(3))
-    with pytest.raises(ZeroDivisionError), ChunkStoreWriter(tmp_path / "a"):
+    with pytest.raises(ZeroDivisionError), opened():
         raise ZeroDivisionError
-    with pytest.raises(UnsupportedArrayError), ChunkStoreWriter(tmp_path / "a") as writer:
+    with pytest.raises(UnsupportedArrayError), opened() as writer:
         writer.write("text", np.array(["a"]))
-    ChunkStoreWriter(tmp_path / "a").close()
-    assert [record.name for record in Archive(tmp_path / "a")] == ["old"] and not caplog.records
-    with ChunkStoreWriter(tmp_path / "a") as writer:
+    opened().close()
+    assert [record.name for record in Archive(tmp_path / "a")] == ["old"]
+    with opened() as writer:
         writer.write("new", np.arange(4))
     assert [record.name for record in Archive(tmp_path / "a")] == ["new"]
-    (warning,) = caplog.records
-    assert warning.levelname == "WARNING" and "a.lcs: mode 'w' is replacing" in warning.message
+
+
+def test_with_no_mode_records_stay_and_none_is_stored_twice_in_any_order(tmp_path):
+    def store(seeds):
+        with ChunkStoreWriter(tmp_path / "a") as writer:
+            return {seed: writer.write("name", logmel(30, seed=seed)) for seed in seeds}
+
+    keys = store([0, 1, 2]) | store([3, 4])
+    size = (tmp_path / "a.lcs").stat().st_size
+    assert store([4, 3]) | store([2, 0, 1]) == keys and (tmp_path / "a.lcs").stat().st_size == size
+    damage(tmp_path / "a.lcs", keys[3])
+    again = store([3, 4])
+    assert again[3] != keys[3] and again[4] == keys[4] and store([3]) == {3: again[3]}
+    for seed, key in (keys | again).items():
+        assert_within_half_tick(ChunkStoreReader(tmp_path / "a.lcs").read(key), logmel(30, seed=seed))
 
 
 @pytest.mark.parametrize("given", ["made", "made/", "made/.", "unmade/"])
@@ -147,20 +163,11 @@ def test_unsupported_arrays_leave_the_archive_as_it_was(tmp_path, writer, value)
     assert round_trip(writer, np.arange(4)).tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda rng: rng.random((100, 80), "f4"), "tick_power=-5 is coarse"),
-        (lambda rng: np.exp(logmel(100) + 3), "smaller than the tick"),
-        (lambda rng: np.append(rng.random(8000), 500), "5 bits at best"),
-        (lambda rng: np.where(rng.random((100, 80)) < 0.01, np.nan, logmel(100)), "non-finite"),
-    ],
-)
-def test_a_warning_comes_once(writer, kernel, make, message):
+def test_a_warning_comes_once(writer, kernel):
     rng = np.random.default_rng(0)
-    with pytest.warns(ChunkStoreWarning, match=message) as caught:
+    with pytest.warns(ChunkStoreWarning, match="non-finite") as caught:
         for _ in range(3):
-            writer.write("name", make(rng))
+            writer.write("name", np.where(rng.random((100, 80)) < 0.01, np.nan, logmel(100)))
     assert len(caught) == 1
 
 
@@ -223,10 +230,10 @@ def test_copies_in_one_process_share_an_archive_of_their_own(writer):
 
 
 def test_copies_warn_once_between_them(writer):
-    with pytest.warns(ChunkStoreWarning, match="coarse") as caught:
+    with pytest.warns(ChunkStoreWarning, match="non-finite") as caught:
         for seed in range(3):
             with pickle.loads(pickle.dumps(writer)) as twin:
-                twin.write("name", np.random.default_rng(seed).random((50, 80)))
+                twin.write("name", np.append(logmel(5, seed=seed), np.nan))
     assert len(caught) == 1
 
 

@@ -59,7 +59,6 @@ def test_verify_names_and_splits_the_cuts(tmp_path, cuts, jobs):
         "corrupt: cuts.jsonl, line 2, cut 'a-1'",
         "missing: cuts.jsonl, line 5",
         "3 of 6 cuts",
-        "1 arrays in other",
     ):
         assert text in result.stdout
 
@@ -68,7 +67,7 @@ def test_verify_notices_an_empty_file_and_a_wrong_frame_count(tmp_path, cuts):
     (tmp_path / "empty.lcs").touch()
     assert findings("empty.lcs", status=3)["unfinished"] == 1
     cuts[0].features.num_frames = 5
-    assert "declares 5 frames" in findings(save(tmp_path / "cuts.jsonl", cuts))["findings"][0]["message"]
+    assert "declares shape (5, 80)" in findings(save(tmp_path / "cuts.jsonl", cuts))["findings"][0]["message"]
 
 
 def test_relocate_looks_inside_a_kaldi_script_and_for_other_backends(tmp_path, cuts):
@@ -127,15 +126,16 @@ def test_show_saves_values_and_pictures(cuts):
         ("data/a.lcs", cuts[1].features.storage_key),
         ("cuts.jsonl", "a-1"),
     ]:
-        cli("show", source, name, "-o", "out.npy", "--start", 5, "--stop", 90)
+        cli("show", source, name, "-o", "out.npy", "--start", 5, "--stop", 90, "--overwrite")
         assert_same_bits(np.load("out.npy"), cuts[1].load_features()[5:90])
-        cli("show", source, name, "-o", "out.png")
+        cli("show", source, name, "-o", "out.png", "--overwrite")
         assert image.imread("out.png")[100:300, 200:900, :3].std() > 0.1
     long = np.arange(3_000_000) % 1000
     store("long.lcs", [long])
-    cli("show", "long.lcs", "array-0", "-o", "out.npy")
-    cli("show", "long.lcs", "array-0", "-o", "out.png")
-    assert_same_bits(np.load("out.npy"), long)
+    assert "--overwrite" in cli("show", "long.lcs", "array-0", "-o", "out.npy", status=2).output
+    cli("show", "long.lcs", "array-0", "-o", "long.npy")
+    cli("show", "long.lcs", "array-0", "-o", "long.png")
+    assert_same_bits(np.load("long.npy"), long)
 
 
 def test_relocate(tmp_path, cuts):

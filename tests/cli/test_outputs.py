@@ -9,6 +9,7 @@ import pytest
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import ManifestError, MigrationError, migrate
+from lhotse_chunkstore.manifests.overwriting import OutputGuard
 from lhotse_chunkstore.manifests.writing import write_manifest
 
 from ..support.archives import damage
@@ -58,20 +59,37 @@ def test_an_unrelated_manifest_is_replaced_only_when_asked(tmp_path, cuts, name,
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_rerun_and_an_updated_input_need_no_flag(tmp_path, cuts, name):
     more = feature_cuts(tmp_path / "data/b", "chunkstore", [50] * 9)
-    for source in ("cuts.jsonl", "cuts.jsonl", save("grown.jsonl", [*more, *cuts[1:]]), save("less.jsonl", list(more))):
-        command(name, source, "out.jsonl")
-        assert ids("out.jsonl") == ids(source)
-        Path("store/.migration.sqlite").unlink(missing_ok=True)
+    for version in (cuts, cuts, [*more, *cuts[1:]], more):
+        command(name, save("cuts.jsonl", version), "out.jsonl")
+        assert ids("out.jsonl") == ids("cuts.jsonl")
+    command(name, save("other.jsonl", more[1:]), "out.jsonl", status=2)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_an_output_that_would_be_the_same_needs_no_flag_whoever_wrote_it(cuts, name):
+    command(name, "cuts.jsonl", "out.jsonl")
+    Path("copy.jsonl").write_bytes(Path("out.jsonl").read_bytes())
+    command(name, "cuts.jsonl", "copy.jsonl")
+    assert Path("copy.jsonl").read_bytes() == Path("out.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_rerun_keeps_the_permissions_of_its_output(cuts, name):
+    command(name, "cuts.jsonl", "out.jsonl")
+    os.chmod("out.jsonl", 0o640)
+    command(name, save("cuts.jsonl", cuts[1:]), "out.jsonl")
+    assert len(ids("out.jsonl")) == 3 and os.stat("out.jsonl").st_mode & 0o777 == 0o640
 
 
 def test_migrate_knows_its_own_output_and_no_other(tmp_path, cuts):
     command("migrate", "cuts.jsonl", "out.jsonl")
-    cli("migrate", "cuts.jsonl", "out.jsonl", "second", "--recompress")
+    cli("migrate", "cuts.jsonl", "out.jsonl", "second", "--recompress", status=2)
+    cli("migrate", "cuts.jsonl", "out.jsonl", "second", "--recompress", "--overwrite")
     save("cuts.jsonl", feature_cuts(tmp_path / "all-new", "numpy_files", [50]))
     cli("migrate", "cuts.jsonl", "out.jsonl", "second")
     save("out.jsonl", cuts)
     cli("migrate", "cuts.jsonl", "out.jsonl", "second", "--dry-run", status=2)
-    with pytest.raises(ManifestError, match="not an earlier output"):
+    with pytest.raises(ManifestError, match="neither what this command would write"):
         migrate("cuts.jsonl", "out.jsonl", "second")
     assert migrate("cuts.jsonl", "out.jsonl", "second", overwrite=True).reused == 1
 
@@ -127,9 +145,9 @@ def test_the_whole_lines_of_a_cut_off_gzip_file_are_saved(cuts):
 
 def test_two_writers_of_one_manifest_do_not_share_a_temporary_file(tmp_path):
     path = tmp_path / "out.jsonl"
-    with write_manifest(str(path)) as first:
+    with write_manifest(OutputGuard(str(path), None, True)) as first:
         first({"id": "first"})
-        with write_manifest(str(path)) as second:
+        with write_manifest(OutputGuard(str(path), None, True)) as second:
             second({"id": "the second, and longer"})
         assert ids(path) == ["the second, and longer"]
     assert ids(path) == ["first"] and os.listdir(tmp_path) == ["out.jsonl"]

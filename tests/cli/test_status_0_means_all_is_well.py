@@ -73,7 +73,7 @@ def test_checking_a_copy_checks_the_copy(copied, folder, original):
     damage("data/fbank/dev/feats-0.lcs", copied[0].features.storage_key)
     if original != "there":
         shutil.rmtree("data") if original == "gone" else os.remove("data/fbank/cuts.jsonl")
-    assert "2 archives were looked for in the folder" in cli("verify", folder).stdout
+    assert "2 files were looked for in the folder" in cli("verify", folder).stdout
     os.truncate("backup/fbank/train/feats-0.lcs", Archive("backup/fbank/train/feats-0.lcs")[1].offset)
     (finding,) = findings(folder)["findings"]
     assert (finding["name"], finding["archive"]) == (copied[3].id, "backup/fbank/train/feats-0.lcs")
@@ -92,12 +92,13 @@ def test_a_copy_may_be_laid_out_otherwise(copied):
     assert findings("backup", status=0)["arrays"] == 4
 
 
-def test_archives_that_belong_elsewhere_are_checked_there_and_named(tmp_path, copied):
-    feature_cuts(tmp_path / "subset/feats-0", "chunkstore", [70], seed=9)
+def test_a_folder_fails_for_archives_that_lie_elsewhere(tmp_path, copied):
+    os.mkdir("subset")
     save("subset/cuts.jsonl", copied[:2])
-    assert "1 archives are not in the folder" in cli("verify", "subset").stdout
-    damage("data/fbank/dev/feats-0.lcs", copied[0].features.storage_key)
-    assert findings("subset")["bad_cuts"] == 1
+    cli("verify", "subset/cuts.jsonl")
+    assert {finding["kind"] for finding in findings("subset")["findings"]} == {"missing"}
+    feature_cuts(tmp_path / "subset/feats-0", "chunkstore", [70], seed=9)
+    assert findings("subset")["bad_cuts"] == 2
 
 
 def test_the_whole_shape_is_compared(tmp_path, cuts):
@@ -168,7 +169,7 @@ def test_a_record_from_a_later_release_is_reported_and_passed_over(tmp_path, cut
 
 
 @pytest.mark.parametrize("kind", ["shar", "shar_ptr_array"])
-def test_shar_without_its_tar_files_is_refused_or_named_as_unchecked(cuts, kind):
+def test_shar_without_its_tar_files_is_refused_or_fails(cuts, kind):
     Path("shar").mkdir()
     CutSet.from_cuts(cuts).to_shar("shar", fields={"features": "numpy"})
     manifest = Path("shar/cuts.000000.jsonl")
@@ -177,8 +178,8 @@ def test_shar_without_its_tar_files_is_refused_or_named_as_unchecked(cuts, kind)
     for line in ["migrate {} out.jsonl new", "relocate {} out.jsonl --from . --to x", "verify {} --sound out.jsonl"]:
         assert "Shar's tar files" in cli(*line.format(manifest).split(), status=2).output
     assert not os.path.exists("out.jsonl")
-    report = findings(manifest, status=0)
-    assert report["unchecked_arrays"] == 4 and "Shar" in report["notes"][0]
+    report = findings(manifest)
+    assert report["bad_cuts"] == 4 and "Shar's tar files" in report["findings"][0]["message"]
 
 
 @pytest.mark.parametrize("spelling", ["", '"storage_type": null, ', '"storage_type": ["chunkstore"], '])

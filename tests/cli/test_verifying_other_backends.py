@@ -44,7 +44,8 @@ def test_each_array_is_read_once_or_said_to_be_unchecked(backend):
     fbank_folder(backend=backend)
     report = findings("data/fbank", "--all-backends", "-j", 2, status=0)
     assert (report["arrays"], report["unchecked_arrays"], report["cuts"]) == (5, 0, 9)
-    assert "5 arrays in other backends were not checked. --all-backends" in cli("verify", "data/fbank").stdout
+    assert findings("data/fbank", status=0) == report
+    assert "nothing was checked" in cli("verify", "data/fbank", "--archives-only", status=2).output
 
 
 def test_a_truncated_lca_names_its_cuts():
@@ -113,10 +114,13 @@ def test_files_from_the_other_architecture_are_said_to_be_so():
 @pytest.mark.parametrize("backend", ["numpy_hdf5", "chunkstore", "chunkstore_rice", "chunkstore_lossless"])
 @pytest.mark.filterwarnings("ignore:.*an array has non-finite values")  # the writer's own
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
-def test_values_that_are_not_finite_are_a_note(backend, value):
+def test_values_that_are_not_finite_are_damage_in_log_mel_and_a_note_elsewhere(backend, value):
     odd = logmel(50)
     odd[30, 3] = value
-    (note,) = findings(stored(backend, logmel(50), odd), "--all-backends", status=0)["notes"]
+    manifest = Path(stored(backend, logmel(50), odd))
+    assert [(each["kind"], each["name"]) for each in findings(manifest)["findings"]] == [("corrupt", "cut-1")]
+    manifest.write_text(manifest.read_text().replace("kaldi-fbank", "embedding"))
+    (note,) = findings(manifest, status=0)["notes"]
     assert "NaN or infinite" in note and note.endswith(": 'cut-1'.")
     if backend.startswith("chunkstore"):
         assert "1 records hold NaN" in cli("verify", "feats.lcs").stdout

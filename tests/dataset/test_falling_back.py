@@ -69,7 +69,7 @@ def needing(method):
     ],
 )
 def test_each_cause_is_computed_counted_and_named(extract, caplog, cause, spoil):
-    (sound,), (cut,) = extract("sound", 1, seed=1), extract("other", 1)
+    (sound,), (cut,) = extract("feats-0", 1, seed=1, seconds=(2, 2)), extract("feats-1", 1)
     cut, strategy = spoil(cut), PrecomputedWithFallback()
     caplog.clear()
     features, lengths = batch(strategy, sound, cut)
@@ -83,7 +83,7 @@ def test_each_cause_is_computed_counted_and_named(extract, caplog, cause, spoil)
 
 def test_warnings_return_after_a_while(extract, caplog, monkeypatch):
     monkeypatch.setattr(monitor, "WARNING_INTERVAL", 0)
-    batch(PrecomputedWithFallback(), *map(lost, extract()))
+    batch(PrecomputedWithFallback(Fbank()), *map(lost, extract()))
     assert len(caplog.records) == 3 and "3 so far" in caplog.records[-1].message
 
 
@@ -93,7 +93,7 @@ def test_other_backends_fall_back_too(tmp_path, extract, backend):
     (cut,) = extract("old/feats", 1, lhotse_io.get_writer(backend))
     for path in (tmp_path / "old").rglob("*.*"):
         os.truncate(path, path.stat().st_size // 2)
-    strategy = PrecomputedWithFallback()
+    strategy = PrecomputedWithFallback(Fbank())
     assert np.array_equal(batch(strategy, cut, fastcopy(lost(cut), id="gone"))[0][0], cut.compute_features(Fbank()))
     assert counted(strategy) == {"damaged": 1, "missing": 1}
 
@@ -103,7 +103,7 @@ def test_a_lilcom_stream_that_blows_up_without_an_error(tmp_path, extract):
 
     (cut,) = extract("feats", 1, lhotse_io.LilcomFilesWriter)
     (tmp_path / "feats" / cut.features.storage_key).write_bytes(lilcom.compress(cut.load_features() * 1e4, -5))
-    strategy = PrecomputedWithFallback()
+    strategy = PrecomputedWithFallback(Fbank())
     assert batch(strategy, cut)[0].abs().max() < 30 and counted(strategy) == {"damaged": 1}
 
 
@@ -172,14 +172,14 @@ def test_strict_raises_at_the_first_failed_read(extract):
 
 def test_the_limit_counts_only_failed_reads_and_notices_a_late_loss(extract, monkeypatch):
     monkeypatch.setattr(monitor, "RECENT_READS", 20)
-    cuts, strategy = extract(), PrecomputedWithFallback(max_failure_rate=0.25, min_reads=20)
+    cuts, strategy = extract(), PrecomputedWithFallback(Fbank(), max_failure_rate=0.25, min_reads=20)
     batch(strategy, *map(lost, cuts))
     for _ in range(3):
         batch(strategy, *(cut.drop_features() for cut in cuts))
     for _ in range(100):
         batch(strategy, *cuts)
     batch(strategy, *map(lost, cuts))
-    with pytest.raises(FeaturesUnavailableError, match="6 of the last 20 reads.*feats.lcs.gone"):
+    with pytest.raises(FeaturesUnavailableError, match="6 of the last 20 reads.*feats404.lcs"):
         batch(strategy, *map(lost, cuts))
 
 

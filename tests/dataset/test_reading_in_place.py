@@ -104,7 +104,7 @@ def test_arrays_that_do_not_fit_the_cut(tmp_path, extract, backend):
         fields = {name: getattr(other.features, name) for name in ("storage_type", "storage_path", "storage_key")}
         return fastcopy(cut, id=other.id, features=fastcopy(cut.features, **fields))
 
-    strategy = PrecomputedWithFallback()
+    strategy = PrecomputedWithFallback(Fbank())
     features = batch(strategy, *map(pointing_at, others[:2]))[0]
     assert counted(strategy) == {"mismatched": 2}
     assert np.array_equal(features[0], cut.compute_features(Fbank()))
@@ -188,7 +188,7 @@ def test_silence_reads_alike_in_both_arithmetics_and_so_proves_neither(tmp_path,
 @needs_c
 def test_in_a_source_from_both_machines_short_arrays_get_this_machines_reading(tmp_path):
     other = "x86" if lilcom_stream.machine_is_fused() else "arm"
-    own, foreign, *short = feature_cuts(tmp_path / "feats", "lilcom_files", [300, 300, *range(3, 20)])
+    own, foreign, *short = feature_cuts(tmp_path / "feats", "lilcom_files", [300, 64, *range(3, 20)])
     shutil.copy(lilcom_files() / f"written-on-{other}.llc", tmp_path / "feats" / foreign.features.storage_key)
     batch(PrecomputedWithFallback(strict=True), own, frames_of(foreign, 0, 20))
     assert_lhotses_bits(short)
@@ -214,7 +214,7 @@ def test_a_guess_is_this_machines_reading_and_is_called_a_guess(tmp_path, caplog
     for seed in range(20):
         assert_lhotses_bits(feature_cuts(tmp_path / f"feats-{seed}", "lilcom_chunky", [7 + seed % 10], seed=seed))
     (warning,) = caplog.records
-    assert "do not show whether x86 or ARM" in warning.message
+    assert "nor its audio show whether x86 or ARM" in warning.message
 
 
 @needs_c
@@ -269,7 +269,7 @@ def test_an_hdf5_file_is_closed_to_free_its_caches_but_less_often_if_opening_is_
 
 @pytest.mark.parametrize("put", [os.replace, shutil.copyfile])
 def test_an_hdf5_file_that_is_replaced_is_read_anew(tmp_path, put):
-    arrays, strategy = [logmel(20, seed=1), logmel(30, seed=2)], PrecomputedWithFallback()
+    arrays, strategy = [logmel(20, seed=1), logmel(21, seed=2)], PrecomputedWithFallback()
     (old,), (new,) = (stored(tmp_path / str(i), "numpy_hdf5", [array]) for i, array in enumerate(arrays))
     assert np.array_equal(batch(strategy, old)[0][0], arrays[0])
     put(new.features.storage_path, old.features.storage_path)

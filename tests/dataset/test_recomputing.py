@@ -3,16 +3,20 @@
 import numpy as np
 import pytest
 import torch
-from lhotse import Fbank, FbankConfig, Features, LogSpectrogram, Mfcc, MonoCut
+from lhotse import CutSet, Fbank, FbankConfig, Features, LogSpectrogram, Mfcc, MonoCut
 from lhotse.dataset import PrecomputedFeatures
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import (
+    FeaturesUnavailableError,
     LosslessChunkStoreWriter,
     PrecomputedWithFallback,
+    migrate,
 )
+from lhotse_chunkstore.features import recomputing
 
 from ..support.cuts import audio_cuts
+from ..support.manifests import cli, save
 from .batches import batch, counted, lost
 
 
@@ -55,8 +59,8 @@ def test_a_transform_of_the_whole_mix_is_computed_from_the_mixed_audio(extract):
     [(lambda: Fbank(FbankConfig(num_filters=40, frame_shift=0.02, sampling_rate=8000)), 8000), (Mfcc, 16000)],
 )
 def test_the_extractor_is_built_from_the_manifest(extract, make, rate):
-    (cut,) = extract(count=1, extractor=make(), rate=rate, writer=LosslessChunkStoreWriter)
-    assert np.array_equal(batch(PrecomputedWithFallback(), lost(cut))[0][0], cut.load_features())
+    (cut,) = extract(count=1, extractor=make(), rate=rate, writer=LosslessChunkStoreWriter, seconds=(3, 3))
+    assert np.array_equal(batch(PrecomputedWithFallback(), lost(cut), cut.with_id("intact"))[0][0], cut.load_features())
 
 
 def test_with_nothing_to_go_by_it_is_80_bin_fbank_at_the_cuts_rate(tmp_path):
@@ -94,9 +98,10 @@ def test_a_window_of_a_long_recording_reads_little_audio(extract):
 
 def test_an_old_manifests_shift_that_is_not_whole_samples(tmp_path):
     (cut,) = audio_cuts(tmp_path, 1, seconds=(2, 2), rate=22050)
-    cut.features = Features("kaldi-fbank", 200, 80, 0.01, 22050, 0, 2, "lilcom_files", str(tmp_path), "gone.llc")
     expected = cut.compute_features(Fbank(FbankConfig(sampling_rate=22050)))
-    assert np.array_equal(batch(PrecomputedWithFallback(), cut)[0][0], expected)
+    np.save(tmp_path / "a.npy", expected)
+    cut.features = Features("kaldi-fbank", 200, 80, 0.01, 22050, 0, 2, "numpy_files", str(tmp_path), "a.npy")
+    assert np.array_equal(batch(PrecomputedWithFallback(), lost(cut), cut.with_id("intact"))[0][0], expected)
 
 
 @pytest.mark.parametrize("sliver", [0.001, 0.005, 0.008, 0.014, 0.016])
@@ -105,7 +110,7 @@ def test_a_sliver_of_a_track(extract, sliver):
     stored, gone = (
         x.append(y).truncate(offset=a.duration - sliver, duration=0.5) for x, y in [(a, b), (lost(a), lost(b))]
     )
-    features, expected = batch(PrecomputedWithFallback(), gone)[0], batch(PrecomputedFeatures(), stored)[0]
+    features, expected = batch(PrecomputedWithFallback(Fbank()), gone)[0], batch(PrecomputedFeatures(), stored)[0]
     assert features.shape == expected.shape and (features - expected)[0, 3:-3].abs().max() < 0.02
     assert features.isfinite().all()
 
@@ -124,3 +129,54 @@ def test_random_speeds_do_not_fill_lhotses_cache_of_resamplers(tmp_path, monkeyp
     (cut,) = audio_cuts(tmp_path, 1, seconds=(0.3, 0.3))
     batch(PrecomputedWithFallback(), *(cut.perturb_speed(1 + step / 100) for step in range(1, 25)))
     assert len(resampling._precompiled_resamplers) == 16
+
+
+class LikeWhisper(Fbank):
+    """Its floor depends on the loudest frame of all."""
+
+    name = "whisper-fbank"
+
+    def extract(self, samples, sampling_rate):
+        values = super().extract(samples, sampling_rate)
+        return np.maximum(values, values.max() - 5)
+
+
+def test_a_window_of_features_that_depend_on_distant_audio_is_the_same_or_refused(extract, monkeypatch):
+    (whole,) = extract(count=1, seconds=(4, 4), extractor=LikeWhisper(), writer=LosslessChunkStoreWriter)
+    window = whole.truncate(offset=1.234, duration=0.1)
+    assert np.array_equal(batch(PrecomputedWithFallback(LikeWhisper()), lost(window))[0][0], window.load_features())
+    monkeypatch.setattr(recomputing, "_LONGEST_WHOLE_SPAN_SECONDS", 3)
+    with pytest.raises(FeaturesUnavailableError, match=f"{window.id}.*window of 4 s.*distant audio"):
+        batch(PrecomputedWithFallback(LikeWhisper()), lost(window))
+
+
+@pytest.mark.parametrize("make", [Fbank, LikeWhisper])
+def test_a_trimmed_span_is_the_same_to_its_ends_or_refused(tmp_path, extract, make):
+    (whole,) = extract(count=1, seconds=(4, 4), extractor=make(), writer=LosslessChunkStoreWriter)
+    manifest = save(tmp_path / "in.jsonl", [whole.truncate(offset=1.234, duration=1.004)])
+    migrate(manifest, tmp_path / "out.jsonl", tmp_path / "new", trim=True, progress=False)
+    (cut,) = CutSet.from_file(tmp_path / "out.jsonl")
+    assert cut.features.num_frames < 115
+    if make is Fbank:
+        features = batch(PrecomputedWithFallback(make()), lost(cut))[0][0]
+        np.testing.assert_allclose(features, cut.load_features(), rtol=0, atol=2e-3)
+    else:
+        with pytest.raises(FeaturesUnavailableError, match="were trimmed"):
+            batch(PrecomputedWithFallback(make()), lost(cut))
+
+
+def test_a_segment_from_shar_is_never_computed_from_the_wrong_audio(tmp_path, extract):
+    whole, other = extract(count=2, seconds=(3, 3))
+    (tmp_path / "shar").mkdir()
+    cuts = CutSet.from_cuts([whole, other.truncate(offset=1, duration=1)])
+    cuts.to_shar(tmp_path / "shar", fields={"features": "numpy"}, warn_unused_fields=False)
+    migrate(tmp_path / "shar", tmp_path / "out.jsonl", tmp_path / "new", progress=False)
+    from_shar = list(CutSet.from_shar(in_dir=tmp_path / "shar"))
+    placeholders = list(CutSet.from_file(tmp_path / "shar/cuts.000000.jsonl.gz"))
+    migrated = list(CutSet.from_file(tmp_path / "out.jsonl"))
+    without = [cut.drop_features() for cut in (*from_shar, *migrated)]
+    for whole, segment in (map(lost, migrated), placeholders, without[:2], without[2:]):
+        assert np.array_equal(batch(PrecomputedWithFallback(Fbank()), whole)[0][0], whole.compute_features(Fbank()))
+        with pytest.raises(FeaturesUnavailableError, match=f"{segment.id}.*comes from Shar"):
+            batch(PrecomputedWithFallback(Fbank()), segment)
+    cli("extract", tmp_path / "out.jsonl", tmp_path / "again.jsonl", tmp_path / "again", status=2)

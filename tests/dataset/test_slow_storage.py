@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from lhotse import Fbank
 from lhotse.dataset import PrecomputedFeatures
 from lhotse.utils import fastcopy
 
@@ -198,8 +199,8 @@ def test_proving_the_extractor_does_not_try_missing_objects_one_by_one(tmp_path,
         fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{server.url}/gone-{cut.id}"))
         for cut in extract(count=9, seconds=(0.5, 0.6))
     ]
-    proof, strategy = (1, 2, 1, 5), PrecomputedWithFallback()
-    rounds = Rounds(*proof, 1, 8, *proof)  # in advance, the batch itself, and when the fallback is needed
+    proof, strategy = (1, 2, 1, 5), PrecomputedWithFallback(Fbank())
+    rounds = Rounds(*proof, 1, 8, 1, 2)  # in advance, the batch itself, and the tracks that were kept for later
     server.before_answering = rounds.wait
     batch(strategy, *cuts)
     assert counted(strategy) == {"missing": 9} and rounds.all_met()
@@ -207,6 +208,7 @@ def test_proving_the_extractor_does_not_try_missing_objects_one_by_one(tmp_path,
 
 FORKING = """
 import sys, threading, torch
+from lhotse import Fbank
 from lhotse import CutSet
 from lhotse_chunkstore import PrecomputedWithFallback
 

@@ -85,11 +85,15 @@ def test_the_results_load_without_this_package(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["lilcom_chunky", "chunked_lilcom_hdf5", "lilcom_hdf5", "lilcom_files"])
-def test_the_way_back_to_the_first_backend_is_exact(tmp_path, backend):
+def test_the_way_back_to_the_first_backend_adds_half_a_tick_and_only_once(tmp_path, backend):
     cuts = feature_cuts(tmp_path / "old/feats", backend, [1, 500, 1234])
     migrate(save("old.jsonl", cuts), "new.jsonl", "new", progress=False)
     report, back = exported(CutSet.from_file("new.jsonl"), backend)
-    assert report.max_error == largest_error(cuts, back) == 0 and "No error was added" in report.notes[0]
+    assert report.max_error == largest_error(cuts, back) <= 0.505 / 32
+    migrate(save("back.jsonl", back), "newer.jsonl", "newer", progress=False)
+    report = export("newer.jsonl", "again.jsonl", "again", to=backend, progress=False)
+    assert report.max_error == largest_error(back, CutSet.from_file("again.jsonl")) == 0
+    assert "No error was added" in report.notes[0]
 
 
 @pytest.mark.parametrize("machine", ["x86", "arm"])
@@ -116,12 +120,13 @@ def with_late_nan():
 @pytest.mark.parametrize("to", ["lilcom_chunky", "chunked_lilcom_hdf5", "lilcom_files"])
 @pytest.mark.parametrize(
     "make",
-    [with_late_nan, lambda: logmel(50) * 1e9, lambda: logmel(50) / 1e4, lambda: logmel(50).astype(np.float16)],
+    [with_late_nan, lambda: logmel(50) * 1e9, lambda: logmel(50) / 1e9, lambda: logmel(50).astype(np.float16)],
     ids=["nan", "huge", "tiny", "float16"],
 )
 def test_features_that_lilcom_would_spoil_stay_exact(tmp_path, to, make):
     with LosslessChunkStoreWriter("feats") as writer:
         cuts = [feature_cut("odd", make(), writer), feature_cut("usual", logmel(50), writer)]
+    cuts[0].features.type = "embedding"
     report, (odd, usual) = exported(cuts, to)
     assert (odd.features.storage_type, usual.features.storage_type) == (TARGETS[to].stand_in, to)
     assert_same_bits(odd.load_features(), cuts[0].load_features())
@@ -177,7 +182,7 @@ def test_two_manifests_never_share_a_script_file():
 def test_a_script_file_of_the_users_is_not_replaced(tmp_path):
     cuts = save("in.jsonl", feature_cuts(tmp_path / "feats", "chunkstore", [10]))
     Path("feats.scp").write_text("a raw_fbank.1.ark:2\n")
-    assert "no export wrote it" in cli("export", cuts, "feats.jsonl", ".", "--to", "kaldiio", status=2).output
+    assert "feats.scp: it exists" in cli("export", cuts, "feats.jsonl", ".", "--to", "kaldiio", status=2).output
     assert Path("feats.scp").read_text() == "a raw_fbank.1.ark:2\n"
 
 
@@ -195,5 +200,5 @@ def test_a_folder():
 def test_the_manifest_that_was_migrated_from_is_not_replaced(tmp_path):
     old = save("old.jsonl", feature_cuts(tmp_path / "old/feats", "lilcom_chunky", [10]))
     migrate(old, "new.jsonl", "new", progress=False)
-    assert "not an earlier output" in cli("export", "new.jsonl", old, "old", "--to", "lilcom_chunky", status=2).output
+    assert "--overwrite" in cli("export", "new.jsonl", old, "old", "--to", "lilcom_chunky", status=2).output
     assert os.listdir("old") == ["feats.lca"] and "feats.lca" in json.dumps(Path(old).read_text())

@@ -28,7 +28,7 @@ class ProbeConfig:
 
 
 class Probe(FeatureExtractor):
-    """Each frame holds its gain, torch's threads, the size of its batch, and whether it is on the device "cpu:0"."""
+    """Each frame holds its gain, torch's threads, the size of its batch, and whether that is on the device "cpu:0"."""
 
     name = "probe"
     config_type = ProbeConfig
@@ -43,7 +43,7 @@ class Probe(FeatureExtractor):
 
     def extract(self, samples, sampling_rate, batch=0):
         frames = compute_num_frames(samples.shape[-1] / sampling_rate, self.frame_shift, sampling_rate)
-        row = [float(self.gain), torch.get_num_threads(), batch, self.config.device == "cpu:0"]
+        row = [float(self.gain), torch.get_num_threads(), batch, batch and self.config.device == "cpu:0"]
         return np.tile(np.float32(row), (frames, 1))
 
     def extract_batch(self, samples, sampling_rate):

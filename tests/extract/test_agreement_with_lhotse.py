@@ -1,13 +1,14 @@
 """The cuts and the features are those of Lhotse's ``compute_and_store_features``."""
 
 import json
+import os
 
 import numpy as np
 import pytest
 import soundfile
 from lhotse import CutSet, Fbank, FbankConfig, Mfcc, NumpyFilesWriter, Recording, RecordingSet, SupervisionSet
 
-from lhotse_chunkstore import ExtractionError, ManifestError, extract
+from lhotse_chunkstore import ExtractionError, ManifestError, PrecomputedWithFallback, extract
 from lhotse_chunkstore.manifests.references import STORAGE_FIELDS
 
 from ..support.cuts import audio_cuts
@@ -80,14 +81,35 @@ def test_real_speech_on_two_jobs(tmp_path, run):
 def test_one_channel_of_two_and_both(tmp_path, run):
     soundfile.write(tmp_path / "two.wav", np.random.default_rng(0).uniform(-0.5, 0.5, (16000, 2)), 16000)
     both = Recording.from_file(tmp_path / "two.wav").to_cut()
-    report = run([*both.to_mono(), both], codec="lossless")
-    assert any("several channels" in note for note in report.notes)
+    with pytest.raises(ExtractionError, match="two.wav: its 2 channels differ.*--mono first or --mono mix"):
+        run([*both.to_mono(), both], codec="lossless")
+    run([*both.to_mono(), both], codec="lossless", mono="first")
     left, right, whole = output(tmp_path)
     assert_same_bits(right.load_features(), right.compute_features(Fbank()))
     assert_same_bits(whole.load_features(), both.compute_features(Fbank()))
     # Lhotse computes both channels and keeps the first. Some BLAS builds round that differently from one alone.
     np.testing.assert_allclose(whole.load_features(), left.load_features(), rtol=0, atol=1e-5)
     assert whole.features.channels == [0, 1]
+
+
+def test_a_mix_of_channels_is_stored_and_recomputed_as_one(tmp_path, run):
+    samples = np.random.default_rng(0).uniform(-0.5, 0.5, (16000, 2))
+    soundfile.write(tmp_path / "two.wav", samples, 16000)
+    both = Recording.from_file(tmp_path / "two.wav").to_cut()
+    expected = Fbank().extract(both.load_audio().mean(axis=0), 16000)
+    run([both], codec="lossless", mono="first")
+    run([both], codec="lossless", mono="mix")
+    (cut,) = output(tmp_path)
+    np.testing.assert_allclose(cut.load_features(), expected, atol=1e-4)
+    os.remove(cut.features.storage_path)
+    np.testing.assert_allclose(PrecomputedWithFallback()(CutSet.from_cuts([cut]))[0][0], expected, atol=1e-4)
+
+
+def test_channels_that_are_the_same_need_no_choice(tmp_path, run):
+    soundfile.write(tmp_path / "two.wav", np.random.default_rng(0).uniform(-0.5, 0.5, (16000, 1)).repeat(2, 1), 16000)
+    both = Recording.from_file(tmp_path / "two.wav").to_cut()
+    run([both], codec="lossless")
+    np.testing.assert_allclose(output(tmp_path)[0].load_features(), both.compute_features(Fbank()), atol=1e-5)
 
 
 def test_a_width_that_follows_the_channels(tmp_path, run, cuts):

@@ -7,9 +7,9 @@ import subprocess
 import numpy as np
 import pytest
 import soundfile
-from lhotse import Recording
+from lhotse import CutSet, Recording
 
-from lhotse_chunkstore import ExtractionError, ManifestError, extract
+from lhotse_chunkstore import ExtractionError, FeaturesUnavailableError, ManifestError, PrecomputedWithFallback, extract
 
 from ..migrate.folders import stored_arrays
 from ..support.archives import damage
@@ -34,7 +34,7 @@ from lhotse_chunkstore.cli import main
 from lhotse_chunkstore.extract import computing, job
 multiprocessing.set_start_method("fork")
 job._TASK_CUTS, load = 3, computing._load
-computing._load = lambda clip: time.sleep(0.1) or load(clip)
+computing._load = lambda *given: time.sleep(0.1) or load(*given)
 main()
 """
 
@@ -151,9 +151,26 @@ def test_a_file_that_a_command_names_is_watched_too(tmp_path, run, cuts):
         run()
 
 
+@pytest.mark.parametrize(
+    ("kind", "source"), [("command", "cat <{}"), ("command", "sh -c 'cat {}'"), ("command", "cat {}*"), ("url", "{}")]
+)
+def test_audio_that_can_change_unseen_is_reused_only_to_finish_a_run(tmp_path, run, cuts, kind, source):
+    paths = [cut.recording.sources[0].source for cut in cuts]
+    for cut, path in zip(cuts, paths, strict=True):
+        cut.recording.sources[0].type, cut.recording.sources[0].source = kind, source.format(path)
+    os.rename(paths[-1], tmp_path / "away")
+    with pytest.raises(ExtractionError, match="cannot load the audio"):
+        run(cuts)
+    os.rename(tmp_path / "away", paths[-1])
+    assert run(dry_run=True).reused == 5 and run().extracted == 1
+    soundfile.write(paths[3], cuts[3].load_audio()[0] / 4, 16000)  # which is no task's sample
+    assert run(dry_run=True).reused == 0 and run().extracted == 1
+    assert_extracted(cuts, tmp_path)
+
+
 def test_a_missing_package_is_not_skipped_as_bad_audio(run, cuts, monkeypatch):
     monkeypatch.setattr(Recording, "load_audio", lambda *arguments, **options: __import__("no_such_resampler"))
-    with pytest.raises(ExtractionError, match="lacks a package: No module named 'no_such_resampler'. Install it"):
+    with pytest.raises(ExtractionError, match="package is missing: No module named 'no_such_resampler'. Install it"):
         run(skip_errors=True)
 
 
@@ -177,11 +194,15 @@ def test_a_damaged_record_is_made_again(tmp_path, run, cuts):
     assert_extracted(cuts, tmp_path)
 
 
-def test_audio_that_is_not_a_number_is_noted(tmp_path, run, cuts):
+def test_audio_that_is_not_a_number_is_named_as_bad_audio(tmp_path, run, cuts):
     samples = cuts[0].load_audio()[0]
     samples[5000] = np.nan
     soundfile.write(cuts[0].recording.sources[0].source, samples, 16000, subtype="FLOAT")
-    assert any("1 arrays have NaN" in note for note in run().notes)
+    with pytest.raises(ExtractionError, match=f"{cuts[0].id}.*bad audio.*NaN"):
+        run()
+    assert run(skip_errors=True).skipped == 1
+    with pytest.raises(FeaturesUnavailableError, match=f"{cuts[0].id}.*bad audio.*NaN"):
+        PrecomputedWithFallback()(CutSet.from_cuts(cuts[:1]))
 
 
 def test_neither_the_input_nor_another_manifest_is_replaced(tmp_path, run, cuts):

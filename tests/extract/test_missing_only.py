@@ -7,6 +7,8 @@ from lhotse import CutSet, Fbank, FbankConfig, Mfcc
 from lhotse.features.io import close_cached_file_handles, get_writer
 
 from lhotse_chunkstore import ExtractionError, PrecomputedWithFallback, extract
+from lhotse_chunkstore.backends.single_files import LilcomFiles
+from lhotse_chunkstore.extract import job
 
 from ..support.archives import damage
 from ..support.manifests import cli, lines, save
@@ -36,7 +38,7 @@ def test_only_absent_missing_and_damaged_features_are_computed(tmp_path, run, cu
     gone.unlink()
     os.truncate(short, short.stat().st_size // 2)
     close_cached_file_handles()
-    mixed = [*parts, cuts[2], *stored(cuts[3:], tmp_path / "sound", backend)]
+    mixed = [*parts, cuts[2], *stored(cuts[3:], tmp_path / "old-2", backend)]
 
     estimate, report = run(mixed, missing_only=True, dry_run=True), run(missing_only=True)
     assert (report.extracted, report.kept) == (estimate.extracted, estimate.kept) == (3, 3)
@@ -68,18 +70,40 @@ def test_sound_features_need_no_audio(tmp_path, run, cuts):
 
 
 def test_lost_features_with_no_audio_are_named(tmp_path, run, cuts):
-    lost = stored(cuts[:1], tmp_path / "lost")[0].drop_recording()
-    (tmp_path / "lost.lcs").unlink()
+    lost = stored(cuts[:1], tmp_path / "old-1")[0].drop_recording()
+    (tmp_path / "old-1.lcs").unlink()
     with pytest.raises(ExtractionError, match="line 1.*no usable features, and no recording"):
-        run([lost, *stored(cuts[1:], tmp_path / "old")], missing_only=True)
+        run([lost, *stored(cuts[1:], tmp_path / "old-2")], missing_only=True)
 
 
-def test_a_window_of_lost_features_gets_its_own(tmp_path, run, cuts):
-    window = stored(cuts[:1], tmp_path / "lost")[0].truncate(offset=0.3, duration=0.5)
+@pytest.mark.parametrize("batch_duration", [None, 5])
+@pytest.mark.parametrize(("offset", "duration"), [(0.3037, 0.5), (0, 0.2), (0.5, None)])
+def test_a_window_of_lost_features_gets_the_same_frames(tmp_path, run, cuts, offset, duration, batch_duration):
+    window = stored(cuts[:1], tmp_path / "lost", "chunkstore_lossless")[0].truncate(offset=offset, duration=duration)
+    expected = window.load_features()
     (tmp_path / "lost.lcs").unlink()
-    report = run([window], missing_only=True)
-    assert any("unproven" in note for note in report.notes)
-    assert_extracted([window.drop_features()], tmp_path)
+    run([window], missing_only=True, extractor=Fbank(), batch_duration=batch_duration)
+    np.testing.assert_allclose(output(tmp_path)[0].load_features(), expected, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_guess_needs_a_proof_on_the_lost_file_or_its_neighbours(tmp_path, run, cuts, dry_run):
+    other, neighbour = stored(cuts[:2], tmp_path / "noise"), stored(cuts[2:4], tmp_path / "speech-0")
+    lost = stored(cuts[4:], tmp_path / "speech-1")
+    (tmp_path / "speech-1.lcs").unlink()
+    with pytest.raises(ExtractionError, match="guess is unproven.*Give --extractor"):
+        run([*other, *lost], missing_only=True, dry_run=dry_run)
+    assert not list(tmp_path.glob("new/*.lcs"))
+    assert run([*other, *neighbour, *lost], missing_only=True, dry_run=dry_run).extracted == 2
+
+
+def test_one_long_stream_is_read_once_for_all_its_cuts(tmp_path, run, cuts, monkeypatch):
+    (whole,) = stored(cuts[:1], tmp_path / "old", "lilcom_files")
+    windows = [whole.truncate(offset=n / 100, duration=0.1) for n in range(40)]
+    openings, open_array = [], LilcomFiles.open
+    monkeypatch.setattr(LilcomFiles, "open", lambda *given: openings.append(1) or open_array(*given))
+    monkeypatch.setattr(job, "_TASK_CUTS", 4)
+    assert run(windows, missing_only=True).kept == 40 and len(openings) == 1
 
 
 def test_a_mix_keeps_its_tracks_and_the_sound_one_its_features(tmp_path, run, cuts):
@@ -87,7 +111,7 @@ def test_a_mix_keeps_its_tracks_and_the_sound_one_its_features(tmp_path, run, cu
     mix = speech.mix(noise, snr=10).pad(3.0)
     expected = mix.load_features()
     (tmp_path / "noise.lcs").unlink()
-    report = run([mix], missing_only=True)
+    report = run([mix], missing_only=True, extractor=Fbank())
     assert (report.extracted, report.kept) == (1, 1)
     (repaired,) = output(tmp_path)
     assert repaired.tracks[0].cut.features == speech.features
@@ -117,9 +141,9 @@ def test_the_extractor_is_guessed_from_the_manifest(tmp_path, run, cuts):
 @pytest.mark.parametrize("given", [None, "kaldi-mfcc", Fbank(FbankConfig(num_filters=40))])
 def test_features_that_would_not_match_the_rest_are_refused(tmp_path, run, cuts, given):
     save(tmp_path / "in.jsonl", [*stored(cuts[:5], tmp_path / "old", extractor=Fbank(UNUSUAL)), cuts[5]])
-    with pytest.raises(ExtractionError, match="new features would not match.*Give --extractor"):
+    with pytest.raises(ExtractionError, match="new features .*not match.*Give --extractor"):
         run(missing_only=True, extractor=given)
-    assert not (tmp_path / "new").exists()
+    assert not list(tmp_path.glob("new/*.lcs"))
     run(missing_only=True, extractor=Fbank(UNUSUAL))
     assert_extracted(cuts, tmp_path, Fbank(UNUSUAL))
 
@@ -127,7 +151,7 @@ def test_features_that_would_not_match_the_rest_are_refused(tmp_path, run, cuts,
 def test_a_restored_file_is_used_again(tmp_path, run, cuts):
     old = stored(cuts, tmp_path / "old")
     shutil.move(tmp_path / "old.lcs", tmp_path / "away")
-    assert run(old, missing_only=True).extracted == len(cuts)
+    assert run(old, missing_only=True, extractor=Fbank()).extracted == len(cuts)
     shutil.move(tmp_path / "away", tmp_path / "old.lcs")
     assert run(missing_only=True).kept == len(cuts) and changed_lines(tmp_path) == []
 

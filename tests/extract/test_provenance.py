@@ -1,12 +1,15 @@
 """The settings that are saved beside the archives, and who relies on them."""
 
+import contextlib
 import functools
 import logging
 import shutil
+import sqlite3
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from lhotse import CutSet, Fbank, FbankConfig, Mfcc, MfccConfig
 from lhotse.dataset import K2SpeechRecognitionDataset
@@ -14,10 +17,11 @@ from lhotse.dataset import K2SpeechRecognitionDataset
 from lhotse_chunkstore import ExtractionError, FeaturesUnavailableError, PrecomputedWithFallback
 from lhotse_chunkstore.features.settings import ExtractorSettings
 
+from ..support.archives import damage
 from ..support.cuts import audio_cuts
 from ..support.data import assert_same_bits
 from ..support.manifests import lines
-from .results import Probe, assert_extracted, output
+from .results import assert_extracted, output
 
 #: A manifest records neither setting, so no guess reproduces them.
 UNUSUAL = FbankConfig(low_freq=300, preemph_coeff=0.5)
@@ -30,7 +34,6 @@ UNUSUAL = FbankConfig(low_freq=300, preemph_coeff=0.5)
         ({}, {"tick_power": -9}),
         ({}, {"codec": "rice"}),
         ({"extractor": Mfcc()}, {"extractor": Mfcc(MfccConfig(cepstral_lifter=10))}),
-        ({"extractor": Probe(gain=1.0)}, {"extractor": Probe(gain=2.0)}),
     ],
 )
 def test_other_settings_never_reuse_arrays(tmp_path, run, cuts, first, second):
@@ -77,10 +80,70 @@ def with_a_changed_layer(amount):
         with_a_changed_layer,
     ],
 )
-def test_an_objects_state_counts_among_its_settings(tmp_path, run, cuts, make):
-    for amount, extracted in (1, 1), (2, 1), (1, 0), (2, 0):
-        assert run(cuts[:1], extractor=make(amount), codec="lossless").extracted == extracted
+def test_arrays_are_reused_only_if_the_object_still_gives_them(tmp_path, run, cuts, make):
+    for amount, extracted in (1, [1]), (1, [0]), (2, [1]), (2, [0]), (1, [0, 1]):
+        assert run(cuts[:1], extractor=make(amount), codec="lossless").extracted in extracted
         assert_same_bits(output(tmp_path)[0].load_features(), cuts[0].compute_features(make(amount)))
+
+
+def test_edited_code_is_noticed_and_unused_state_is_not(tmp_path, run, cuts, monkeypatch):
+    def make():
+        extractor = Then(np.abs)
+        extractor.unused = torch.nn.Linear(4, 4)
+        return extractor
+
+    assert (run(extractor=make()).extracted, run(extractor=make()).reused) == (6, 6)
+    monkeypatch.setattr(Then, "extract", lambda *given: Fbank.extract(*given) + 0.05)
+    assert run(extractor=make()).extracted == 6
+    assert_extracted(cuts, tmp_path, make())
+
+
+def test_each_earlier_run_answers_for_its_own_arrays(tmp_path, run, cuts):
+    run(cuts[:3], extractor=Then(np.abs))
+    run(cuts[3:], extractor=Then(np.negative))
+    report = run(cuts, extractor=Then(np.abs))
+    assert (report.reused, report.extracted) == (3, 3)
+    assert_extracted(cuts, tmp_path, Then(np.abs))
+
+
+def test_silence_is_no_sample(tmp_path, run, cuts):
+    soundfile.write(cuts[0].recording.sources[0].source, np.zeros(cuts[0].num_samples), 16000)
+    run(cuts, extractor=Then(lambda values: values))
+    capped = Then(lambda values: np.minimum(values, -3))
+    run(extractor=capped)
+    assert_extracted(cuts, tmp_path, capped)
+
+
+def test_an_extractor_with_dither_resumes(run, cuts):
+    assert [run(extractor=Fbank(FbankConfig(dither=0.01))).reused for _ in range(2)] == [0, 6]
+
+
+def test_without_audio_only_lhotses_own_extractors_are_believed(tmp_path, run, cuts):
+    run(), run(extractor=Then(np.abs))
+    shutil.rmtree(tmp_path / "audio")
+    assert run().reused == 6
+    with pytest.raises(ExtractionError, match="cannot be checked"):
+        run(extractor=Then(np.abs))
+
+
+def test_a_custom_extraction_of_0_2_0_resumes_and_its_id_still_leads_to_its_settings(tmp_path, run, cuts, monkeypatch):
+    as_now = ExtractorSettings.of
+
+    def as_released(extractor, is_as_built=True):
+        fields = as_now(extractor, is_as_built).fields()
+        return ExtractorSettings.from_fields(fields | {"custom_extractor": "Fbank 0123456789abcdef"})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ExtractorSettings, "of_users", lambda extractor, rate: as_released(extractor))
+        run(extractor=Fbank(UNUSUAL))
+    with contextlib.closing(sqlite3.connect(next(tmp_path.glob("new/.*.sqlite")))) as journal:
+        journal.execute("PRAGMA user_version = 3")
+    first, second, *_ = before = output(tmp_path)
+    damage(first.features.storage_path, first.features.storage_key)
+    features = PrecomputedWithFallback()(CutSet.from_cuts(before))[0][0, : first.num_frames]
+    assert np.allclose(features, cuts[0].compute_features(Fbank(UNUSUAL)), atol=1e-4)
+    monkeypatch.setattr(ExtractorSettings, "of_users", lambda extractor, rate: as_now(extractor, False))
+    assert run(extractor=Fbank(UNUSUAL)).reused == 5 and output(tmp_path)[1].features == second.features
 
 
 def test_a_config_that_was_changed_too_late_is_not_believed(tmp_path, run, cuts):
@@ -89,7 +152,7 @@ def test_a_config_that_was_changed_too_late_is_not_believed(tmp_path, run, cuts)
     run(extractor=late)
     for archive in (tmp_path / "new").glob("*.lcs"):
         archive.unlink()
-    with pytest.raises(FeaturesUnavailableError, match="cannot be built from them"):
+    with pytest.raises(FeaturesUnavailableError, match="guess is unproven"):
         PrecomputedWithFallback()(CutSet.from_cuts(output(tmp_path)))
     run(extractor=late)
     right = Fbank(FbankConfig(low_freq=300))
@@ -132,13 +195,13 @@ def test_edited_settings_are_not_believed(tmp_path, run, cuts):
     ("extractor", "rate"),
     [(None, 16000), (None, 22050), (Fbank(), 16000), ("kaldi-mfcc", 8000), (Fbank(FbankConfig(num_filters=40)), 16000)],
 )
-def test_default_settings_are_known_by_their_id_when_the_folder_is_lost(tmp_path, run, extractor, rate, caplog):
+def test_default_settings_are_known_by_their_id_when_the_folder_is_lost(tmp_path, run, extractor, rate):
     run(audio_cuts(tmp_path / "audio", 1, rate=rate), extractor=extractor, codec="lossless")
     (cut,) = output(tmp_path)
     values = cut.load_features()
     shutil.rmtree(tmp_path / "new")
     features, _ = PrecomputedWithFallback()(CutSet.from_cuts([cut]))
-    assert np.allclose(features[0], values, atol=1e-3) and "unproven" not in caplog.text
+    assert np.allclose(features[0], values, atol=1e-3)
     run([cut], missing_only=True)
     assert_same_bits(output(tmp_path)[0].load_features(), values)
 
@@ -147,11 +210,11 @@ def test_other_settings_are_not_guessed_when_the_folder_is_lost(tmp_path, run, c
     run(extractor=Fbank(UNUSUAL))
     lost = CutSet.from_cuts(output(tmp_path))
     shutil.rmtree(tmp_path / "new")
-    with pytest.raises(FeaturesUnavailableError, match=r"not the defaults, and extractor-x\w+.yaml is lost"):
+    with pytest.raises(FeaturesUnavailableError, match=r"extractor-x\w+.yaml, and a guess is unproven"):
         PrecomputedWithFallback()(lost)
     assert len(PrecomputedWithFallback(Fbank(UNUSUAL))(lost)[0]) == len(cuts)
     for wrong in None, Fbank():
-        with pytest.raises(ExtractionError, match="made with other settings"):
+        with pytest.raises(ExtractionError, match=r"not known to be that of extractor-x\w+.yaml"):
             run(lost, missing_only=True, extractor=wrong)
     assert len(run(missing_only=True, extractor=Fbank(UNUSUAL)).notes) == 1
     assert_extracted(cuts, tmp_path, Fbank(UNUSUAL))

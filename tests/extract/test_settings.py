@@ -2,11 +2,12 @@
 
 import importlib.util
 
+import numpy as np
 import pytest
-from lhotse import Fbank, FbankConfig, FeatureExtractor, Mfcc
-from lhotse_chunkstore.extract.precision import choose_precision
+from lhotse import Fbank, FbankConfig, FeatureExtractor, Mfcc, Spectrogram
 
 from lhotse_chunkstore import Archive, ExtractionError
+from lhotse_chunkstore.extract.storing import choose_precision
 from lhotse_chunkstore.features.settings import ExtractorSettings
 
 from ..support.data import assert_within_half_tick
@@ -88,8 +89,11 @@ def test_the_tick_for_extractors_that_need_other_packages(fields, expected):
     assert choose_precision(ExtractorSettings.from_fields(fields), None, None)[0].tick_power == expected
 
 
-def test_a_tick_that_ruins_the_features_is_noted(run, cuts):
-    assert any("Lower --tick-power" in note for note in run(extractor="kaldi-spectrogram", tick_power=3).notes)
+def test_a_lossy_codec_with_no_tick_ruins_nothing(tmp_path, run, cuts):
+    report = run(extractor="kaldi-spectrogram", codec="rice")
+    assert report.tick_power is None and "the tick that its values need" in report.notes[0]
+    expected = cuts[0].compute_features(Spectrogram())
+    assert np.median(np.abs(output(tmp_path)[0].load_features() / expected - 1)) < 0.02
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Processes, clusters, jobs side by side, and batches. Devices are tried on the CPU, and on a GPU if there is one."""
 
 import contextlib
+import multiprocessing
+import signal
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
@@ -8,16 +11,18 @@ from multiprocessing import get_context
 import numpy as np
 import pytest
 import torch
-from lhotse import Fbank
+from lhotse import Fbank, Features
 
 from lhotse_chunkstore import ExtractionError
 from lhotse_chunkstore.extract import computing, job, maker
 
 from ..support.clusters import cluster_that_loses_a_worker
 from ..support.cuts import audio_cuts
-from ..support.manifests import cli, save
-from ..support.processes import start_python, wait_until
-from .results import Probe, assert_extracted, output
+from ..support.interruptions import interrupt
+from ..support.manifests import cli, lines, save
+from ..support.processes import python, start_python, wait_until
+from ..support.processes import run as run_program
+from .results import Probe, ProbeConfig, assert_extracted, output
 from .test_failures_and_reruns import SLOW
 
 
@@ -62,6 +67,8 @@ def test_relative_paths_on_workers_that_start_elsewhere(tmp_path, run, cuts, mon
         monkeypatch.chdir(tmp_path)
         for cut in cuts:
             cut.recording.sources[0].source = f"audio/{cut.recording_id}.wav"
+        (source,) = cuts[0].recording.sources
+        source.type, source.source = "command", f"cat {source.source} | cat"
         run(cuts, executor=executor)
     assert_extracted(cuts, tmp_path)
 
@@ -140,7 +147,7 @@ def test_batches_differ_from_single_cuts_only_at_their_ends(tmp_path, run, many,
 
 def test_audio_is_loaded_ahead_on_threads_and_no_further_than_two_batches(tmp_path, run, monkeypatch):
     loaders, ahead, load = [], [], computing._load
-    monkeypatch.setattr(computing, "_load", lambda clip: loaders.append(threading.current_thread()) or load(clip))
+    monkeypatch.setattr(computing, "_load", lambda *given: loaders.append(threading.current_thread()) or load(*given))
     monkeypatch.setattr(job, "_TASK_BATCHES", (100, 100))
 
     class Slow(Probe):
@@ -163,3 +170,51 @@ def test_workers_move_the_extractor_to_the_device(tmp_path, run, cuts, jobs):
 
 def test_a_device_that_is_not_there(cuts, arguments):
     assert "cannot run on device 'cuda:99'" in cli(*arguments, "--device", "cuda:99", status=2).output
+
+
+def test_an_extractor_whose_gpu_is_only_in_its_config_is_not_forked(run, cuts, monkeypatch):
+    methods, get_context = [], multiprocessing.get_context
+    monkeypatch.setattr(multiprocessing, "get_context", lambda how=None: methods.append(how) or get_context("fork"))
+    run(extractor=Probe(ProbeConfig(device="cuda:0")), jobs=2)
+    assert methods[0] == "spawn"
+
+
+FORKSERVER = "import multiprocessing\nmultiprocessing.set_start_method('forkserver', force=True)\n"
+PLUGIN = """
+import dataclasses
+from lhotse.augmentation import Volume
+
+@dataclasses.dataclass
+class Louder(Volume):
+    pass
+"""
+
+
+@pytest.mark.slow
+def test_imports_reach_workers_that_are_not_forked(tmp_path, cuts, arguments):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    save(tmp_path / "in.jsonl", [cut.perturb_volume(2) for cut in cuts])
+    (tmp_path / "in.jsonl").write_text((tmp_path / "in.jsonl").read_text().replace('"Volume"', '"Louder"'))
+    code = f"{FORKSERVER}from lhotse_chunkstore.cli import main\nmain()"
+    python(code, *arguments, "-j", 2, "--import", "plugin", cwd=tmp_path)
+    assert np.abs(output_features(tmp_path) - cuts[0].perturb_volume(2).compute_features(Fbank())).max() < 0.016
+
+
+def output_features(folder):
+    return Features.from_dict(lines(folder / "out.jsonl")[0]["features"]).load()
+
+
+@pytest.mark.slow
+def test_a_missing_main_guard_is_named(tmp_path, cuts):
+    call = "from lhotse_chunkstore import extract\nextract('in.jsonl', 'out.jsonl', 'new', jobs=2, progress=False)\n"
+    (tmp_path / "script.py").write_text(FORKSERVER + call)
+    assert "__main__" in run_program(sys.executable, "script.py", cwd=tmp_path, status=1).stderr.splitlines()[-1]
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["group", "command"])
+def test_one_ctrl_c_stops_workers_that_would_never_finish(tmp_path, cuts, arguments, victim):
+    started = tmp_path / "started"
+    stuck = SLOW.replace("time.sleep(0.1)", f"open({str(started)!r}, 'w').close() or time.sleep(1e5)")
+    assert interrupt(stuck, [*arguments, "-j", 2], started.exists, victim, signal.SIGINT) == 130

@@ -133,7 +133,7 @@ class RampReader(lhotse_io.FeaturesReader):
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_any_registered_reader(tmp_path, run, monkeypatch, jobs):
     cuts = [MonoCut("a", 0, 1, 0, features=Features("ramp", 100, 7, 0.01, 16000, 0, 1, "ramps", "7", "100"))]
-    with pytest.raises(MigrationError, match="line 1, cut 'a': no reader is registered for storage_type 'ramps'"):
+    with pytest.raises(MigrationError, match="No reader is registered for storage_type 'ramps'"):
         run(cuts)
     monkeypatch.setitem(lhotse_io.READER_BACKENDS, "ramps", RampReader)
     run(jobs=jobs)

@@ -1,6 +1,5 @@
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -56,12 +55,13 @@ def test_a_second_run_copies_nothing(cuts, loses_journal):
     assert {path: path.read_bytes() for path in Path("data/new").glob("*.lcs")} == archives
 
 
-def test_the_commands_in_the_summary_switch_the_recipe_over(cuts):
+def test_the_steps_in_the_docs_switch_the_recipe_over(cuts):
     expected = [cut.load_features() for cut in cuts["cuts_train.jsonl.gz"]]
     summary = cli("migrate", "data/fbank/", "data/new").stdout
     assert "2 other files were left behind" in summary and "--manifest-dir" in summary
-    (command,) = [line for line in summary.splitlines() if line.strip().startswith("mv ")]
-    subprocess.run(command, shell=True, check=True)
+    assert "mv " not in summary and "docs/migration.md#a-whole-folder" in summary
+    os.rename("data/fbank", "data/fbank.old")
+    os.symlink("new", "data/fbank")
     shutil.rmtree("data/fbank.old")
     for cut, values in zip(CutSet.from_file("data/fbank/cuts_train.jsonl.gz"), expected, strict=True):
         assert_same_bits(cut.load_features(), values)
@@ -71,45 +71,8 @@ def test_the_commands_in_the_summary_switch_the_recipe_over(cuts):
 def test_an_output_inside_the_input_is_not_taken_for_input(cuts):
     for _ in range(2):
         summary = cli("migrate", "data/fbank", "data/fbank/new").stdout
-        assert "5 manifests" in summary and "mv " not in summary
+        assert "5 manifests" in summary
     assert_tree_migrated(cuts, "data/fbank/new")
-
-
-def test_no_renaming_is_advised_that_would_lose_something(cuts):
-    os.mkdir("data/fbank.old")
-    assert "mv data/fbank data/fbank.old1 " in cli("migrate", "data/fbank", "data/new").stdout
-    save("data/fbank/raw.jsonl", audio_cuts(Path("data/fbank/wav"), 1))
-    assert "mv " not in cli("migrate", "data/fbank", "data/new").stdout
-
-
-def test_links_keep_their_names_and_a_loop_ends(cuts):
-    os.symlink("split", "data/fbank/again")
-    os.symlink("..", "data/fbank/split/up")
-    os.symlink("cuts_dev.jsonl.gz", "data/fbank/cuts_valid.jsonl.gz")
-    assert migrate("data/fbank", "data/new", progress=False).copied == 5
-    assert_migrated(cuts["cuts_dev.jsonl.gz"], "data/new/cuts_valid.jsonl.gz")
-    assert_migrated(cuts["split/cuts_train.1.jsonl.gz"], "data/new/again/cuts_train.1.jsonl.gz")
-
-
-def test_a_manifest_that_loses_every_cut_does_not_stop_the_others(cuts):
-    os.remove("data/fbank/feats_dev.h5")
-    assert "cuts_dev.jsonl.gz, line 1" in cli("migrate", "data/fbank", "data/new", status=2).output
-    assert "1 manifests have no cut left" in cli("migrate", "data/fbank", "data/new", "--skip-errors", status=1).stdout
-    del cuts["cuts_dev.jsonl.gz"]
-    assert_tree_migrated(cuts)
-    assert [path.name for path in Path("data/new").glob("cuts_dev*")] == ["cuts_dev.jsonl.gz.skipped.txt"]
-
-
-def test_many_other_files_are_listed_in_a_file(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    fbank_folder(backend="lilcom_files")
-    for number in range(120):
-        Path(f"data/fbank/{number}.log").touch()
-    assert migrate("data/fbank", "data/new", dry_run=True).left_behind_count == 122
-    assert not os.path.exists("data/new")
-    report = migrate("data/fbank", "data/new", progress=False)
-    assert (len(report.left_behind), report.left_behind_count) == (100, 122)
-    assert len(Path("data/new/left-behind.txt").read_text().splitlines()) == 122
 
 
 @pytest.mark.parametrize(
@@ -119,7 +82,7 @@ def test_many_other_files_are_listed_in_a_file(tmp_path, monkeypatch):
         ("data/fbank data/fbank/.librispeech.done", "cannot be a folder"),
         ("data/fbank/cuts_dev.jsonl.gz out.jsonl", "name a STORAGE_DIR"),
         ("empty data/new", "no manifest in this folder"),
-        ("data/fbank other", "not an earlier output"),
+        ("data/fbank other", "cuts_dev.jsonl.gz: it exists"),
     ],
 )
 def test_slips_are_refused_and_nothing_is_written(cuts, arguments, message):

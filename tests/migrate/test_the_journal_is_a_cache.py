@@ -167,7 +167,7 @@ def test_a_damaged_copy_of_a_vanished_source_is_an_error(tmp_path, run, parts):
     features = lines(tmp_path / "out.jsonl")[3]["features"]
     damage(features["storage_path"], features["storage_key"])
     shutil.rmtree(tmp_path / "train")
-    with pytest.raises(MigrationError, match="line 4.*is damaged or lost, and so is its source"):
+    with pytest.raises(MigrationError, match="line 4.*is damaged or cannot be checked, and its source is lost"):
         run()
     assert run(skip_errors=True).skipped == 1 and len(lines(tmp_path / "out.jsonl")) == 19
 
@@ -179,7 +179,7 @@ def test_a_damaged_copy_of_a_vanished_source_is_an_error(tmp_path, run, parts):
         {"type": "whisper-fbank"},
         {"frame_shift": 0.02},
         {"sampling_rate": 8000},
-        {"start": 1},
+        {"start": 0.001},
         {"recording_id": "x"},
     ],
 )

@@ -83,7 +83,7 @@ def test_spans_that_overlap_or_share_a_chunk_are_joined_across_manifests(tmp_pat
     cuts = parts(recording(tmp_path), (10, 2), (50, 1), (11, 2.2), (13.8, 1))
     save(tmp_path / "old/a.jsonl", cuts[:2])
     save(tmp_path / "old/b.jsonl", cuts[2:])
-    migrate(tmp_path / "old", tmp_path / "new", trim=True, progress=False)
+    migrate(tmp_path / "old", tmp_path / "new", trim=True, margin=0, progress=False)
     new = [cut.features for name in "ab" for cut in CutSet.from_file(tmp_path / f"new/{name}.jsonl")]
     assert [(each.start, each.num_frames) for each in new] == [(10, 500), (50, 100), (10, 500), (10, 500)]
     assert stored_arrays(tmp_path) == 2
@@ -105,7 +105,7 @@ def test_recompress_trims_to_the_frame(tmp_path, run, backend):
     cuts = parts(recording(tmp_path, backend, 30_000), (10.37, 8), (140.55, 150))
     run(cuts, trim=True, recompress=True, codec="rice")
     for old, new in zip(cuts, trimmed(tmp_path), strict=True):
-        assert new.features.num_frames == old.num_frames
+        assert new.features.num_frames == old.num_frames + 2 * 4
         assert_same_bits(new.load_features(), nearest_multiples(old.load_features(), -5))
 
 
@@ -128,7 +128,7 @@ def test_what_may_be_loaded_whole_stays_whole(tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new", "note"),
-    [('"num_frames": 9000', '"num_frames": 9000.0', "keeps 2.2%"), ('"start": 10', '"start": "10"', "not numbers")],
+    [('"num_frames": 9000', '"num_frames": 9000.0', "keeps 4.4%"), ('"start": 10', '"start": "10"', "not numbers")],
 )
 def test_numbers_in_other_spellings_are_trimmed_or_named(tmp_path, run, old, new, note):
     manifest = save(tmp_path / "in.jsonl", parts(recording(tmp_path), (10, 2)))

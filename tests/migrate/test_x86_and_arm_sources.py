@@ -16,14 +16,14 @@ from ..support.manifests import cli, save
 native = pytest.mark.skipif(lilcom_stream.machine_is_fused(), reason="the cases are made by lilcom on x86")
 
 
-def cuts_of_files(folder, names, frames):
+def cuts_of_files(folder, names, frames, kind="fbank"):
     return [
         MonoCut(
             name,
             0,
             frames / 100,
             0,
-            features=Features("fbank", frames, 80, 0.01, 16000, 0, frames / 100, "lilcom_files", str(folder), name),
+            features=Features(kind, frames, 80, 0.01, 16000, 0, frames / 100, "lilcom_files", str(folder), name),
         )
         for name in names
     ]
@@ -61,18 +61,18 @@ def test_an_array_too_short_to_tell_follows_its_source(tmp_path, run, monkeypatc
 
 def test_the_arithmetic_can_be_overridden(tmp_path):
     folder = lilcom_files()
-    save(tmp_path / "in.jsonl", cuts_of_files(folder, ["written-on-arm.llc"], frames_in(folder)))
+    save(tmp_path / "in.jsonl", cuts_of_files(folder, ["written-on-arm.llc"], frames_in(folder), "embedding"))
     cli("migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "--arithmetic", "plain")
     plain = lilcom_stream.decode((folder / "written-on-arm.llc").read_bytes(), fused=False)
     np.testing.assert_array_equal(CutSet.from_file(tmp_path / "out.jsonl")[0].load_features(), plain)
 
 
-def migrate_streams(tmp_path, run, streams):
+def migrate_streams(tmp_path, run, streams, kind="fbank"):
     """The report, and what each stream that was copied now reads as."""
     for i, stream in enumerate(streams):
         (tmp_path / f"{i}.llc").write_bytes(stream)
     shapes = (lilcom_stream.read_header(stream).shape for stream in streams)
-    cuts = [cuts_of_files(tmp_path, [f"{i}.llc"], shape[0])[0] for i, shape in enumerate(shapes)]
+    cuts = [cuts_of_files(tmp_path, [f"{i}.llc"], shape[0], kind)[0] for i, shape in enumerate(shapes)]
     report = run(cuts, skip_errors=True)
     return report, {int(cut.id[:-4]): cut.features.load() for cut in CutSet.from_file(tmp_path / "out.jsonl")}
 
@@ -100,7 +100,7 @@ def test_neither_damage_nor_short_arrays_mislead_about_sound_neighbours(tmp_path
 def test_large_values_are_not_taken_for_a_blow_up(tmp_path, run):
     arrays = [np.exp(logmel(300) + 12), logmel(300) * 1000, logmel(300) + 1e5, np.arange(24000.0).reshape(300, 80) * 20]
     streams = [lilcom.compress(array.astype("f4"), -5) for array in arrays]
-    copies = migrate_streams(tmp_path, run, streams)[1]
+    copies = migrate_streams(tmp_path, run, streams, "embedding")[1]
     for i, stream in enumerate(streams):
         assert_same_bits(copies[i], lilcom.decompress(stream))
 
@@ -112,4 +112,4 @@ def test_a_doubt_that_matters_is_reported(tmp_path, run):
     stream, readings = next(each for each in both if np.abs(each[1][0] - each[1][1]).max() > 0.1)
     report, copies = migrate_streams(tmp_path, run, [stream])
     assert_same_bits(copies[0], readings[0])
-    assert "do not show clearly" in report.notes[0]
+    assert "neither values nor audio show" in report.notes[0]
