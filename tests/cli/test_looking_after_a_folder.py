@@ -96,3 +96,26 @@ def test_relocate_moves_audio_at_any_depth_and_in_commands(tmp_path, monkeypatch
         assert_same_bits(cut.load_audio(), samples)
     assert moved[0].target.load_audio().size == target.num_samples
     assert "--audio-to" in cli(*command, status=2).output
+
+
+@pytest.mark.parametrize(
+    ("command", "place", "moves"),
+    [
+        ("dd status=none if={}", "new", True),
+        ("cat <{}", "new", True),
+        ("sh -c 'cat {}'", "new", True),
+        ("cat {}", "new place", True),
+        ("sh -c 'cat {}'", "new place", False),
+    ],
+)
+def test_relocate_moves_a_path_inside_a_word_or_fails(tmp_path, monkeypatch, command, place, moves):
+    monkeypatch.chdir(tmp_path)
+    (cut,) = audio_cuts(Path("old"), 1)
+    cut.recording.sources = [AudioSource("command", [0], command.format(cut.recording.sources[0].source))]
+    expected = cut.load_audio()
+    os.rename("old", place)
+    options = "--audio-from", "old", "--audio-to", place
+    cli("relocate", save("cuts.jsonl", [cut]), "moved.jsonl", *options, status=0 if moves else 2)
+    if moves:
+        assert_same_bits(CutSet.from_file("moved.jsonl")[0].load_audio(), expected)
+    assert os.path.exists("moved.jsonl") == moves

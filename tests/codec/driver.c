@@ -18,6 +18,7 @@ enum {
     LOOSE = 8,
     EXPONENTIATE = 9,
     LOG_OF_SUM = 10,
+    PEAK = 11,
 };
 
 enum {
@@ -154,6 +155,12 @@ static void serve(const lcs_kernel *kernel, const request *in, uint8_t *data, co
         out = allocate(size);
         memcpy(out, &total, sizeof total);
         memcpy(out + sizeof total, data, in->data_size);
+        break;
+    }
+    case PEAK: {
+        float peak = kernel->peak((const float *)data, in->data_size / sizeof(float));
+        size = sizeof peak;
+        out = memcpy(allocate(size), &peak, size);
         break;
     }
     case LOG_OF_SUM:

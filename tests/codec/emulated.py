@@ -92,6 +92,9 @@ class EmulatedCodec:
             each.out[:] = window.reshape(each.out.shape)
         return [None if peak < 0 else peak for peak in peaks.tolist()]
 
+    def peak(self, values):
+        return struct.unpack("<f", self._ask(11, values.tobytes())[1])[0]
+
     def exponentiate(self, values):
         out = self._ask(9, values.tobytes())[1]
         values.flat = np.frombuffer(out, "f4", offset=8)

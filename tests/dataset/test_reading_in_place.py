@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tarfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -302,3 +303,44 @@ print(sum(torch.equal(each, expected) for each in [*batches, strategy(cuts)[0]])
 def test_workers_that_are_forked_while_hdf5_files_are_open(tmp_path):
     cuts = [cut for backend in HDF5 for cut in feature_cuts(tmp_path / backend, backend, [40, 150])]
     assert python(FORKING, save(tmp_path / "cuts.jsonl", cuts)).stdout == "11\n"
+
+
+FORKING_BESIDE_A_READER = """
+import os, signal, sys, threading
+from lhotse import CutSet
+from lhotse_chunkstore import PrecomputedWithFallback
+
+cuts, strategy = CutSet.from_file(sys.argv[1]).to_eager(), PrecomputedWithFallback(strict=True)
+expected, done, right = strategy(cuts)[0].numpy(), threading.Event(), []
+
+def read():
+    while not done.is_set():
+        right.append((strategy(cuts)[0].numpy() == expected).all())
+
+threads = [threading.Thread(target=read) for _ in range(2)]
+sys.setswitchinterval(1e-5)
+[thread.start() for thread in threads]
+for _ in range(25):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(int((strategy(cuts)[0].numpy() != expected).any()))
+    right.append(os.waitpid(child, 0)[1] == 0)
+done.set()
+[thread.join() for thread in threads]
+print(len(right) > 25 and all(right))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["numpy_hdf5", "kaldiio"])
+def test_threads_that_read_and_children_forked_among_them_all_get_the_right_values(tmp_path, backend):
+    cuts = feature_cuts(tmp_path / "feats", backend, range(100, 400, 20))
+    assert python(FORKING_BESIDE_A_READER, save(tmp_path / "cuts.jsonl", cuts)).stdout == "True\n"
+
+
+def test_lilcom_files_inside_a_tar_file(tmp_path):
+    (cut,) = feature_cuts(tmp_path / "feats", "lilcom_files", [40])
+    with tarfile.open(tmp_path / "all.tar", "w") as tar:
+        tar.add(tmp_path / "feats", "feats")
+    inside = fastcopy(cut, features=fastcopy(cut.features, storage_path=str(tmp_path / "all.tar/feats")))
+    assert_same_bits(batch(PrecomputedWithFallback(strict=True), inside)[0][0].numpy(), cut.load_features())

@@ -8,7 +8,7 @@ import pytest
 from lhotse import CutSet, Features, MonoCut
 from lhotse.features.io import WRITER_BACKENDS
 
-from lhotse_chunkstore import ChunkStoreWriter, LosslessChunkStoreWriter, export, migrate
+from lhotse_chunkstore import ChunkStoreError, ChunkStoreWriter, LosslessChunkStoreWriter, export, migrate
 from lhotse_chunkstore.export.targets import TARGETS
 
 from ..support.corpora import assert_same_custom_arrays, fbank_folder, size_of, with_custom_arrays
@@ -202,3 +202,25 @@ def test_the_manifest_that_was_migrated_from_is_not_replaced(tmp_path):
     migrate(old, "new.jsonl", "new", progress=False)
     assert "--overwrite" in cli("export", "new.jsonl", old, "old", "--to", "lilcom_chunky", status=2).output
     assert os.listdir("old") == ["feats.lca"] and "feats.lca" in json.dumps(Path(old).read_text())
+
+
+def test_an_ark_is_keyed_by_cut_id(tmp_path):
+    kaldi = pytest.importorskip("kaldi_native_io")
+    cuts = [cut.with_id(f"utt{i}") for i, cut in enumerate(feature_cuts(tmp_path / "feats", "chunkstore", [30, 40]))]
+    exported(cuts, "kaldiio")
+    (ark,) = Path("plain").glob("*.ark")
+    with kaldi.SequentialFloatMatrixReader(f"ark:{ark}") as reader:
+        assert {key: len(values) for key, values in reader} == {"utt0": 30, "utt1": 40}
+
+
+@pytest.mark.parametrize("to", ["lilcom_chunky", "numpy_files", "kaldiio"])
+@pytest.mark.parametrize("folder", ["file://{}/plain", " lead", "in side", "a:1", "| pipe", "a[1]", "a\nb", "a.tar"])
+def test_an_export_loads_or_its_folder_is_refused_untouched(tmp_path, to, folder):
+    cuts = feature_cuts(tmp_path / "feats", "chunkstore_rice", [30])
+    save("in.jsonl", cuts)
+    try:
+        export("in.jsonl", "out.jsonl", folder.format(tmp_path), to=to, progress=False)
+    except ChunkStoreError:
+        assert folder[0] == "a" and sorted(os.listdir()) == ["feats.lcs", "in.jsonl"]
+    else:
+        assert largest_error(cuts, CutSet.from_file("out.jsonl")) < 0.02

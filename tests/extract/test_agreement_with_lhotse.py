@@ -11,6 +11,7 @@ from lhotse import CutSet, Fbank, FbankConfig, Mfcc, NumpyFilesWriter, Recording
 from lhotse_chunkstore import ExtractionError, ManifestError, PrecomputedWithFallback, extract
 from lhotse_chunkstore.manifests.references import STORAGE_FIELDS
 
+from ..support.corpora import with_custom_arrays
 from ..support.cuts import audio_cuts
 from ..support.data import assert_same_bits, shared
 from ..support.manifests import cli, lines, save
@@ -183,3 +184,21 @@ def test_cuts_of_the_same_audio_share_an_array(tmp_path, run, cuts):
     twins = [cuts[0], cuts[1], cuts[0].with_id("again")]
     assert run(twins).arrays == 2
     assert_extracted(twins, tmp_path)
+
+
+@pytest.mark.parametrize("direction", ["right", "left", "both"])
+@pytest.mark.parametrize("pad_values", [None, {"tokens": -1}])
+@pytest.mark.filterwarnings("ignore:.*pad_value_dict")
+def test_a_padded_cut_keeps_its_custom_arrays_aligned_and_its_other_fields(tmp_path, run, cuts, direction, pad_values):
+    (cut,) = with_custom_arrays(cuts[:1], tmp_path)
+    cut.accent = "Welsh"
+    padded = cut.truncate(offset=0.4, duration=0.5).pad(1.5, direction=direction, pad_value_dict=pad_values)
+    line = padded.to_dict() | {"a_later_field": [1, 2]}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    run()
+    (new,) = lines(tmp_path / "out.jsonl")
+    assert new.pop("a_later_field") == [1, 2]
+    (new,) = CutSet.from_dicts([new])
+    assert new.accent == "Welsh" and new.num_frames == 150
+    assert_same_bits(new.load_tokens(), padded.load_tokens())
+    assert_same_bits(new.load_embedding(), cut.load_embedding())

@@ -301,6 +301,8 @@ static void fuzz_mixing(const fuzz_case *test, const float *values) {
     mix_term terms[] = {{powers, count, 0, 1}, {powers, count, offset, 0.25f}};
     for (const lcs_kernel *const *each = lcs_kernels; *each; each++) {
         if (!(*each)->supported()) continue;
+        float peak = (*each)->peak(values, count);
+        for (size_t i = 0; i < count; i++) assert(isnan(peak) || fabsf(values[i]) <= peak);
         (*each)->exponentiate(memcpy(powers, values, count * sizeof(float)), count);
         (*each)->log_of_sum(terms, 2, least, out, count);
         for (size_t i = 0; i < count; i++) {

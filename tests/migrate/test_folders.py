@@ -105,3 +105,25 @@ def test_the_extractors_settings_come_along(tmp_path):
     (archive,) = (tmp_path / "new").glob("*.lcs")
     archive.write_bytes(b"")
     assert (PrecomputedWithFallback()(cuts)[0] - stored).abs().max() < 0.02
+
+
+def test_manifests_in_a_storage_folder_inside_the_input_are_not_passed_over(cuts):
+    os.mkdir("data/fbank/store")
+    save("data/fbank/store/extra.jsonl", cuts["cuts_dev.jsonl.gz"])
+    cli("migrate", "data/fbank", "data/new", "data/fbank/store")
+    assert_migrated(cuts["cuts_dev.jsonl.gz"], "data/new/store/extra.jsonl")
+
+
+@pytest.mark.parametrize("command", ["verify data/fbank", "migrate data/fbank data/new"])
+def test_a_manifest_that_cannot_be_read_fails_a_folder_run(cuts, command):
+    Path("data/fbank/cuts_test.jsonl.gz").symlink_to("nowhere.jsonl.gz")
+    assert "cuts_test.jsonl.gz" in cli(*command.split(), status=1 if "verify" in command else 2).output
+
+
+@pytest.mark.parametrize("name", ["pipe", "pipe.jsonl", "pipe.lcs"])
+def test_a_named_pipe_hangs_no_run(cuts, name):
+    os.mkfifo(f"data/fbank/{name}")
+    assert name in cli("migrate", "data/fbank", "data/new").stdout
+    assert_tree_migrated(cuts)
+    cli("verify", "data/fbank")
+    cli("info", "data/fbank")

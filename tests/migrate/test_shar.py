@@ -11,7 +11,7 @@ from lhotse_chunkstore import migrate
 from ..support.corpora import assert_same_custom_arrays, with_custom_arrays
 from ..support.cuts import audio_cuts
 from ..support.data import assert_same_bits
-from ..support.manifests import assert_migrated, cli, findings
+from ..support.manifests import assert_migrated, cli, findings, save
 from ..support.versions import needs_lhotse_1_33
 
 
@@ -78,8 +78,19 @@ def test_a_missing_file_of_one_shard_is_named(shar, lost):
     shar()
     os.remove(f"shar/{lost}")
     assert lost in cli("migrate", "shar", "cuts.jsonl", "store", status=2).output
+    assert lost in cli("migrate", "shar", "new", status=2).output
+    assert lost in cli("verify", "shar", status=1).stdout
     if lost.endswith(".tar"):
-        assert findings("shar", "--all-backends")["bad_cuts"] == 2
+        assert findings("shar")["bad_cuts"] == 2
+
+
+def test_a_shard_with_fewer_cuts_than_its_tar_is_a_failure(shar):
+    shar()
+    first, _ = CutSet.from_file("shar/cuts.000001.jsonl.gz")
+    save("shar/cuts.000001.jsonl.gz", [first])
+    assert "000001" in cli("verify", "shar", status=1).stdout
+    for outputs in (["cuts.jsonl", "store"], ["new"]):
+        assert "000001" in cli("migrate", "shar", *outputs, status=2).output
 
 
 def test_verify_finds_that_a_whole_field_is_gone(shar):

@@ -6,6 +6,7 @@ from lhotse import CutSet, Fbank, FeatureSet, validate
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import PrecomputedWithFallback, RiceChunkStoreWriter, migrate
+from lhotse_chunkstore.backends.single_files import LilcomFiles
 
 from ..support.corpora import assert_same_custom_arrays, size_of, with_custom_arrays
 from ..support.cuts import audio_cuts, feature_cuts
@@ -186,3 +187,10 @@ def test_the_fallback_computes_the_frames_that_were_trimmed_to(tmp_path, run):
 @pytest.mark.parametrize("options", ["--margin 1", "--trim --margin -1", "--trim --margin nan"])
 def test_a_margin_that_means_nothing_is_refused(tmp_path, options):
     assert "--margin" in cli("migrate", "in.jsonl", "out.jsonl", tmp_path, *options.split(), status=2).output
+
+
+def test_a_recording_of_one_stream_is_decoded_once_for_all_its_cuts(tmp_path, run, monkeypatch):
+    cuts = parts(recording(tmp_path, "lilcom_files", 60_000, bins=8), *((start, 1) for start in range(0, 600, 5)))
+    openings, open_array = [], LilcomFiles.open
+    monkeypatch.setattr(LilcomFiles, "open", lambda *given: openings.append(1) or open_array(*given))
+    assert run(cuts, trim=True, recompress=True).copied == 120 and len(openings) == 1
