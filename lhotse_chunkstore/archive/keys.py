@@ -21,6 +21,11 @@ class Key(NamedTuple):
         return f"{self.offset:x}-{self.size:x}-{self.rows:x}-{self.tag:016x}"
 
 
+def rows_in(key: str) -> int:
+    """For a key that a read has accepted. It is quicker than parsing the whole."""
+    return int(key.split("-")[2], 16)
+
+
 def parse_key(text: object) -> Key | None:
     match = _PATTERN.fullmatch(text) if isinstance(text, str) else None
     if match is None:

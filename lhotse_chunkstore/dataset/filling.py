@@ -20,7 +20,7 @@ from ..storage.patience import Patience
 from .outcomes import Cause, NoFeaturesOrAudio, Outcome
 from .reading import FailedRead, TrackRead
 from .reads import decode, fetch
-from .slots import Computation, SlotLayout
+from .slots import Computation, CountedCut, SlotLayout
 
 _Item = TypeVar("_Item")
 _REMEDY = "Restore either, or pass fault_tolerant=True to drop such cuts."
@@ -42,17 +42,19 @@ class SlotFiller(NamedTuple):
     pad_direction: str
     patience: Patience
 
-    def fill(self, cuts: Sequence[Cut], slots: Array) -> list[SlotResult]:
+    def fill(self, cuts: Sequence[CountedCut], slots: Array) -> list[SlotResult]:
         layouts, reads = self._lay_out_and_fetch(cuts, slots)
         decode(reads)
         return list(map(self._finish, layouts))
 
-    def fill_on_threads(self, cuts: Sequence[Cut], slots: Array, threads: Executor, count: int) -> list[SlotResult]:
+    def fill_on_threads(
+        self, cuts: Sequence[CountedCut], slots: Array, threads: Executor, count: int
+    ) -> list[SlotResult]:
         layouts, reads = self._lay_out_and_fetch(cuts, slots)
         list(threads.map(decode, shares_of(reads, count)))
         return list(threads.map(self._finish_on_thread, layouts))
 
-    def _lay_out_and_fetch(self, cuts: Sequence[Cut], slots: Array) -> tuple[list[SlotLayout], list[TrackRead]]:
+    def _lay_out_and_fetch(self, cuts: Sequence[CountedCut], slots: Array) -> tuple[list[SlotLayout], list[TrackRead]]:
         pairs = zip(cuts, slots, strict=True)
         layouts = [
             SlotLayout(cut, slot, self.pad_direction, self.recompute_stale, self.extractors) for cut, slot in pairs

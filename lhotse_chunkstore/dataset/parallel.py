@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from ..codec.layout import Array
-from ..features.lhotse_types import Cut
 from .filling import SlotFiller, SlotResult, shares_of
+from .slots import CountedCut
 
 #: A class such as ``ThreadPoolExecutor``, or a function that makes an executor. It is called with ``max_workers=``.
 ExecutorType = Callable[..., Executor]  # type: ignore[explicit-any]
 
 
 def fill_slots(
-    filler: SlotFiller, cuts: list[Cut], batch: Array, workers: int, executor_type: ExecutorType
+    filler: SlotFiller, cuts: list[CountedCut], batch: Array, workers: int, executor_type: ExecutorType
 ) -> list[SlotResult]:
     """Fills ``batch[i]`` with ``cuts[i]``."""
     if workers <= 1:
@@ -46,7 +46,7 @@ def _lasting_pool(executor_type: ExecutorType, workers: int, pid: int) -> Execut
 
 
 def _fill_new_slots(
-    filler: SlotFiller, shape: tuple[int, ...], parent_pid: int, cuts: Sequence[Cut]
+    filler: SlotFiller, shape: tuple[int, ...], parent_pid: int, cuts: Sequence[CountedCut]
 ) -> tuple[Array, list[SlotResult]]:
     """Runs in a process that cannot see the batch."""
     if os.getpid() != parent_pid:

@@ -198,7 +198,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
                 )
         longest = max(cut.num_frames for cut in batch_cuts)
         features = empty_features(len(batch_cuts), longest, width)
-        planned = [cut.planned for cut in batch_cuts]
+        planned = [(cut.planned, cut.num_frames) for cut in batch_cuts]
         return torch.from_numpy(features), fill_slots(filler, planned, features, self.num_workers, self._pool_type)
 
     def _check_computed(self, results: list[SlotResult], stored: TracksByGroup) -> list[Outcome]:

@@ -10,7 +10,7 @@ from ..errors import ChunkStoreError, FeaturesUnavailableError
 from ..features.kinds import NOT_STORED
 from ..features.lhotse_types import DataCut
 from ..features.types import feature_type
-from ..plugin.lhotse_internals import SHAR_PLACEHOLDER, copy_frames, first_frame, starts_too_early
+from ..plugin.lhotse_internals import SHAR_PLACEHOLDER, copy_frames, first_frame
 from ..redaction import redact
 from ..storage.fetching import Fetching
 from ..storage.path_map import path_to_read
@@ -65,14 +65,13 @@ class TrackRead(ABC):
 
     def __init__(self, track: DataCut, out: Array) -> None:
         self.track, self.out = track, out
-        self._path = path_to_read(str(track.features.storage_path))
-        self._key = track.features.storage_key
-        self._start = first_frame(track.features, track.start)
-        if starts_too_early(track.features, track.start):
-            self._start = min(self._start, -1)
+        features = track.features
+        self._path = path_to_read(str(features.storage_path))
+        self._key = features.storage_key
+        self._start = first_frame(features, track.start)
         self._stop = self._start + len(out)
         #: The frames of the whole array. They stay as declared where a backend does not tell.
-        self._stored_frames = track.features.num_frames
+        self._stored_frames = features.num_frames
 
     def fetch(self) -> Fetching:
         yield from ()

@@ -10,7 +10,7 @@ from lhotse.features.io import get_reader
 from numpy.typing import DTypeLike
 
 from .. import storage_types
-from ..archive.reading import checked_key
+from ..archive.keys import rows_in
 from ..archive.staged import StagedRead
 from ..backends.base import LilcomFormat, Values
 from ..backends.check import Damage
@@ -103,6 +103,11 @@ def _is_large(features: Features) -> bool:
 class _TooEarly(TrackRead):
     """The cut starts before its features. It reads nothing, and fails the check in its turn."""
 
+    def __init__(self, track: DataCut, out: Array) -> None:
+        super().__init__(track, out)
+        self._start = min(self._start, -1)
+        self._stop = self._start + len(out)
+
     def _values(self) -> Array:
         return self.out[:0]
 
@@ -131,7 +136,7 @@ class _ArchiveRead(TrackRead):
 
     def _values(self) -> Array:
         values = self._staged.decode(self._allocate)
-        self._stored_frames = checked_key(self._path, self._key).rows
+        self._stored_frames = rows_in(self._key)
         return values
 
     def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:

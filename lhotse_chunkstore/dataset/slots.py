@@ -30,12 +30,17 @@ class Computation(NamedTuple):
     reason: FallbackReason
 
 
+#: A cut and its frames, which Lhotse would count anew each time that it is asked.
+CountedCut = tuple[Cut, int]
+
+
 class SlotLayout:
     """Padding is written at once. Each ``out`` has as many frames as the cut or track that goes in it."""
 
     def __init__(
-        self, cut: Cut, slot: Array, pad_direction: str, recompute_stale: bool, extractors: Extractors
+        self, counted: CountedCut, slot: Array, pad_direction: str, recompute_stale: bool, extractors: Extractors
     ) -> None:
+        cut, frames = counted
         self.cut_id = cut.id
         self._extractors = extractors
         self._recompute_stale = recompute_stale
@@ -46,7 +51,6 @@ class SlotLayout:
             # Padding joins the mix, so Lhotse has to lay it out for the values to be Lhotse's.
             self._place(cut.pad(num_frames=len(slot), direction=pad_direction), slot)
         else:
-            frames = cut.num_frames
             self._place_track(cut, slot[:frames])
             slot[frames:] = LOG_EPSILON
 
