@@ -131,3 +131,19 @@ def test_the_default_of_lhotses_own_command_is_not_a_tick_that_was_given(tmp_pat
     run(program("lhotse"), "feat", "extract", *options.split())
     (features,) = FeatureSet.from_file("out/feature_manifest.json.gz")
     assert_not_ruined(features.load(), extractor.extract(recording.perturb_volume(0.01).load_audio(), 16000))
+
+
+@pytest.mark.parametrize("width", [3, 5, 6, 257])
+def test_one_large_column_does_not_answer_for_the_others_at_any_length(width):
+    for rows in range(100, 700):
+        array = RNG.normal(size=(rows, width)).astype(np.float32) / 20
+        array[:, 0] = RNG.uniform(80, 300, rows)
+        assert tick_for_array(array) != -5
+
+
+@pytest.mark.parametrize("way", ["lilcom", "export"])
+def test_posteriors_that_lhotse_has_imported_from_kaldi_as_fbank(way):
+    array = ARRAYS["posteriors"].astype(np.float32)
+    with LosslessChunkStoreWriter("feats") as writer:
+        cut = feature_cut("a", array, writer)
+    assert_not_ruined(recompressed([cut], way)[0].load_features(), array)

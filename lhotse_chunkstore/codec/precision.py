@@ -21,8 +21,10 @@ _NARROW_SPAN = 2.5
 _TICKS_IN_A_NARROW_SPAN = 160
 #: Values of more ticks than this gain little from rounding, and are stored exactly.
 _MOST_TICKS = 1 << 15
-#: Every write is judged, so about this many values are looked at first.
+#: Every write is judged, so this many values are looked at first.
 _SAMPLE = 128
+#: Where they lie, as shares of the array. Even steps could keep to a few of its columns.
+_PLACES = np.sort(np.random.default_rng(0).random(_SAMPLE))
 #: A sample overstates the share of large values by less than this, which is over five standard errors.
 _CHANCE = 0.25
 _DEFAULT_TICK = 2.0**DEFAULT_TICK_POWER
@@ -64,8 +66,7 @@ def tick_for_blocks(blocks: Iterable[Array]) -> int | None:
 
 def _plainly_takes_the_default(array: Array) -> bool:
     """Whether a sample leaves no doubt, as one of log-mel speech does. It saves a pass over the values."""
-    stride = (array.size // _SAMPLE) | 1  # odd, so that it does not keep to a few columns of the usual even widths
-    sample = array.flat[::stride]
+    sample = array.flat[(_PLACES * array.size).astype(np.intp)]
     sample.sort()
     # A half of this magnitude makes the median large enough, and a quarter of the other the root mean square.
     median, rms = _DEFAULT_TICK / _TICK_PER_MEDIAN, 2 * _DEFAULT_TICK / _TICK_PER_RMS

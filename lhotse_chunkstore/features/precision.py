@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
-from ..codec.layout import Array
-from ..codec.precision import tick_for_blocks
+from ..codec.layout import DEFAULT_TICK_POWER, Array
+from ..codec.precision import largest_magnitude, tick_for_blocks
 from .types import feature_type
+
+#: Natural logarithms of speech, and their cepstra, always reach beyond this.
+_LEAST_PEAK = 2
 
 
 def choose_tick(
@@ -24,6 +27,11 @@ def choose_tick(
     if type_name is None and earlier is None:
         return None
     needed = feature_type(type_name or "").tick_power
-    if needed is None:
+    if needed is None or (needed == DEFAULT_TICK_POWER and earlier is None and _belie_their_type(blocks())):
         needed = tick_for_blocks(blocks())
     return needed if needed is None or earlier is None else min(needed, earlier)
+
+
+def _belie_their_type(blocks: Iterable[Array]) -> bool:
+    """Lhotse calls whatever it imports from Kaldi fbank, posteriors too."""
+    return all(largest_magnitude(block) <= _LEAST_PEAK for block in blocks)
