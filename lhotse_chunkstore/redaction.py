@@ -5,10 +5,12 @@ import re
 
 import xxhash
 
-#: A user and a password, up to the last "@" before the path.
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
-#: A URL and its query. The query stops before the punctuation of the sentence around it.
-_QUERY = re.compile(r"""(://[^\s?"']*\?)(\S*?)(?=[:,.;)\]'"]*(?:\s|$))""")
+#: A user and a password, up to the last "@" before the path. A password may hold a slash, where a port may not.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:\[]*:(?!\d*/)[^\s@]*)@")
+#: A query stops before the punctuation of the sentence around it.
+_TO_ITS_END = r"""(\S*?)(?=[:,.;)\]'"]*(?:\s|$))"""
+#: What leads up to a query, and the query. A URL with a space in it has no clear end, so any "?a=" or "&a=" counts.
+_QUERY = re.compile(rf"""(://[^\s?"']*\?|[?&](?=[\w.%-]+=)){_TO_ITS_END}""")
 
 
 def redact(text: str) -> str:

@@ -35,11 +35,11 @@ def server(tmp_path, monkeypatch):
         yield server
 
 
-@pytest.fixture(params=["password", "query"])
+@pytest.fixture(params=["password", "query", "query with a space"])
 def url_of(server, request):
     if request.param == "password":
         return lambda name: f"{server.url}/{name}".replace("://", f"://me:{SECRET}@")
-    return lambda name: f"{server.url}/{name}?{QUERY}"
+    return lambda name: f"{server.url}/{name}?{'a=b c&' if 'space' in request.param else ''}{QUERY}"
 
 
 def moved(cut, path):
@@ -57,11 +57,14 @@ def assert_no_secret_in(folder):
         ("https://me:p@ss@host/a.lcs: gone", "https://***@host/a.lcs: gone"),
         ("at 's3://bucket/a.lcs?sig=a/b:c&d', twice", "at 's3://bucket/a.lcs?***', twice"),
         ("curl -s https://token@host/a.wav?key=1 | sox", "curl -s https://***@host/a.wav?*** | sox"),
+        ("s3://key:se/cr+et@bucket/a.lcs", "s3://***@bucket/a.lcs"),
+        ("https://host/bob's dir/a.lcs?n=a b&sig=c: gone", "https://host/bob's dir/a.lcs?*** b&***: gone"),
+        ("https://host:80/me@home/a.lcs", "https://host:80/me@home/a.lcs"),
         ("https://host/me@home/a.lcs. Why?", "https://host/me@home/a.lcs. Why?"),
     ],
 )
 def test_only_the_secret_is_hidden(text, expected):
-    assert redact(text) == expected
+    assert redact(text) == expected == redact(expected)
 
 
 @pytest.mark.parametrize("backend", ["chunkstore", "lilcom_chunky"])
