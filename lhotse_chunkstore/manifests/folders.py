@@ -10,8 +10,8 @@ from .reading import mentions, read_manifest
 
 #: A manifest in a compression that Lhotse may read, and we do not.
 _OTHER_COMPRESSION = re.compile(r"(?i)\.(jsonl?|ya?ml)\.(bz2|xz|zst)$")
-#: As in "a.wav", but not a version, as in "data.v1".
-_FILE_EXTENSION = re.compile(r"\.(?!v\d)[A-Za-z][A-Za-z0-9]{1,3}$")
+#: Files that hold no manifest. Any other name, such as "train.sp" or "v1.0", may be a folder's.
+_FILE_EXTENSION = re.compile(r"(?i)\.(wav|flac|ogg|opus|mp[34]|m4a|sph|txt|md|log|done|py|pt|npy|llc|lca|h5|ark|scp)$")
 
 
 def walk(top: str, left_out: Collection[str] = ()) -> Iterator[str]:

@@ -23,10 +23,14 @@ from ..progress import ProgressBar, progress_bar
 from ..storage.path_map import with_new_prefix
 from .finding_moved import PathChecker
 
-#: A word of a shell command, which may be in quotes.
-_WORD = re.compile(r""""[^"]*"|'[^']*'|[^\s|;&<>()"']+""")
+#: A word of a shell command, which may be in quotes. An option that names a format counts as one, with its value.
+_WORD = re.compile(
+    r"""(?P<format>-[tf]\s+(?:wav|flac|sph|raw|mp3|ogg|opus)(?!\S))|"[^"]*"|'[^']*'|(?:\\.|[^\s|;&<>()"'])+"""
+)
+#: What the shell expands, outside single quotes. New quotes would stop that.
+_EXPANDED = re.compile(r"""^"[^"]*[$`]|^(?!["']).*(?<!\\)[$`*?\[{]""")
 #: What can stand before a path inside a word, as in ``if=``, ``-i``, or a command that is itself in quotes.
-_BEFORE_A_PATH = r"""(?:^|(?<=[\s=:,|;&<>()@"'])|(?<=^-\w))(?:\./)?"""
+_BEFORE_A_PATH = r"""(?:^|(?<=[\s=:,|;&<>()@"'])|(?<=^-\w)|(?<=file://))(?:\./)?"""
 _AFTER_A_PATH = r"""\s,|;&<>()"'"""
 
 
@@ -162,13 +166,15 @@ def _moved_audio(source: Item, move: Move) -> tuple[str, list[str]]:
 
 def _moved_word(word: re.Match[str], move: Move, paths: list[str]) -> str:
     """Returns a word of a command with its paths moved, and adds those to ``paths``. It raises rather than miss one."""
-    bare, old = word[0].strip("\"'"), os.path.normpath(move.old) if "://" not in move.old else move.old.rstrip("/")
+    if word["format"]:
+        return word[0]
+    bare = word[0][1:-1] if word[0][0] in "\"'" else re.sub(r"\\(.)", r"\1", word[0])
+    old = os.path.normpath(move.old) if "://" not in move.old else move.old.rstrip("/")
     whole = with_new_prefix(bare, *move)
     is_program = not word.string[: word.start()].rstrip().rpartition("|")[2].strip()
     if old == ".":  # which matches any word, so only the new folder can tell what is a path
         if whole and (_is_plainly_a_path(bare) or (os.path.isfile(whole) and not is_program)):
-            paths.append(whole)
-            return shlex.quote(whole)
+            return _whole_word(word, whole, move, paths)
         if any(
             os.path.isfile(os.path.join(move.new, part)) for part in re.split(r"[\s=:,]", bare)[1:] if part[:1] != "/"
         ):
@@ -177,15 +183,22 @@ def _moved_word(word: re.Match[str], move: Move, paths: list[str]) -> str:
     inside = re.compile(rf"{_BEFORE_A_PATH}{re.escape(old)}(?=[/{_AFTER_A_PATH}]|$)([^{_AFTER_A_PATH}]*)")
     mentions = [each for each in inside.finditer(bare) if each.start()]
     if whole and not mentions and ("/" in bare or not is_program):
-        paths.append(whole)
-        return shlex.quote(whole)
+        return _whole_word(word, whole, move, paths)
     if not mentions:
         return word[0]
     new = move.new.rstrip("/")
-    if shlex.quote(new) != new:  # it would need quotes inside the word's own
+    needs_quotes = shlex.quote(new) != new or bare not in word[0]
+    if needs_quotes or any("/" not in each[0] for each in mentions):  # a bare name may be no path
         raise _cannot_move(word, move)
     paths += [new + each[1] for each in inside.finditer(bare)]
     return word[0].replace(bare, inside.sub(lambda each: new + each[1], bare), 1)
+
+
+def _whole_word(word: re.Match[str], path: str, move: Move, paths: list[str]) -> str:
+    if _EXPANDED.search(word[0]):
+        raise _cannot_move(word, move)
+    paths.append(path)
+    return shlex.quote(path)
 
 
 def _is_plainly_a_path(word: str) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import OrderedDict
 from pathlib import PurePath
 
 from ..archive.paths import archive_path
@@ -10,13 +11,17 @@ from ..backends.formats import BUILT_IN
 from ..manifests.references import Address
 from ..storage.locations import locate
 
+_MOST_REMEMBERED = 4096
+
 
 class FolderFiles:
     """A path that leads out of the folder stands for the longest end of it that is there, near its manifest."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self._find = functools.lru_cache(4096)(self._find_path)
+        self._find = functools.lru_cache(_MOST_REMEMBERED)(self._find_path)
+        #: For each file that was found lately, the absolute path that it stands for.
+        self._stands_for: OrderedDict[str, PurePath] = OrderedDict()
 
     def resolve(self, manifest: str, address: Address) -> Address | None:
         """Returns where the folder has the array that ``manifest`` refers to, or None if it lacks the file."""
@@ -37,8 +42,17 @@ class FolderFiles:
         for start in range(len(parts) + is_folder):
             for root in PurePath(manifest).parents[:depth]:
                 if os.path.lexists(file_on_disk(candidate := os.path.join(root, *parts[start:]))):
-                    return candidate
+                    belongs_below = start > 0 and os.path.isdir(os.path.join(root, parts[start - 1]))
+                    return None if belongs_below or self._is_anothers(candidate, path) else candidate
         return None
+
+    def _is_anothers(self, found: str, path: str) -> bool:
+        """Whether it stands for a namesake in a folder above or below, as ``feats.h5`` is of ``aug/feats.h5``."""
+        own = PurePath(os.path.abspath(path))
+        other = self._stands_for.setdefault(found, own)
+        if len(self._stands_for) > _MOST_REMEMBERED:
+            self._stands_for.popitem(last=False)
+        return own != other and (own.parent in other.parents or other.parent in own.parents)
 
     def _is_inside(self, path: str) -> bool:
         """By its name or by where that leads. A writer that is given a folder stores beside it, and that counts too."""

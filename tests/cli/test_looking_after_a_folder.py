@@ -106,6 +106,8 @@ def test_relocate_moves_audio_at_any_depth_and_in_commands(tmp_path, monkeypatch
         ("sh -c 'cat {}'", "new", True),
         ("cat {}", "new place", True),
         ("sh -c 'cat {}'", "new place", False),
+        ("cat {}*", "new", False),
+        ("cat ol\\d/rec-0-0.wav", "new", True),
     ],
 )
 def test_relocate_moves_a_path_inside_a_word_or_fails(tmp_path, monkeypatch, command, place, moves):
@@ -119,3 +121,14 @@ def test_relocate_moves_a_path_inside_a_word_or_fails(tmp_path, monkeypatch, com
     if moves:
         assert_same_bits(CutSet.from_file("moved.jsonl")[0].load_audio(), expected)
     assert os.path.exists("moved.jsonl") == moves
+
+
+def test_relocate_tells_a_folder_from_the_format_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (cut,) = audio_cuts(Path("audio"), 1)
+    cut.recording.sources = [
+        AudioSource("command", [0], "sox wav/a.flac -t wav - | ffmpeg -i - -i file://wav/b -f wav -")
+    ]
+    cli("relocate", save("cuts.jsonl", [cut]), "moved.jsonl", "--audio-from", "wav", "--audio-to", "new", "--no-check")
+    (source,) = CutSet.from_file("moved.jsonl")[0].recording.sources
+    assert source.source == "sox new/a.flac -t wav - | ffmpeg -i - -i file://new/b -f wav -"

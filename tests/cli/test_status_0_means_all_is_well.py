@@ -201,3 +201,17 @@ def test_an_image_is_not_an_array(tmp_path, cuts):
     os.rename("data", "moved")
     cli("relocate", "cuts.jsonl", "moved.jsonl", "--from", tmp_path / "data", "--to", "moved")
     assert CutSet.from_file("moved.jsonl")[0].load_slide().shape == (3, 4, 3)
+
+
+@pytest.mark.parametrize("lost", ["aug/feats.h5", "aug"])
+def test_a_namesake_does_not_stand_in_for_a_file_that_a_copy_lacks(tmp_path, monkeypatch, lost):
+    monkeypatch.chdir(tmp_path)
+    for name, place in ("plain", "feats"), ("with_aug", "aug/feats"):
+        save(f"{name}.jsonl", feature_cuts(tmp_path / "original" / place, "numpy_hdf5", [20]))
+        os.rename(f"{name}.jsonl", f"original/{name}.jsonl")
+    shutil.copytree("original", "copy")
+    cli("verify", "copy")
+    shutil.rmtree("copy/aug") if lost == "aug" else os.remove(f"copy/{lost}")
+    assert [(each["kind"], each["manifest"]) for each in findings("copy")["findings"]] == [
+        ("missing", "copy/with_aug.jsonl")
+    ]

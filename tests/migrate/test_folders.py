@@ -115,9 +115,10 @@ def test_manifests_in_a_storage_folder_inside_the_input_are_not_passed_over(cuts
 
 
 @pytest.mark.parametrize("command", ["verify data/fbank", "migrate data/fbank data/new"])
-def test_a_manifest_that_cannot_be_read_fails_a_folder_run(cuts, command):
-    Path("data/fbank/cuts_test.jsonl.gz").symlink_to("nowhere.jsonl.gz")
-    assert "cuts_test.jsonl.gz" in cli(*command.split(), status=1 if "verify" in command else 2).output
+@pytest.mark.parametrize("name", ["cuts_test.jsonl.gz", "train.sp"])
+def test_a_dead_link_that_may_hide_manifests_fails_a_folder_run(cuts, command, name):
+    Path("data/fbank", name).symlink_to("nowhere")
+    assert name in cli(*command.split(), status=1 if "verify" in command else 2).output
 
 
 @pytest.mark.parametrize("name", ["pipe", "pipe.jsonl", "pipe.lcs"])
