@@ -125,7 +125,7 @@ def raise_unless_about_the_data(error: Exception) -> None:
     if isinstance(error, ChunkStoreError):
         if isinstance(error.__cause__, ImportError):
             raise error
-    elif isinstance(error, ImportError):
+    elif isinstance(error, ImportError) or "Please install torchaudio" in own_words(error):  # Lhotse's RuntimeError
         raise ChunkStoreError(f"A package is missing: {own_words(error).strip().rstrip('.')}. Install it.") from error
     # Lhotse gives this advice for any failure at a URL, and it holds only if the package really is missing.
     elif "pip install smart_open" in str(error) and not importlib.util.find_spec("smart_open"):

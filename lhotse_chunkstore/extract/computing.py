@@ -135,7 +135,7 @@ def _load(clip: Clip, mono: str | None) -> _Loaded | SourceError:
     expected = compute_num_samples(clip.timing.duration, clip.timing.sampling_rate)
     if audio.first_frame is None and samples.shape[-1] != expected:
         return _failure(clip, f"the audio has {samples.shape[-1]} samples instead of {expected}. Mend the cut")
-    if len(samples) > 1 and mono:
+    if len(samples) > 1 and mono and not (mono == "mix" and "features" in clip.cut):  # lost ones follow their mark
         samples = samples[:1] if mono == "first" else samples.mean(axis=0, keepdims=True)
     return _Loaded(clip, audio._replace(samples=samples))
 
@@ -179,7 +179,8 @@ def _extract_alone(extractor: Extractor, loaded: _Loaded, frame_shift: float) ->
     clip, audio = loaded
     frames = compute_num_frames(clip.timing.duration, frame_shift, audio.sampling_rate)
     values = compute_features(extractor, audio, frames)
-    if len(audio.samples) > 1 and (audio.samples != audio.samples[0]).any() and values.ndim == 2:
+    has_other_channels = len(audio.samples) > 1 and (audio.samples != audio.samples[0]).any()
+    if has_other_channels and values.ndim == 2 and "features" not in clip.cut:  # lost ones were made in this way too
         first_channel = audio._replace(samples=audio.samples[:1])
         is_dropping = False
         with contextlib.suppress(Exception):  # one that fails on a single channel needs them all

@@ -127,9 +127,16 @@ def _as_entry(name: str, line: int, member: Any) -> Entry:
     if not hasattr(member, "to_dict"):
         raise TypeError(f"Give a manifest's path, or a Lhotse set such as a CutSet, not {name} of {member!r:.80}.")
     try:
-        return Entry(line, json.loads(json.dumps(member.to_dict())))
+        return Entry(line, json.loads(json.dumps(member.to_dict(), default=_path_as_text)))
     except TypeError as error:
         raise ManifestError(
             f"{name_line(name, line, member.id)}: a manifest cannot hold it ({error}). If its audio or arrays are in "
             "memory, store them first, as with CutSet.save_audios."
         ) from None
+
+
+def _path_as_text(value: object) -> str:
+    """``CutSet.from_shar`` gives each cut the path of its shard."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    raise TypeError(f"it has a value of type {type(value).__name__}")

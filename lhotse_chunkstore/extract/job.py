@@ -23,7 +23,7 @@ from ..manifests.problems import Fault, Problem
 from ..manifests.reading import Entry, Item
 from ..manifests.references import STORAGE_FIELDS, Address, audio_sources
 from .checking import format_of
-from .computing import Method
+from .computing import Clip, Method
 from .folder import JobFolder
 from .inputs import InputCuts
 from .maker import FeatureMaker, Repair, Request
@@ -111,9 +111,19 @@ class Extraction(Job):
             need, stored = next(each_result)
             padded = {name: self._padded_array(next(each_result)[1]) for name in target.arrays_to_pad()}
             if stored:
-                target.set_features(self._features(Request(**need.description), stored), padded)
-                if target.has_several_channels and (self._method.mono or not self._missing_only):
-                    marks.set_mark(target.fields, marks.MIXED_DOWN, self._method.mono == "mix")
+                request = Request(**need.description)
+                self._mark(target, request.clip())
+                target.set_features(self._features(request, stored), padded)
+
+    def _mark(self, target: Target, clip: Clip) -> None:
+        """Notes what the fallback will need in order to compute the new features again."""
+        if "features" in clip.cut:  # they equal the lost ones
+            start, duration = span = marks.whole_span(clip.cut)
+            is_window = max(clip.timing.start - start, duration - clip.timing.duration) * clip.timing.sampling_rate >= 1
+            marks.set_mark(target.fields, marks.TRIMMED, span if is_window else None)
+        else:
+            marks.set_mark(target.fields, marks.TRIMMED, None)
+            marks.set_mark(target.fields, marks.MIXED_DOWN, target.has_several_channels and self._method.mono == "mix")
 
     def _repair(self, request: Request) -> Repair:
         assert self._refusals

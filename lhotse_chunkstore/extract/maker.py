@@ -19,7 +19,7 @@ from ..backends.sources import ArchivedArray
 from ..codec.layout import Array
 from ..codec.precision import largest_magnitude
 from ..errors import ChunkStoreError, own_words
-from ..features.comparing import compare
+from ..features.comparing import Comparison, compare, edge_frames
 from ..features.types import declared_by, feature_type
 from ..jobs.archives import RunArchives, TaskArchive
 from ..jobs.job import JobError, MadeArray, Order, SourceError
@@ -123,25 +123,30 @@ class FeatureMaker:
         """Where all the audio is gone, only settings that tell all can stand in for a sample."""
         with_audio = [order for order in orders if not order.lost_source]
         for order in with_audio[:_MOST_SAMPLES]:
-            assert order.reusable
-            record = self.archives.open_record(order.reusable)
-            half_tick = 2.0**record.layout.tick_power / 2 if record.layout.codec.lossy else 0.0
             try:
-                frames, difference = compare(record.rows(0, record.layout.rows), self._computer(order), half_tick)
+                frames, difference = self._compare(order)
             except SourceError:  # making it will say why
                 return False
             if difference or frames:
                 return not difference
         return bool(with_audio) or self.method.recipe.settings.tell_all
 
-    def _computer(self, order: Order) -> Callable[[], Array]:
+    def _compare(self, order: Order) -> Comparison:
         def values() -> Array:
             (outcome,) = compute(self.method, [self._request(order).clip()])
             if isinstance(outcome, SourceError):
                 raise outcome
             return outcome
 
-        return values
+        assert order.reusable
+        record = self.archives.open_record(order.reusable)
+        stored = record.rows(0, record.layout.rows)
+        half_tick = 2.0**record.layout.tick_power / 2 if record.layout.codec.lossy else 0.0
+        inside = compare(stored, values, half_tick)
+        if inside.difference or self.method.batch_duration is not None:  # a batch's other cuts change the edges
+            return inside
+        at_the_edges = compare(edge_frames(stored), lambda: edge_frames(values()), half_tick)
+        return inside._replace(difference=at_the_edges.difference)
 
     def _request(self, order: Order) -> Request:
         request: Request = pickle.loads(self.requests[order.id])
@@ -180,5 +185,5 @@ def _load_padded(request: Request) -> Outcome:
         return np.asarray(to_lhotse(request.cut).load_custom(request.field))
     except Exception as error:  # from any backend
         raise_unless_about_the_data(error)
-        cause = own_words(error).partition("\n")[0].rstrip(".")
-        return SourceError(f"cannot pad its array {request.field!r}: {cause}. Restore it, or give --keep-tracks")
+        cause = own_words(error).partition("\n")[0].partition("Problematic cut")[0].rstrip(". ")
+        return SourceError(f"as one cut it cannot keep its array {request.field!r}: {cause}. Give --keep-tracks")

@@ -152,7 +152,7 @@ class Target(NamedTuple):
         """The same with its id, its features and its marks, for one that has features."""
         cut = self.audio() | {"id": self.fields["id"], "features": _only(self.fields["features"], _FEATURES_FIELDS)}
         for mark in marks.MARKS:
-            marks.set_mark(cut, mark, marks.has_mark(self.fields, mark))
+            marks.set_mark(cut, mark, marks.mark_of(self.fields, mark))
         marks.set_mark(cut, marks.SHAR_SEGMENT, marks.is_shar_segment(self.fields))
         return cut
 
@@ -175,7 +175,6 @@ class Target(NamedTuple):
         """As Lhotse's ``compute_and_store_features`` does. ``padded`` has the new arrays for ``arrays_to_pad``."""
         if self.type != _MIX:
             self.fields["features"] = features | {"channels": self.fields["channel"]}
-            marks.set_mark(self.fields, marks.TRIMMED, False)
             return
         name, mix = self.fields["id"], to_lhotse(self.audio())
         supervisions, custom = self.audible_labels(mix)

@@ -37,6 +37,11 @@ def inner_frames(values: Array) -> Array:
     return values[_EDGE_FRAMES:-_EDGE_FRAMES] if len(values) > 2 * _EDGE_FRAMES else values
 
 
+def edge_frames(values: Array) -> Array:
+    """Returns those that ``compare`` leaves out of a longer array. They are few enough for it to take them all."""
+    return np.concatenate([values[:_EDGE_FRAMES], values[-_EDGE_FRAMES:]])
+
+
 def undisturbed_randomness() -> AbstractContextManager[None]:
     """Around an extraction that the user did not ask for, so that its dither does not disturb a seeded run."""
     restoring: AbstractContextManager[None] = torch.random.fork_rng(devices=[])

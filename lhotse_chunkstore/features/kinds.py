@@ -22,11 +22,9 @@ LOG_MEL_TYPES = (*lhotse_internals.LOG_MEL_TYPES, _IMPORTED_FBANK)
 NOT_STORED = "not-stored"
 #: Covers the rounding of a frame shift to whole samples, which moves 10 ms at 22,050 Hz by 0.2%.
 _SHIFT_TOLERANCE = 0.01
-#: A word of a file's name, and those words that are the random label of a process or a task.
-_WORD = re.compile(r"[^\W_]+")
-_LABEL = re.compile(r"[0-9a-f]{12,}")
-#: The id of a job's run, which tells two corpora in one folder apart.
-_RUN = re.compile(r"(?=.*[a-f])[0-9a-f]{8}")
+#: A word of a file's name that is a number, or the random label of a process or a task, and the sign before it. The id
+#: of a job's run is shorter, and stays, since it tells two corpora in one folder apart. So does a word such as "cv7".
+_NUMBER = re.compile(r"(?:^|[\W_])(?:\d+|[0-9a-f]{12,})(?![^\W_])")
 #: What follows a file's name: a URL's query, or Kaldi's offset and range.
 _AFTER_THE_FILE = re.compile(r"(?<=[^/])(\?.*|:\d+(\[[\d:,]*\])?|/+)$")
 
@@ -96,10 +94,4 @@ def _group_of(storage_type: str, path: str, type_name: str, width: int, frame_sh
     if storage_type in (NOT_STORED, lhotse_internals.SHAR_PLACEHOLDER):
         return FeatureGroup(kind, None)
     folder, slash, name = _AFTER_THE_FILE.sub("", str(path)).rpartition("/")
-    return FeatureGroup(kind, folder + slash + _WORD.sub(_without_numbers, name))
-
-
-def _without_numbers(word: re.Match[str]) -> str:
-    if _RUN.fullmatch(word[0]):
-        return word[0]
-    return "" if _LABEL.fullmatch(word[0]) else re.sub(r"\d+", "", word[0])
+    return FeatureGroup(kind, folder + slash + _NUMBER.sub("", name))

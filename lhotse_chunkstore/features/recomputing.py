@@ -57,8 +57,12 @@ def load_audio(cut: DataCut) -> Audio:
     features, recording = cut.features, cut.recording
     if recording is None or features.storage_type == NOT_STORED or starts_too_early(features, cut.start):
         return load_own_audio(cut)
-    if _has_mark(cut, marks.TRIMMED):
-        raise CannotRecompute(f"its features were trimmed, and depend on audio outside what was kept. {_ANEW}")
+    first = first_frame(features, cut.start)
+    if span := marks.mark_of({"custom": cut.custom}, marks.TRIMMED):
+        whole = fastcopy(features, start=span[0], duration=span[1])
+        if starts_too_early(whole, cut.start) or whole.end > recording.duration + features.frame_shift:
+            raise CannotRecompute(f"its features were trimmed, and depend on audio that its recording lacks. {_ANEW}")
+        features, first = whole, first + first_frame(whole, features.start)
     end = max(cut.end, min(features.end, recording.duration))
     trimmed_seconds = max(abs(cut.start - features.start), end - cut.end)
     if trimmed_seconds * cut.sampling_rate < 1:  # less than a sample
@@ -66,7 +70,6 @@ def load_audio(cut: DataCut) -> Audio:
 
     kind = FeatureKind.of(features)
     shift = kind.shift_in_samples / kind.sampling_rate
-    first = first_frame(features, cut.start)
     skipped_frames = 0
     if not depends_on_distant_audio(features.type, recording.transforms):
         skipped_frames = max(0, first - round(_CONTEXT_SECONDS / shift))

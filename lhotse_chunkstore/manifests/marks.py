@@ -1,10 +1,13 @@
 """The custom fields in which a command leaves what a cut would otherwise lose, and the fallback has to know."""
 
+from typing import Any
+
 from .reading import Item
+from .references import all_references
 
 #: Shar moved the cut to 0 and kept its long recording, so nobody knows which part of that is the cut's.
 SHAR_SEGMENT = "chunkstore_shar_segment"
-#: Its features are a part of an array that depended on audio outside the part.
+#: Its features are a part of an array, and depend on audio outside the part. It holds that array's start and duration.
 TRIMMED = "chunkstore_trimmed"
 #: Its features are those of the mean of its channels.
 MIXED_DOWN = "chunkstore_mono_mix"
@@ -19,21 +22,32 @@ _ROUNDING = 1e-3
 
 
 def has_mark(cut: Item, mark: str) -> bool:
+    return bool(mark_of(cut, mark))
+
+
+def mark_of(cut: Item, mark: str) -> Any:
     custom = cut.get("custom")
-    return isinstance(custom, dict) and bool(custom.get(mark))
+    return custom.get(mark) if isinstance(custom, dict) else None
 
 
-def set_mark(cut: Item, mark: str, applies: bool = True) -> None:
+def whole_span(cut: Item) -> list[float]:
+    """Returns the start and the duration of the audio from which the cut's features were computed."""
+    return list(mark_of(cut, TRIMMED) or (cut["features"]["start"], cut["features"]["duration"]))
+
+
+def set_mark(cut: Item, mark: str, value: object = True) -> None:
+    """A false ``value`` takes the mark away."""
     custom = cut["custom"] if isinstance(cut.get("custom"), dict) else {}
-    if applies:
-        cut["custom"] = custom | {mark: True}
+    if value:
+        cut["custom"] = custom | {mark: value}
     elif mark in custom:
         cut["custom"] = {name: value for name, value in custom.items() if name != mark}
 
 
 def is_shar_segment(cut: Item) -> bool:
     """Whether the cut has that mark, or shows that it is straight from Shar and would get it."""
-    is_from_shar = has_mark(cut, "shard_origin") or (cut.get("features") or {}).get("storage_type") == "shar"
+    storage_types = (reference.fields.get("storage_type") for reference in all_references(cut))
+    is_from_shar = has_mark(cut, "shard_origin") or "shar" in storage_types
     return has_mark(cut, SHAR_SEGMENT) or (is_from_shar and is_part_of_a_file(cut))
 
 

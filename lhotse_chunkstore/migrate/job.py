@@ -14,7 +14,6 @@ from ..archive.reading import checked_key
 from ..backends.files import FileState
 from ..backends.formats import format_for
 from ..errors import ChunkStoreError
-from ..features.types import depends_on_distant_audio
 from ..jobs.archives import RunArchives
 from ..jobs.copying import CopyJob
 from ..jobs.corpus import Corpus
@@ -24,7 +23,7 @@ from ..jobs.sampling import Sample
 from ..manifests import marks
 from ..manifests.problems import Problem
 from ..manifests.reading import Item
-from ..manifests.references import Address, Reference
+from ..manifests.references import Address
 from ..manifests.timing import windows_in
 from ..manifests.writing import replacing
 from ..progress import progress_bar
@@ -111,8 +110,11 @@ class Migration(CopyJob):
             self._kept_longer |= stored.span == WHOLE != need.array.span
             if stored.span != WHOLE:
                 rows = checked_key(stored.file, stored.key).rows
-                windows[id(need.reference.fields)].narrow(stored.span.start, rows, stored.span.stop is None)
-                _mark_if_out_of_context(need.reference)
+                window = windows[id(need.reference.fields)]
+                if self._trimming and self._trimming.loses_context(window):
+                    assert need.reference.cut
+                    marks.set_mark(need.reference.cut, marks.TRIMMED, marks.whole_span(need.reference.cut))
+                window.narrow(stored.span.start, rows, stored.span.stop is None)
 
     def finish(self, totals: Totals) -> None:
         if self._trimming:
@@ -139,12 +141,3 @@ class Migration(CopyJob):
             return
         with replacing(copy) as write:
             write(content)
-
-
-def _mark_if_out_of_context(trimmed: Reference) -> None:
-    """The manifest no longer says over which audio the features were computed, and for some that matters."""
-    cut = trimmed.cut
-    if cut and isinstance(recording := cut.get("recording"), dict):
-        transforms = recording.get("transforms")
-        if depends_on_distant_audio(str(trimmed.fields.get("type")), transforms if type(transforms) is list else None):
-            marks.set_mark(cut, marks.TRIMMED)

@@ -8,6 +8,7 @@ from itertools import groupby
 from ..backends.files import OpenFile
 from ..backends.finder import Finder
 from ..codec.layout import divide_up
+from ..features.types import depends_on_distant_audio
 from ..jobs.database import span_columns, span_from
 from ..jobs.job import WHOLE, ArrayId, Span
 from ..manifests.reading import Item
@@ -87,9 +88,21 @@ class Trimming:
                 "--recompress trims them."
             )
 
+    def loses_context(self, window: Window) -> bool:
+        """Whether the audio of the span that is kept would not give the cut's features again."""
+        reference = window.reference
+        recording = (reference.cut or {}).get("recording")
+        if not (reference.is_features and isinstance(recording, dict)):
+            return False
+        transforms = recording.get("transforms") if type(recording.get("transforms")) is list else None
+        is_local = not depends_on_distant_audio(str(reference.fields.get("type")), transforms)
+        return not is_local or self._margin_rows(window) < _USUAL_MARGIN_ROWS
+
+    def _margin_rows(self, window: Window) -> int:
+        return _USUAL_MARGIN_ROWS if self._margin is None else math.ceil(round(self._margin / window.row_seconds, 6))
+
     def _with_margin(self, window: Window) -> tuple[int, int]:
-        rows = window.rows()
-        margin = _USUAL_MARGIN_ROWS if self._margin is None else math.ceil(round(self._margin / window.row_seconds, 6))
+        rows, margin = window.rows(), self._margin_rows(window)
         return max(0, rows.start - margin), min(rows.stop + margin, _TO_THE_END)
 
     def _join_uses(self, source: Address, uses: Iterator[tuple[int, int, int, int]], open_file: OpenFile) -> None:

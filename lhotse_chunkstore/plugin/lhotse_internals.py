@@ -32,9 +32,18 @@ def called_by_copy_feats() -> bool:
     Nothing in a writer's arguments tells a copy from a new extraction. Nor is it enough to look at the array being
     copied: ``lhotse copy-feats`` numbers its outputs afresh, so one process's output can be another's source.
     """
+    return _is_inside_lhotses("copy_feats")
+
+
+def called_by_batch_extraction() -> bool:
+    """Whether ``compute_and_store_features_batch`` is. It passes ``mode="a"`` when its caller has said nothing."""
+    return _is_inside_lhotses("compute_and_store_features_batch")
+
+
+def _is_inside_lhotses(function: str) -> bool:
     caller = inspect.currentframe()
     while caller is not None:
-        if caller.f_code.co_name == "copy_feats" and caller.f_globals.get("__name__", "").startswith("lhotse."):
+        if caller.f_code.co_name == function and caller.f_globals.get("__name__", "").startswith("lhotse."):
             return True
         caller = caller.f_back
     return False

@@ -23,7 +23,7 @@ from ..errors import UnsupportedArrayError, UnsupportedFormatError
 from ..redaction import redact
 from ..storage.locations import StrPath, locate
 from .array_checks import ArrayChecks, checks_for_copies
-from .lhotse_internals import called_by_copy_feats, tick_is_the_commands_default
+from .lhotse_internals import called_by_batch_extraction, called_by_copy_feats, tick_is_the_commands_default
 from .precision_variants import Variants, variant_of
 
 _Writer = TypeVar("_Writer", bound="ChunkStoreWriter")
@@ -67,7 +67,7 @@ class ChunkStoreWriter(FeaturesWriter):
         is_new_file = locate(self._original_path).appendable and self._archive.earlier_size() == 0
         try:
             if is_new_file or not replacing:
-                self._keep_records(self._archive, find_repeats=not appending)
+                self._keep_records(self._archive, find_repeats=not appending or called_by_batch_extraction())
         except BaseException:
             self._archive.close()
             raise

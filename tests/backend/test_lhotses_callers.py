@@ -145,3 +145,11 @@ def test_custom_arrays_and_path_prefixes(tmp_path, monkeypatch):
         array = writer.store_array("a", np.arange(100), frame_shift=0.1, temporal_dim=0)
     monkeypatch.chdir("/")
     assert array.with_path_prefix(tmp_path).load(start=1, duration=0.3).tolist() == [10, 11, 12]
+
+
+def test_the_same_batch_extraction_again_takes_no_more_space(tmp_path):
+    cuts, sizes = audio_cuts(tmp_path, 3), []
+    for _ in range(2):
+        cuts.compute_and_store_features_batch(Fbank(), tmp_path / "feats", storage_type=ChunkStoreWriter, num_workers=0)
+        sizes.append(os.path.getsize(tmp_path / "feats.lcs"))
+    assert sizes[0] == sizes[1]

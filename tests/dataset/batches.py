@@ -22,4 +22,4 @@ def broken(cut):
 def lost(cut):
     """Its features are in a file that is not there, and is a neighbour of its own."""
     stem, suffix = os.path.splitext(cut.features.storage_path)
-    return fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{stem}404{suffix}"))
+    return fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{stem}-404{suffix}"))

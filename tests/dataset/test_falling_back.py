@@ -179,7 +179,7 @@ def test_the_limit_counts_only_failed_reads_and_notices_a_late_loss(extract, mon
     for _ in range(100):
         batch(strategy, *cuts)
     batch(strategy, *map(lost, cuts))
-    with pytest.raises(FeaturesUnavailableError, match="6 of the last 20 reads.*feats404.lcs"):
+    with pytest.raises(FeaturesUnavailableError, match="6 of the last 20 reads.*feats-404.lcs"):
         batch(strategy, *map(lost, cuts))
 
 

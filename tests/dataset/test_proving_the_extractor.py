@@ -159,6 +159,7 @@ def test_any_second_of_real_speech_tells_hamming_from_povey(tmp_path):
         ("feats-0123456789ab", "feats-fedcba987654", True),
         ("train/feats-0", "musan/feats-0", False),
         ("feats_train", "feats_musan", False),
+        ("feats_cv7", "feats_cv8", False),
         ("migrated-0a1b2c3d-0", "migrated-4a5b6c7d-0", False),
     ],
 )

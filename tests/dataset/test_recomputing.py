@@ -151,18 +151,21 @@ def test_a_window_of_features_that_depend_on_distant_audio_is_the_same_or_refuse
 
 
 @pytest.mark.parametrize("make", [Fbank, LikeWhisper])
-def test_a_trimmed_span_is_the_same_to_its_ends_or_refused(tmp_path, extract, make):
+@pytest.mark.parametrize("margin", [None, 0])
+def test_a_trimmed_span_is_the_same_to_its_ends(tmp_path, extract, make, margin):
     (whole,) = extract(count=1, seconds=(4, 4), extractor=make(), writer=LosslessChunkStoreWriter)
     manifest = save(tmp_path / "in.jsonl", [whole.truncate(offset=1.234, duration=1.004)])
-    migrate(manifest, tmp_path / "out.jsonl", tmp_path / "new", trim=True, progress=False)
+    migrate(manifest, tmp_path / "out.jsonl", tmp_path / "new", trim=True, margin=margin, progress=False)
     (cut,) = CutSet.from_file(tmp_path / "out.jsonl")
     assert cut.features.num_frames < 115
-    if make is Fbank:
-        features = batch(PrecomputedWithFallback(make()), lost(cut))[0][0]
-        np.testing.assert_allclose(features, cut.load_features(), rtol=0, atol=2e-3)
-    else:
+    assert bool(cut.custom) == (make is LikeWhisper or margin == 0)
+    for window in (cut, cut.truncate(offset=0.3027, duration=0.5)):
+        features = batch(PrecomputedWithFallback(make()), lost(window))[0][0]
+        np.testing.assert_allclose(features, window.load_features(), rtol=0, atol=2e-3)
+    if cut.custom:
+        shorter = fastcopy(cut, recording=fastcopy(cut.recording, duration=3.0))
         with pytest.raises(FeaturesUnavailableError, match="were trimmed"):
-            batch(PrecomputedWithFallback(make()), lost(cut))
+            batch(PrecomputedWithFallback(make()), lost(shorter))
 
 
 def test_a_segment_from_shar_is_never_computed_from_the_wrong_audio(tmp_path, extract):

@@ -87,9 +87,9 @@ def test_one_channel_of_two_and_both(tmp_path, run):
     run([*both.to_mono(), both], codec="lossless", mono="first")
     left, right, whole = output(tmp_path)
     assert_same_bits(right.load_features(), right.compute_features(Fbank()))
-    assert_same_bits(whole.load_features(), both.compute_features(Fbank()))
+    assert_same_bits(whole.load_features(), left.load_features())
     # Lhotse computes both channels and keeps the first. Some BLAS builds round that differently from one alone.
-    np.testing.assert_allclose(whole.load_features(), left.load_features(), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(whole.load_features(), both.compute_features(Fbank()), rtol=0, atol=1e-5)
     assert whole.features.channels == [0, 1]
 
 

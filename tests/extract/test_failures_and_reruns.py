@@ -1,3 +1,5 @@
+import contextlib
+import importlib.util
 import json
 import os
 import resource
@@ -9,14 +11,23 @@ import pytest
 import soundfile
 from lhotse import CutSet, Recording
 
-from lhotse_chunkstore import ExtractionError, FeaturesUnavailableError, ManifestError, PrecomputedWithFallback, extract
+from lhotse_chunkstore import (
+    ChunkStoreError,
+    ExtractionError,
+    FeaturesUnavailableError,
+    ManifestError,
+    PrecomputedWithFallback,
+    extract,
+)
 
 from ..migrate.folders import stored_arrays
 from ..support.archives import damage
+from ..support.corpora import with_custom_arrays
 from ..support.cuts import audio_cuts
 from ..support.interruptions import interrupt
 from ..support.manifests import cli, lines, save
 from ..support.processes import program
+from ..support.versions import needs_lhotse_1_33
 from .results import assert_extracted, output
 
 
@@ -152,7 +163,11 @@ def test_a_file_that_a_command_names_is_watched_too(tmp_path, run, cuts):
 
 
 @pytest.mark.parametrize(
-    ("kind", "source"), [("command", "cat <{}"), ("command", "sh -c 'cat {}'"), ("command", "cat {}*"), ("url", "{}")]
+    ("kind", "source"),
+    [
+        *(("command", command) for command in ("cat <{}", "sh -c 'cat {}'", "cat {}*")),
+        pytest.param("url", "{}", marks=needs_lhotse_1_33("whose reader of URLs takes a path without smart_open")),
+    ],
 )
 def test_audio_that_can_change_unseen_is_reused_only_to_finish_a_run(tmp_path, run, cuts, kind, source):
     paths = [cut.recording.sources[0].source for cut in cuts]
@@ -238,3 +253,21 @@ def test_progress_is_in_hours_of_audio_with_the_time_left(cuts, arguments):
     shown = cli(*arguments).stderr
     assert "hours of audio" in shown and "left]" in shown
     assert cli(*arguments, "-q").stderr == ""
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torchaudio") is not None, reason="it needs torchaudio to be absent")
+def test_a_transform_that_lacks_its_package_is_not_skipped_as_bad_audio(run, cuts):
+    with pytest.raises(ChunkStoreError, match="torchaudio"):
+        run([cuts[0], cuts[1].reverb_rir()], skip_errors=True)
+
+
+@pytest.mark.parametrize("offset", [0, 0.5])
+def test_cuts_from_shar_are_extracted_unless_they_are_segments(tmp_path, run, cuts, offset):
+    (tmp_path / "shar").mkdir()
+    (cut,) = with_custom_arrays([cuts[0].truncate(offset=offset)], tmp_path)
+    del cut.custom["tokens"]
+    CutSet.from_cuts([cut]).to_shar(tmp_path / "shar", {"embedding": "numpy"}, warn_unused_fields=False)
+    from_shar = CutSet.from_cuts(each.drop_custom("embedding") for each in CutSet.from_shar(in_dir=tmp_path / "shar"))
+    for number, source in enumerate([from_shar, tmp_path / "shar/cuts.000000.jsonl.gz"]):
+        with pytest.raises(ChunkStoreError, match="comes from Shar") if offset else contextlib.nullcontext():
+            assert extract(source, tmp_path / f"{number}.jsonl", tmp_path / "new", progress=False).extracted == 1

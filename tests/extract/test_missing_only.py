@@ -3,7 +3,8 @@ import shutil
 
 import numpy as np
 import pytest
-from lhotse import CutSet, Fbank, FbankConfig, Mfcc
+import soundfile
+from lhotse import CutSet, Fbank, FbankConfig, Mfcc, Recording
 from lhotse.features.io import close_cached_file_handles, get_writer
 
 from lhotse_chunkstore import ExtractionError, PrecomputedWithFallback, extract
@@ -83,7 +84,24 @@ def test_a_window_of_lost_features_gets_the_same_frames(tmp_path, run, cuts, off
     expected = window.load_features()
     (tmp_path / "lost.lcs").unlink()
     run([window], missing_only=True, extractor=Fbank(), batch_duration=batch_duration)
+    (repaired,) = output(tmp_path)
+    np.testing.assert_allclose(repaired.load_features(), expected, rtol=0, atol=2e-3)
+    shutil.rmtree(tmp_path / "new")
+    run([repaired], missing_only=True, extractor=Fbank(), batch_duration=batch_duration)
     np.testing.assert_allclose(output(tmp_path)[0].load_features(), expected, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("made", ["first", "mix"])
+@pytest.mark.parametrize("given", [None, "first", "mix"])
+def test_lost_features_get_the_channels_that_they_had(tmp_path, run, made, given):
+    soundfile.write(tmp_path / "two.wav", np.random.default_rng(0).uniform(-0.5, 0.5, (16000, 2)), 16000)
+    run([Recording.from_file(tmp_path / "two.wav").to_cut()], mono=made)
+    (cut,) = output(tmp_path)
+    expected = cut.load_features()
+    shutil.rmtree(tmp_path / "new")
+    run([cut], missing_only=True, extractor=Fbank(), mono=given)
+    (repaired,) = output(tmp_path)
+    assert np.abs(repaired.load_features() - expected).max() < 0.04 and repaired.custom == cut.custom
 
 
 @pytest.mark.parametrize("dry_run", [False, True])

@@ -237,3 +237,10 @@ def test_the_workers_of_a_later_epoch_remember_the_settings(tmp_path, run, cuts,
     (second,) = loader
     assert strategy.counts()["stored"] == strategy.counts()["missing"] == len(cuts)
     assert (first["inputs"] - second["inputs"]).abs().max() < 0.017
+
+
+def test_an_edit_that_changes_only_the_last_frame_is_noticed(run, cuts):
+    def then(amount):
+        return Then(lambda values: np.vstack([values[:-1], values[-1:] + amount]))
+
+    assert [run(cuts[:1], extractor=then(amount), codec="lilcom").extracted for amount in (0, 0, 1)] == [1, 0, 1]
