@@ -188,7 +188,8 @@ def _moved_word(word: re.Match[str], move: Move, paths: list[str]) -> str:
         return word[0]
     new = move.new.rstrip("/")
     needs_quotes = shlex.quote(new) != new or bare not in word[0]
-    if needs_quotes or any("/" not in each[0] for each in mentions):  # a bare name may be no path
+    may_be_no_path = any("/" not in each[0] for each in mentions)
+    if needs_quotes or may_be_no_path or (f"file://{old}" in bare and not os.path.isabs(new)):
         raise _cannot_move(word, move)
     paths += [new + each[1] for each in inside.finditer(bare)]
     return word[0].replace(bare, inside.sub(lambda each: new + each[1], bare), 1)

@@ -127,8 +127,18 @@ def test_relocate_tells_a_folder_from_the_format_of_that_name(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     (cut,) = audio_cuts(Path("audio"), 1)
     cut.recording.sources = [
-        AudioSource("command", [0], "sox wav/a.flac -t wav - | ffmpeg -i - -i file://wav/b -f wav -")
+        AudioSource("command", [0], "sox wav/a.flac -t wav - | ffmpeg -i - -i file:wav/b -f wav -")
     ]
     cli("relocate", save("cuts.jsonl", [cut]), "moved.jsonl", "--audio-from", "wav", "--audio-to", "new", "--no-check")
     (source,) = CutSet.from_file("moved.jsonl")[0].recording.sources
-    assert source.source == "sox new/a.flac -t wav - | ffmpeg -i - -i file://new/b -f wav -"
+    assert source.source == "sox new/a.flac -t wav - | ffmpeg -i - -i file:new/b -f wav -"
+
+
+def test_relocate_moves_a_file_url_in_a_command_only_to_an_absolute_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (cut,) = audio_cuts(Path("audio"), 1)
+    cut.recording.sources = [AudioSource("command", [0], "curl file:///old/a.wav")]
+    command = "relocate", save("cuts.jsonl", [cut]), "moved.jsonl", "--no-check", "--audio-from", "/old", "--audio-to"
+    cli(*command, "new", status=2)
+    cli(*command, "/new")
+    assert "curl file:///new/a.wav" in Path("moved.jsonl").read_text()
