@@ -87,6 +87,11 @@ def check(declared: Declared, contents: Contents) -> Damage | None:
     return None
 
 
+def check_times(declared: Declared) -> Damage | None:
+    """Returns what the manifest alone shows to be wrong: a cut that lies outside its features."""
+    return check(declared, Contents(declared.shape)) if declared.shape else None
+
+
 def describe_peak(peak: float, type_name: str | None) -> str:
     values = "NaN or infinite values" if peak == math.inf else f"values that have blown up to {peak:.3g}"
     return f"{values}, which {type_name} features cannot have"

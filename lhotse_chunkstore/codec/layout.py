@@ -93,6 +93,11 @@ class Layout:
             raise ValueError(f"{self.codec.name} cannot hold {self.dtype} at tick_power {self.tick_power}")
         self.chunks = divide_up(rows, self.chunk_rows) if cols else 0
 
+    @property
+    def largest_error(self) -> float:
+        """The most that storing a value in this way moves it by."""
+        return 2.0**self.tick_power / 2 if self.codec.lossy else 0.0
+
 
 def divide_up(total: int, step: int) -> int:
     return (total + step - 1) // step

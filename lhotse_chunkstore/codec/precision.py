@@ -5,6 +5,7 @@ It is the coarsest tick, up to the default, whose largest error is within 1% of 
 """
 
 import math
+import random
 from collections.abc import Iterable
 
 import numpy as np
@@ -24,7 +25,7 @@ _MOST_TICKS = 1 << 15
 #: Every write is judged, so this many values are looked at first.
 _SAMPLE = 128
 #: Where they lie, as shares of the array. Even steps could keep to a few of its columns.
-_PLACES = np.sort(np.random.default_rng(0).random(_SAMPLE))
+_PLACES = np.sort(random.Random(0).sample(range(1 << 32), _SAMPLE)) / (1 << 32)
 #: A sample overstates the share of large values by less than this, which is over five standard errors.
 _CHANCE = 0.25
 _DEFAULT_TICK = 2.0**DEFAULT_TICK_POWER

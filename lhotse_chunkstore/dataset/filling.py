@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple, TypeVar
 
-from ..backends.check import describe_peak, raise_unless_about_the_data
+from ..backends.check import raise_unless_about_the_data
 from ..codec.layout import Array
-from ..codec.precision import largest_magnitude
 from ..errors import FeaturesUnavailableError, forget_traceback, own_words
 from ..features.extractors import PASS_THE_EXTRACTOR, Extractors
 from ..features.kinds import FeatureKind
 from ..features.lhotse_types import Cut, MixedCut
 from ..features.recomputing import CannotRecompute, compute_features, load_audio, load_own_audio
 from ..features.settings import WrongExtractor
-from ..features.types import feature_type
+from ..features.types import impossible_among
 from ..plugin.lhotse_internals import copy_frames
 from ..redaction import safe_cause
 from ..storage.patience import Patience
@@ -117,9 +116,8 @@ class SlotFiller(NamedTuple):
                 f"gave {values.shape}. Pass the extractor that made the stored features, and one that keeps "
                 "Lhotse's frame count (snip_edges=False)."
             )
-        largest = feature_type(kind.type).largest
-        if largest is not None and not (peak := largest_magnitude(out)) < largest:
-            raise NoFeaturesOrAudio(f"{lacking} and bad audio: it gives {describe_peak(peak, kind.type)}. {_REMEDY}")
+        if impossible := impossible_among(out, kind.type):
+            raise NoFeaturesOrAudio(f"{lacking} and bad audio: it gives {impossible}. {_REMEDY}")
 
 
 def fallback_refused(cut_id: str, kind: FeatureKind, reason: str) -> FeaturesUnavailableError:

@@ -131,8 +131,7 @@ class _ArchiveRead(TrackRead):
         return self._staged.fetch()
 
     def storage_error(self) -> float:
-        layout = self._staged.layout()
-        return 2.0**layout.tick_power / 2 if layout.codec.lossy else 0.0
+        return self._staged.layout().largest_error
 
     def _values(self) -> Array:
         values = self._staged.decode(self._allocate)

@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from lhotse.utils import compute_num_frames, compute_num_samples
 
-from ..backends.check import describe_peak, raise_unless_about_the_data
+from ..backends.check import raise_unless_about_the_data
 from ..codec.layout import Array
-from ..codec.precision import largest_magnitude
 from ..errors import forget_traceback, own_words
 from ..features.comparing import compare
 from ..features.lhotse_types import Extractor
 from ..features.recomputing import Audio, CannotRecompute, compute_features, load_audio
-from ..features.types import feature_type
+from ..features.types import impossible_among
 from ..jobs.job import JobError, SourceError
 from ..manifests import marks
 from ..manifests.reading import Item
@@ -206,9 +205,8 @@ def _checked(recipe: Recipe, clip: Clip, values: Array, frame_shift: float) -> O
             f"the extractor gave shape {values.shape}, and {duration:g} s need a matrix of {frames} frames. Use one "
             "channel or --mono, and an extractor that keeps Lhotse's frame count (snip_edges=False)",
         )
-    largest = feature_type(recipe.type_name).largest
-    if largest is not None and not (peak := largest_magnitude(values)) < largest:
-        return _failure(clip, f"it is bad audio: it gives {describe_peak(peak, recipe.type_name)}. Mend the file")
+    if impossible := impossible_among(values, recipe.type_name):
+        return _failure(clip, f"it is bad audio: it gives {impossible}. Mend the file")
     return values
 
 

@@ -1,6 +1,7 @@
 """Makes a task's arrays, on a worker, and decides which earlier ones may be reused."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import shlex
@@ -14,17 +15,16 @@ import torch
 from lhotse import close_cached_file_handles
 
 from ..backends.base import Format
-from ..backends.check import Contents, Declared, check, raise_unless_about_the_data
-from ..backends.sources import ArchivedArray
+from ..backends.check import Declared, check_times, raise_unless_about_the_data
 from ..codec.layout import Array
 from ..codec.precision import largest_magnitude
-from ..errors import ChunkStoreError, own_words
+from ..errors import own_words
 from ..features.comparing import Comparison, compare, edge_frames
 from ..features.types import declared_by, feature_type
 from ..jobs.archives import RunArchives, TaskArchive
 from ..jobs.job import JobError, MadeArray, Order, SourceError
 from ..manifests.reading import Item
-from ..manifests.references import Reference, all_references, audio_sources
+from ..manifests.references import all_references, audio_sources
 from ..storage.locations import locate
 from .checking import FeatureChecker, as_lhotse_reads
 from .computing import Clip, Method, Outcome, compute
@@ -49,7 +49,7 @@ class Request(NamedTuple):
     def clip(self) -> Clip:
         """It keeps the features only if the cut is a window that they once served."""
         reference = as_lhotse_reads(self.cut) if "features" in self.cut else None
-        if reference and _lies_inside(reference):
+        if reference and not check_times(declared_by(reference)):
             return Clip(self.cut, self.timing)
         return Clip({name: value for name, value in self.cut.items() if name != "features"}, self.timing)
 
@@ -91,10 +91,13 @@ class FeatureMaker:
         One run wrote all of an archive, so one extractor made it.
         """
         torch.set_num_threads(1)
+        name = self.method.recipe.type_name
+        declared = Declared(None, name, feature_type(name).largest)
         by_archive = defaultdict(list)
-        for order in filter(self._is_intact, orders):
+        for order in orders:
             assert order.reusable
-            by_archive[order.reusable.file].append(order)
+            if self.archives.is_intact(order.reusable, declared):
+                by_archive[order.reusable.file].append(order)
         for alike in by_archive.values():
             if self._sample_agrees(alike):
                 yield from alike
@@ -108,16 +111,6 @@ class FeatureMaker:
             yield lambda order: self._store(archive, order, requests[order.id], outcomes)
         if len(clips) < len(orders):
             close_cached_file_handles()  # Lhotse has loaded custom arrays, and would keep every HDF5 file open
-
-    def _is_intact(self, order: Order) -> bool:
-        assert order.reusable
-        name = self.method.recipe.type_name
-        try:
-            contents = ArchivedArray(self.archives.open_record(order.reusable)).contents()
-        except ChunkStoreError as error:
-            raise_unless_about_the_data(error)
-            return False
-        return not check(Declared(None, name, feature_type(name).largest), contents)
 
     def _sample_agrees(self, orders: list[Order]) -> bool:
         """Where all the audio is gone, only settings that tell all can stand in for a sample."""
@@ -141,11 +134,12 @@ class FeatureMaker:
         assert order.reusable
         record = self.archives.open_record(order.reusable)
         stored = record.rows(0, record.layout.rows)
-        half_tick = 2.0**record.layout.tick_power / 2 if record.layout.codec.lossy else 0.0
-        inside = compare(stored, values, half_tick)
+        half_tick = record.layout.largest_error
+        for_inside, for_edges = itertools.tee(values() for _ in itertools.count())  # both use the same extractions
+        inside = compare(stored, lambda: next(for_inside), half_tick)
         if inside.difference or self.method.batch_duration is not None:  # a batch's other cuts change the edges
             return inside
-        at_the_edges = compare(edge_frames(stored), lambda: edge_frames(values()), half_tick)
+        at_the_edges = compare(edge_frames(stored), lambda: edge_frames(next(for_edges)), half_tick)
         return inside._replace(difference=at_the_edges.difference)
 
     def _request(self, order: Order) -> Request:
@@ -162,11 +156,6 @@ class FeatureMaker:
         is_finite = request.field or largest_magnitude(values) < np.inf
         stored, written_bytes = archive.store(order, request.record_name, layout, slabs)
         return MadeArray(stored, written_bytes, 0, {}, frozenset([] if is_finite else [Remark.NOT_FINITE]))
-
-
-def _lies_inside(features: Reference) -> bool:
-    declared = declared_by(features)
-    return declared.shape is not None and check(declared, Contents(declared.shape)) is None
 
 
 def _start_paths_at(folder: str, cut: Item) -> None:

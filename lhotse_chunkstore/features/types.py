@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from ..backends.check import Declared
-from ..codec.layout import DEFAULT_TICK_POWER
+from ..backends.check import Declared, describe_peak
+from ..codec.layout import DEFAULT_TICK_POWER, Array
+from ..codec.precision import largest_magnitude
 from ..manifests.references import Reference
 from ..manifests.timing import rows_loaded
 
@@ -50,6 +51,14 @@ _LOCAL_TRANSFORMS = ("Resample", "Speed", "Volume")
 
 def feature_type(name: str) -> FeatureType:
     return _TYPES.get(name, _UNKNOWN)
+
+
+def impossible_among(values: Array, type_name: str) -> str | None:
+    """Describes the computed values that the type cannot have, if there are any. Their audio is then bad."""
+    largest = feature_type(type_name).largest
+    if largest is None or (peak := largest_magnitude(values)) < largest:
+        return None
+    return describe_peak(peak, type_name)
 
 
 def depends_on_distant_audio(type_name: str, transforms: list[object] | None) -> bool:

@@ -14,8 +14,11 @@ from ..archive.format import SUFFIX
 from ..archive.per_process import PROCESS_ARCHIVES
 from ..archive.reading import StoredArray, checked_key, is_sound, open_bounded
 from ..archive.writing import ArchiveWriter
+from ..backends.check import Declared, check, raise_unless_about_the_data
+from ..backends.sources import ArchivedArray
 from ..codec.chunks import Slab
 from ..codec.layout import Layout
+from ..errors import ChunkStoreError
 from ..storage.locations import PathSource
 from .job import Order, RecordId, Stored
 
@@ -31,6 +34,15 @@ class RunArchives(NamedTuple):
         """For a record of any run."""
         path = os.path.join(self.folder, record.file)
         return open_bounded(PathSource(path), checked_key(path, record.key))
+
+    def is_intact(self, record: Stored, declared: Declared) -> bool:
+        """Whether it reads, and passes the one check."""
+        try:
+            contents = ArchivedArray(self.open_record(record)).contents()
+        except ChunkStoreError as error:
+            raise_unless_about_the_data(error)
+            return False
+        return not check(declared, contents)
 
     def is_sound(self, record: RecordId | Stored) -> bool:
         path = os.path.join(self.folder, record.file)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from ..backends.check import Contents, Damage, check, raise_unless_about_the_data
+from ..backends.check import Damage, check_times, raise_unless_about_the_data
 from ..backends.files import FileState
 from ..backends.finder import Finder
 from ..backends.sources import Role, SourceArray, SourceGroup
@@ -141,8 +141,7 @@ class CopyJob(Job):
 
 def _problem_with_times(reference: Reference) -> Problem | None:
     """The part of the check that differs between the cuts of one array. A worker makes the rest."""
-    declared = declared_by(reference)
-    damage = declared.shape and check(declared, Contents(declared.shape))
+    damage = check_times(declared_by(reference))
     return Problem(Fault.SOURCE_UNREADABLE, str(damage)) if damage else None
 
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from .. import storage_types
 from ..archive.paths import settings_id_in
-from ..backends.check import check, raise_unless_about_the_data
+from ..backends.check import check
 from ..backends.files import OpenFile
 from ..backends.sources import ArchivedArray, SourceGroup, SourceReader
-from ..errors import ChunkStoreError
 from ..features.roles import ask_cut
 from ..jobs.archives import RunArchives, TaskArchive
 from ..jobs.copying import blamed, blaming
@@ -44,12 +43,8 @@ class Copier:
     def _is_copy_intact(self, order: Order) -> bool:
         assert order.reusable
         declared = self.sources.roles[order.id].declared._replace(frames=None)
-        try:
-            contents = ArchivedArray(self.archives.open_record(order.reusable)).contents()
-        except ChunkStoreError as error:
-            raise_unless_about_the_data(error)
-            return False
-        return not check(declared if order.reusable.span == WHOLE else declared._replace(shape=None), contents)
+        is_whole = order.reusable.span == WHOLE
+        return self.archives.is_intact(order.reusable, declared if is_whole else declared._replace(shape=None))
 
     @contextlib.contextmanager
     def open(self, orders: list[Order]) -> Iterator[Callable[[Order], MadeArray]]:

@@ -1,6 +1,5 @@
 """What a tick does to a pretrained model: Whisper transcribes the speech from exact features, and from stored ones."""
 
-import warnings
 from collections import Counter
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from lhotse_chunkstore import ChunkStoreWarning, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
+from lhotse_chunkstore import ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
 
 from .harness import Bench, announce, bits_per_value, store
 from .results import Result
@@ -31,9 +30,7 @@ def run(bench: Bench) -> Result:
 
     def stored(writer: type[ChunkStoreWriter], tick_power: int) -> tuple[list[Any], float]:
         folder = bench.folder / f"{writer.name}{tick_power}"
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ChunkStoreWarning)  # coarse ticks are what this measures
-            cuts = store(folder, writer.with_precision(tick_power), arrays)
+        cuts = store(folder, writer.with_precision(tick_power), arrays)
         return cuts, bits_per_value(folder, arrays)
 
     rice = {power: stored(RiceChunkStoreWriter, power) for power in TICK_POWERS}
