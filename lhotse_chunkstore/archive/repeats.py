@@ -1,36 +1,32 @@
 """Finds an array among the records that an archive had before its writer opened it."""
 
-import sqlite3
+import struct
 
-from ..errors import ArchiveIOError
+from ..storage.disk_table import DiskTable
 from ..storage.interfaces import Source
 from . import scanning
 from .keys import Key
 from .reading import is_sound
 
+_TAG = struct.Struct("<Q")
+_OFFSET_AND_SIZE = struct.Struct("<QQ")
+
 
 class EarlierRecords:
-    """Their tags wait in a temporary database, so that memory does not grow with the archive."""
+    """Their tags wait in a temporary file, so that memory does not grow with the archive."""
 
     def __init__(self, archive: Source) -> None:
         self._archive = archive
-        self._db = sqlite3.connect("", check_same_thread=False)  # the writer's lock guards it
+        self._by_tag = DiskTable()
         heads = (each for each in scanning.scan(archive) if isinstance(each, scanning.RecordHead))
-        rows = ((f"{header.tag:x}", header.offset, header.size) for header, _ in heads)
-        try:
-            self._db.execute("CREATE TABLE records (tag TEXT, offset INTEGER, size INTEGER)")
-            self._db.executemany("INSERT INTO records VALUES (?, ?, ?)", rows)
-            self._db.execute("CREATE INDEX by_tag ON records (tag)")
-        except sqlite3.OperationalError as error:
-            raise ArchiveIOError(
-                f"{archive.path}: cannot list its records: {error}. Set TMPDIR to a folder with free space."
-            ) from error
+        for header, _ in heads:
+            self._by_tag.add(_TAG.pack(header.tag), _OFFSET_AND_SIZE.pack(header.offset, header.size))
 
     def find(self, tag: int, rows: int) -> str | None:
         """Returns the key of an intact record with this tag, if there is one."""
-        found = self._db.execute("SELECT offset, size FROM records WHERE tag = ?", (f"{tag:x}",)).fetchall()
-        keys = (Key(offset, size, rows, tag) for offset, size in found)
+        places = map(_OFFSET_AND_SIZE.unpack, self._by_tag.values(_TAG.pack(tag)))
+        keys = (Key(offset, size, rows, tag) for offset, size in places)
         return next((str(key) for key in keys if is_sound(self._archive, key)), None)
 
     def close(self) -> None:
-        self._db.close()
+        self._by_tag.close()

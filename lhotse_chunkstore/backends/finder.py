@@ -22,9 +22,9 @@ class Finder:
             "WITHOUT ROWID"
         )
         self._db.execute("CREATE TABLE roles (type TEXT, path TEXT, key TEXT, role BLOB, UNIQUE (type, path, key))")
-        self._scripts = kaldi.Scripts(scratch)
         self._format_for = functools.lru_cache(64)(format_for)
         self._look_at = functools.lru_cache(256)(look_at)
+        self._scripts = kaldi.Scripts(self._look_at)
         self._canonical_path = functools.lru_cache(1024)(self._find_canonical_path)
 
     def canonical(self, address: Address) -> Address:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sqlite3
 import threading
 from collections.abc import Generator
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from ..errors import ChunkStoreError
 from ..manifests.references import Address
+from ..storage.disk_table import DiskTable
 from .base import Format, Values, is_command, is_lookable
 from .files import FileState, LookAt, OpenFile, look_at
 
@@ -67,62 +67,49 @@ def script_lines(script: str) -> Generator[list[str], None, None]:
 
 
 class Scripts:
-    """Reads each script file once, into ``database``, since one can have a line for each cut of a corpus."""
+    """Looks keys up in script files, on any thread. Lhotse's reader of a script is safe in neither threads nor forks.
 
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._db = database
-        self._db.execute("CREATE TABLE scripts (id INTEGER PRIMARY KEY, path TEXT UNIQUE)")
-        self._db.execute(
-            "CREATE TABLE script_lines (script INTEGER, key TEXT, location TEXT, PRIMARY KEY (script, key)) "
-            "WITHOUT ROWID"
-        )
+    A script can have a line for each cut of a corpus. So it is read once, into a temporary file.
+    """
 
-    def location(self, script: str, key: str) -> str | None:
-        added = self._db.execute("INSERT OR IGNORE INTO scripts (path) VALUES (?)", (script,))
-        if added.rowcount:
-            rows = ((added.lastrowid, *fields) for fields in script_lines(script) if len(fields) == 2)
-            try:
-                self._db.executemany("INSERT OR IGNORE INTO script_lines VALUES (?, ?, ?)", rows)
-            except OSError:  # so that it is read again
-                self._db.execute("DELETE FROM script_lines WHERE script = ?", (added.lastrowid,))
-                self._db.execute("DELETE FROM scripts WHERE id = ?", (added.lastrowid,))
-                raise
-        query = "SELECT location FROM script_lines JOIN scripts ON id = script WHERE path = ? AND key = ?"
-        row = self._db.execute(query, (script, key)).fetchone()
-        return row[0] if row else None
-
-
-class _ProcessScripts:
-    """``Scripts`` for any thread of this process. Lhotse's reader of a script is safe in neither threads nor forks."""
-
-    def __init__(self) -> None:
-        #: What forked children inherited. Closing a database is for the process that opened it.
-        self._inherited: list[Scripts | None] = []
-        self._scripts: Scripts | None = None
+    def __init__(self, look_at: LookAt = look_at) -> None:
+        self._look_at = look_at
         self.reset()
 
     def reset(self) -> None:
-        self._inherited.append(self._scripts)
-        self._lock, self._scripts = threading.Lock(), None
-        self._stamps: dict[str, str] = {}
+        self._lock = threading.Lock()
+        self._table: DiskTable | None = None
 
-    def location(self, path: str, key: str) -> str:
-        """Returns where a manifest's path and key lead. Raises KeyError if a script lacks the key."""
-        if not path.endswith(".scp"):
-            return path
-        script = os.path.abspath(path)
-        stamp = look_at(script).stamp
+    def location(self, script: str, key: str) -> str | None:
+        """Returns what the first line with this key says. Raises OSError if the script cannot be read."""
         with self._lock:
-            if self._scripts is None or self._stamps.setdefault(script, stamp) != stamp:
-                self._scripts, self._stamps = Scripts(sqlite3.connect("", check_same_thread=False)), {script: stamp}
-            location = self._scripts.location(script, key)
-        if location is None:
-            raise KeyError(f"it has no key {key[:80]!r}")
-        return location
+            self._table = table = self._table or DiskTable()
+            locations = table.values(self._prefix_of(script, table) + key.encode(errors="surrogatepass"))
+        return locations[0].decode() if locations else None
+
+    def _prefix_of(self, script: str, table: DiskTable) -> bytes:
+        """Returns what stands before the script's keys in the table. A script that is new or has changed is read."""
+        version = os.fsencode(f"{os.path.abspath(script)} {self._look_at(script).stamp}")
+        if known := table.values(version):
+            return known[0]
+        prefix = b"%x " % table.size  # a new one each time, so a reading that fails leaves nothing to be found
+        for fields in script_lines(script):
+            if len(fields) == 2:
+                table.add(prefix + fields[0].encode(), fields[1].encode())
+        table.add(version, prefix)
+        return prefix
 
 
-PROCESS_SCRIPTS = _ProcessScripts()
-os.register_at_fork(after_in_child=PROCESS_SCRIPTS.reset)
+_PROCESS_SCRIPTS = Scripts()
+os.register_at_fork(after_in_child=_PROCESS_SCRIPTS.reset)
+
+
+def location_of(path: str, key: str) -> str:
+    """Returns where a manifest's path and key lead. Raises KeyError if a script lacks the key."""
+    location = _PROCESS_SCRIPTS.location(path, key) if path.endswith(".scp") else path
+    if location is None:
+        raise KeyError(f"it has no key {key[:80]!r}")
+    return location
 
 
 def _split(location: str) -> tuple[str, int]:

@@ -17,7 +17,7 @@ from ..backends.check import Damage
 from ..backends.files import OpenFile
 from ..backends.formats import BUILT_IN
 from ..backends.hdf5 import NumpyHdf5, read_rows
-from ..backends.kaldi import PROCESS_SCRIPTS, Kaldi
+from ..backends.kaldi import Kaldi, location_of
 from ..backends.single_files import NumpyFiles
 from ..backends.windows import LilcomWindow, decode_windows
 from ..codec.layout import Array
@@ -224,7 +224,7 @@ class _PlainRead(TrackRead):
 
 class _KaldiRead(_PlainRead):
     def _values(self) -> Array:
-        return self._rows_of(Kaldi().open(PROCESS_SCRIPTS.location(self._path, self._key), self._key, OpenFile()))
+        return self._rows_of(Kaldi().open(location_of(self._path, self._key), self._key, OpenFile()))
 
 
 class _NumpyFileRead(_PlainRead):

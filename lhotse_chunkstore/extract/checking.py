@@ -9,7 +9,7 @@ from ..backends.base import Format
 from ..backends.check import Contents, check, raise_unless_about_the_data
 from ..backends.files import OpenFile
 from ..backends.formats import BUILT_IN
-from ..backends.kaldi import PROCESS_SCRIPTS, Kaldi
+from ..backends.kaldi import Kaldi, location_of
 from ..backends.registered import Registered
 from ..backends.sources import Role, SourceArray, SourceGroup, SourceReader
 from ..dataset.reading import NOTHING_STORED
@@ -85,7 +85,7 @@ class FeatureChecker(contextlib.ExitStack):
         _, path, key = address
         number = len(self._group.arrays)
         try:
-            path = PROCESS_SCRIPTS.location(path, key) if isinstance(form, Kaldi) else path
+            path = location_of(path, key) if isinstance(form, Kaldi) else path
             self._group.arrays[number] = SourceArray(form, path, key)
             self._group.roles[number] = Role("", declared_by(reference))
             self._group.largest_keys.setdefault(path, key)

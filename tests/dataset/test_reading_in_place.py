@@ -305,37 +305,39 @@ def test_workers_that_are_forked_while_hdf5_files_are_open(tmp_path):
     assert python(FORKING, save(tmp_path / "cuts.jsonl", cuts)).stdout == "11\n"
 
 
-FORKING_BESIDE_A_READER = """
-import os, signal, sys, threading
+def test_a_kaldi_script_that_changes_is_read_again(tmp_path):
+    first, second = feature_cuts(tmp_path / "feats", "kaldiio", [40, 40])
+    strategy, script = PrecomputedWithFallback(strict=True), tmp_path / "feats/feats.scp"
+    before = batch(strategy, first, second)[0]
+    assert not torch.equal(before[0], before[1])
+    (key, _), (_, other_location) = map(str.split, script.read_text().splitlines())
+    script.write_text(f"{key} {other_location}\n")
+    assert torch.equal(batch(strategy, first)[0][0], before[1])
+
+
+WITH_NO_ROOM_FOR_AN_INDEX = """
+import resource, sys
 from lhotse import CutSet
-from lhotse_chunkstore import PrecomputedWithFallback
+from lhotse_chunkstore import ChunkStoreError, PrecomputedWithFallback
 
-cuts, strategy = CutSet.from_file(sys.argv[1]).to_eager(), PrecomputedWithFallback(strict=True)
-expected, done, right = strategy(cuts)[0].numpy(), threading.Event(), []
-
-def read():
-    while not done.is_set():
-        right.append((strategy(cuts)[0].numpy() == expected).all())
-
-threads = [threading.Thread(target=read) for _ in range(2)]
-sys.setswitchinterval(1e-5)
-[thread.start() for thread in threads]
-for _ in range(25):
-    if not (child := os.fork()):
-        signal.alarm(60)
-        os._exit(int((strategy(cuts)[0].numpy() != expected).any()))
-    right.append(os.waitpid(child, 0)[1] == 0)
-done.set()
-[thread.join() for thread in threads]
-print(len(right) > 25 and all(right))
+cuts, strategy = CutSet.from_file(sys.argv[1]).to_eager(), PrecomputedWithFallback()
+limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
+try:
+    strategy(cuts)
+except ChunkStoreError as error:
+    print(type(error).__name__, error)
+resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+assert (strategy(cuts)[0].numpy() == [cut.load_features() for cut in cuts]).all()
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["numpy_hdf5", "kaldiio"])
-def test_threads_that_read_and_children_forked_among_them_all_get_the_right_values(tmp_path, backend):
-    cuts = feature_cuts(tmp_path / "feats", backend, range(100, 400, 20))
-    assert python(FORKING_BESIDE_A_READER, save(tmp_path / "cuts.jsonl", cuts)).stdout == "True\n"
+def test_a_full_temporary_folder_is_no_damage_and_spoils_no_later_read(tmp_path):
+    cuts = feature_cuts(tmp_path / "feats", "kaldiio", [40] * 10)
+    printed = python(WITH_NO_ROOM_FOR_AN_INDEX, save(tmp_path / "cuts.jsonl", cuts)).stdout
+    assert printed.startswith("ChunkStoreError Cannot keep a temporary index")
+    assert "TMPDIR" in printed
 
 
 def test_lilcom_files_inside_a_tar_file(tmp_path):
