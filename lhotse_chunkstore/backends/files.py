@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from ..manifests.problems import Fault, Problem
 
-_INTO_A_TAR = re.compile(r".*?\.tar(\.gz|\.bz2|\.xz)?(?=/)")
+#: Lhotse looks for what follows this inside a tar file.
+INTO_A_TAR = re.compile(r"\.tar(\.gz|\.bz2|\.xz)?/")
 #: The stamps, by path, of the other files that an array's values are in. None if they are not known.
 Links = dict[str, str] | None
 
@@ -54,8 +55,8 @@ def look_at(file: str) -> FileState:
 
 def file_on_disk(path: str) -> str:
     """Returns the path, or the tar file that it leads into. Lhotse reads ``a.tar/b.wav`` from inside ``a.tar``."""
-    tar = _INTO_A_TAR.match(path)
-    return tar[0] if tar and os.path.isfile(tar[0]) else path
+    found = INTO_A_TAR.search(path)
+    return tar if found and os.path.isfile(tar := path[: found.end() - 1]) else path
 
 
 class OpenFile(contextlib.ExitStack):

@@ -106,6 +106,10 @@ class OpenArray(ABC):
     def checked(self, parts: Iterator[_T], declared: Declared) -> Iterator[_T]:
         """Passes on parts that are read from this array. After the last, it raises if the array is damaged."""
         yield from parts
+        self.raise_if_damaged(declared)
+
+    def raise_if_damaged(self, declared: Declared) -> None:
+        """Checks its shape, and the values read so far. Each cut's frames are checked when the cut is listed."""
         if damage := check(declared._replace(frames=None), Contents(self.shape, self.peak)):
             raise damage
 

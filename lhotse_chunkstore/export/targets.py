@@ -5,14 +5,13 @@ import re
 from typing import NamedTuple
 
 from ..backends import chunky, kaldi
+from ..backends.files import INTO_A_TAR
 from ..errors import ExportError
 from ..storage.locations import locate
 from . import files
 
 #: Kaldi takes a bracket for a range of rows, and its script files have a path on each line.
 _NOT_IN_KALDI = re.compile(r"[\[\]\x00-\x1f\x7f\ud800-\udfff]")
-#: Lhotse looks for these files inside a tar file.
-_AS_IN_A_TAR = re.compile(r"\.tar(\.gz|\.bz2|\.xz)?/")
 #: A relative path that starts otherwise can pass for a command, a URL or one of Kaldi's specifiers.
 _PLAIN_START = re.compile(r"/|[\w.][^:/]*(/|$)")
 
@@ -32,7 +31,7 @@ class Target(NamedTuple):
         if not path:
             return folder  # which the runner refuses
         found = _NOT_IN_KALDI.search(path) if self.storage_type == kaldi.STORAGE_TYPE else None
-        if found := found or _AS_IN_A_TAR.search(f"{path}/"):
+        if found := found or INTO_A_TAR.search(f"{path}/"):
             raise ExportError(f"{folder!r}: an export could not be read from a path with {found[0]!r}. Name another.")
         return path if _PLAIN_START.match(path) else os.path.join(os.curdir, path)
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from .. import storage_types
 from ..archive.paths import settings_id_in
-from ..backends.check import check
 from ..backends.files import OpenFile
 from ..backends.sources import ArchivedArray, SourceGroup, SourceReader
 from ..features.roles import ask_cut
@@ -64,8 +63,8 @@ class Copier:
             array = reader.open(order.id)
             is_in_folder = os.path.dirname(source.path) == self.archives.folder
             if isinstance(array, ArchivedArray) and is_in_folder and not self.options.encodes_again(array):
-                if damage := check(role.declared._replace(frames=None), array.contents()):
-                    raise damage
+                array.contents()  # reads it through
+                array.raise_if_damaged(role.declared)
                 stored = Stored(array.layout.codec.storage_type, os.path.basename(source.path), source.key)
                 return MadeArray(stored, written_bytes=None, source_bytes=0, links=array.links)
             record = new_record(array, order.array.span, role, self.options)

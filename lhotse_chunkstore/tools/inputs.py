@@ -54,7 +54,8 @@ def find_inputs(paths: Iterable[str]) -> Inputs:
             elif _is_archive(file) or (is_named_as_manifest(file) and not is_settings_file(file)):
                 add(Input(file, path))
             else:
-                tars += [file] * file.endswith(".tar")
+                if file.endswith(".tar"):
+                    tars.append(file)
                 continue
             files += 1
         for lost in Shards().lost_among(tars):
