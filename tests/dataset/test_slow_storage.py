@@ -200,7 +200,7 @@ def test_proving_the_extractor_does_not_try_missing_objects_one_by_one(tmp_path,
         for cut in extract(count=9, seconds=(0.5, 0.6))
     ]
     proof, strategy = (1, 2, 1, 5), PrecomputedWithFallback(Fbank())
-    rounds = Rounds(*proof, 1, 8, 1, 1, 1, 2)  # in advance, the batch itself, and the tracks that were kept for later
+    rounds = Rounds(*proof, 1, 8, 1, 1, 2)  # in advance, the batch itself, and the tracks that were kept for later
     server.before_answering = rounds.wait
     batch(strategy, *cuts)
     assert counted(strategy) == {"missing": 9} and rounds.all_met()

@@ -16,7 +16,9 @@ class Rounds:
     def wait(self):
         with self._lock:
             turn, self._requests = self._turns[self._requests : self._requests + 1], self._requests + 1
-        time.sleep(0.002)  # which makes the storage a slow one
+        # It makes the storage a slow one. On a busy machine, a caller can lose the processor for a few milliseconds,
+        # and so would never be seen to wait for a shorter sleep.
+        time.sleep(0.1)
         with contextlib.suppress(threading.BrokenBarrierError):
             for barrier in turn:
                 barrier.wait()
