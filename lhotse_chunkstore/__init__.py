@@ -63,37 +63,33 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from .archive.listing import Archive, Record
-    from .dataset.precomputed import PrecomputedWithFallback
-    from .export.api import export
-    from .export.report import ExportReport
-    from .extract.api import extract
-    from .extract.report import ExtractionReport
-    from .migrate.api import migrate
-    from .migrate.report import MigrationReport
+    from .archive.contents import Archive, Record
+    from .commands.export import ExportReport, export
+    from .commands.extract import ExtractionReport, extract
+    from .commands.migrate import MigrationReport, migrate
+    from .loader.strategy import PrecomputedWithFallback
     from .plugin import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
-    from .storage.handles import close_handles, handle_scope, handle_stats, set_max_open_files
-    from .storage.pool import HandleStats
+    from .storage.pool import HandleStats, close_handles, handle_scope, handle_stats, set_max_open_files
 else:
     _HOMES = {
-        "Archive": ".archive.listing",
+        "Archive": ".archive.contents",
         "ChunkStoreReader": ".plugin",
         "ChunkStoreWriter": ".plugin",
-        "ExportReport": ".export.report",
-        "ExtractionReport": ".extract.report",
+        "ExportReport": ".commands.export",
+        "ExtractionReport": ".commands.extract",
         "HandleStats": ".storage.pool",
         "LosslessChunkStoreWriter": ".plugin",
-        "MigrationReport": ".migrate.report",
-        "PrecomputedWithFallback": ".dataset.precomputed",
-        "Record": ".archive.listing",
+        "MigrationReport": ".commands.migrate",
+        "PrecomputedWithFallback": ".loader.strategy",
+        "Record": ".archive.contents",
         "RiceChunkStoreWriter": ".plugin",
-        "close_handles": ".storage.handles",
-        "export": ".export.api",
-        "extract": ".extract.api",
-        "handle_scope": ".storage.handles",
-        "handle_stats": ".storage.handles",
-        "migrate": ".migrate.api",
-        "set_max_open_files": ".storage.handles",
+        "close_handles": ".storage.pool",
+        "export": ".commands.export",
+        "extract": ".commands.extract",
+        "handle_scope": ".storage.pool",
+        "handle_stats": ".storage.pool",
+        "migrate": ".commands.migrate",
+        "set_max_open_files": ".storage.pool",
     }
 
     def __getattr__(name: str) -> object:
@@ -104,11 +100,6 @@ else:
 
     def __dir__() -> list[str]:
         return __all__
-
-    # The first import of a subpackage binds its name here. Do that now and undo it, so that the name is the function's.
-    for _job in ("export", "extract", "migrate"):
-        _import_module(f".{_job}", __name__)
-        del globals()[_job]
 
 
 _lhotse_chunkstore_hook.register_with_lhotse()

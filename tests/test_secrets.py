@@ -15,7 +15,7 @@ from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import ChunkStoreError, PrecomputedWithFallback, migrate
 from lhotse_chunkstore.redaction import redact
-from lhotse_chunkstore.storage import remote_source
+from lhotse_chunkstore.storage import remote
 
 from .migrate.golden.make import make_sources
 from .support.cuts import audio_cuts, feature_cuts
@@ -30,7 +30,7 @@ QUERY = f"X-Amz-Signature={SECRET}%2Fa%3D&b=%7e+c"
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(remote_source, "RETRY_DELAYS", (0,))
+    monkeypatch.setattr(remote, "RETRY_DELAYS", (0,))
     with serving(tmp_path) as server:
         yield server
 

@@ -13,8 +13,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
 from ..storage.locations import locate
-from .paths import sibling_path
-from .writing import ArchiveWriter
+from .names import sibling_path
+from .writer import ArchiveWriter
 
 #: Idle archives that stay open. A long-lived worker may serve any number of names, a few at a time.
 _MOST_OPEN = 8

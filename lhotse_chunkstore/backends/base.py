@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..archive.reading import StoredArray
+from ..archive.reader import StoredArray
 from ..codec.chunks import Bytes
 from ..codec.encoding import RowReader, rows_of
 from ..codec.layout import Array
-from ..storage.fetching import Request
+from ..storage.fetch import Request
 from ..storage.locations import locate
 from .files import FileState, Links, LookAt, OpenFile, file_on_disk
 

@@ -4,46 +4,14 @@ An array is damaged if reading it fails, which for ours covers the checksums: ``
 damaged if it reads, and is not what its manifest declares: ``check`` says how.
 """
 
-import importlib.util
 import math
 from collections.abc import Iterable
-from enum import Enum, auto
 from typing import NamedTuple
 
 from ..codec.layout import Array
 from ..codec.precision import largest_magnitude
-from ..errors import ArchiveIOError, ChunkStoreError, UnsupportedFormatError, UpgradeNeededError, own_words
+from ..failures import Failure, Problem
 from ..manifests.timing import MOST_FRAMES_MENDED
-
-
-class Failure(Enum):
-    """Why an array cannot be used."""
-
-    #: There is no such file.
-    MISSING = auto()
-    #: The system failed to read it.
-    UNREADABLE = auto()
-    #: The file ends before the array does.
-    TRUNCATED = auto()
-    #: The file does not hold the key.
-    STALE = auto()
-    #: The file is not one of its backend's.
-    UNSUPPORTED = auto()
-    #: Its bytes have changed, or it has values that its type cannot have.
-    CORRUPT = auto()
-    #: It has another shape than the manifest declares, or the cut lies outside it.
-    MISMATCHED = auto()
-
-
-class Damage(Exception):
-    """The result of a failed ``check``. The text gives the cause and the remedy, with no full stop."""
-
-    def __init__(self, failure: Failure, text: str) -> None:
-        super().__init__(failure, text)
-        self.failure, self.text = failure, text
-
-    def __str__(self) -> str:
-        return self.text
 
 
 class Declared(NamedTuple):
@@ -71,23 +39,23 @@ class Contents(NamedTuple):
         return cls(shape, max(map(largest_magnitude, blocks), default=0.0))
 
 
-def check(declared: Declared, contents: Contents) -> Damage | None:
+def check(declared: Declared, contents: Contents) -> Problem | None:
     """Returns what is wrong with an array that reads, if anything is."""
     shape, frames = contents.shape, declared.frames
     if declared.shape not in (None, shape) and not _is_mended_to_fit(declared, shape):
         text = f"the manifest declares shape {declared.shape}, and the array has shape {shape}"
-        return Damage(Failure.MISMATCHED, f"{text}. Mend the line, or extract the cut again")
+        return Problem(Failure.MISMATCHED, f"{text}. Mend the line, or extract the cut again")
     if frames and shape:
         stored = shape[0] if len(shape) == 2 else (declared.shape or shape)[0]
         if not 0 <= frames.start < stored or frames.stop > stored + MOST_FRAMES_MENDED:
             text = f"the cut lies outside its features: it needs frames {frames.start} to {frames.stop} of {stored}"
-            return Damage(Failure.MISMATCHED, f"{text}. Mend its start or its duration, or extract the cut again")
+            return Problem(Failure.MISMATCHED, f"{text}. Mend its start or its duration, or extract the cut again")
     if declared.largest is not None and not contents.peak < declared.largest:
-        return Damage(Failure.CORRUPT, f"it has {describe_peak(contents.peak, declared.type)}. Extract the cut again")
+        return Problem(Failure.CORRUPT, f"it has {describe_peak(contents.peak, declared.type)}. Extract the cut again")
     return None
 
 
-def check_times(declared: Declared) -> Damage | None:
+def check_times(declared: Declared) -> Problem | None:
     """Returns what the manifest alone shows to be wrong: a cut that lies outside its features."""
     return check(declared, Contents(declared.shape)) if declared.shape else None
 
@@ -103,37 +71,3 @@ def _is_mended_to_fit(declared: Declared, shape: tuple[int, ...]) -> bool:
         return False
     frames, width = declared.shape
     return any(abs(rows - frames) <= MOST_FRAMES_MENDED and cols == width for rows, cols in (shape[:2], shape[-2:]))
-
-
-def failure_of(error: Exception) -> Failure:
-    """Returns what an error in reading says of the array. One that says nothing against the data is raised."""
-    raise_unless_about_the_data(error)
-    if isinstance(error, Damage):
-        return error.failure
-    if isinstance(error, FileNotFoundError):
-        return Failure.MISSING
-    if isinstance(error, EOFError):
-        return Failure.TRUNCATED
-    if isinstance(error, KeyError):
-        return Failure.STALE
-    if isinstance(error, UnsupportedFormatError):
-        return Failure.UNSUPPORTED
-    # An OSError with no errno is a library's verdict on the bytes, as from HDF5, and not the system's.
-    from_system = isinstance(error, ArchiveIOError) or (isinstance(error, OSError) and error.errno)
-    return Failure.UNREADABLE if from_system else Failure.CORRUPT
-
-
-def raise_unless_about_the_data(error: Exception) -> None:
-    """Raises for a missing package, a wrong setting, a lack of memory, or a record that needs a later release."""
-    if isinstance(error, (MemoryError, UpgradeNeededError)) or type(error) is ChunkStoreError:
-        raise error
-    if isinstance(error, ChunkStoreError):
-        if isinstance(error.__cause__, ImportError):
-            raise error
-    elif isinstance(error, ImportError) or "Please install torchaudio" in own_words(error):  # Lhotse's RuntimeError
-        raise ChunkStoreError(f"A package is missing: {own_words(error).strip().rstrip('.')}. Install it.") from error
-    # Lhotse gives this advice for any failure at a URL, and it holds only if the package really is missing.
-    elif "pip install smart_open" in str(error) and not importlib.util.find_spec("smart_open"):
-        raise ChunkStoreError(
-            "A package is missing: Lhotse reads URLs with it. Run `pip install smart_open`."
-        ) from None

@@ -4,7 +4,7 @@ import os
 from itertools import accumulate, pairwise
 from typing import BinaryIO
 
-from ..storage.fetching import FileRange
+from ..storage.fetch import FileRange
 from .base import FetchingStreams, LilcomFormat, LilcomStreams, WindowStreams, streams_of_window
 from .files import OpenFile
 

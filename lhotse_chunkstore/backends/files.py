@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..manifests.problems import Fault, Problem
+from ..failures import Failure, Problem
 
 #: Lhotse looks for what follows this inside a tar file.
 INTO_A_TAR = re.compile(r"\.tar(\.gz|\.bz2|\.xz)?/")
@@ -32,7 +32,7 @@ class FileState(NamedTuple):
 
     @property
     def is_gone(self) -> bool:
-        return self.problem is not None and self.problem.fault is Fault.SOURCE_GONE
+        return self.problem is not None and self.problem.failure is Failure.MISSING
 
 
 #: ``look_at``, or a cache of it.
@@ -43,11 +43,11 @@ def look_at(file: str) -> FileState:
     try:
         status = os.stat(file)
     except OSError as error:
-        fault = Fault.SOURCE_GONE if isinstance(error, FileNotFoundError) else Fault.SOURCE_UNREADABLE
+        fault = Failure.MISSING if isinstance(error, FileNotFoundError) else Failure.UNREADABLE
         remedy = "A relative path starts at the working directory; `lhotse-chunkstore relocate` rewrites paths"
         return FileState(problem=Problem(fault, f"{file}: {error.strerror}. {remedy}"))
     if stat.S_ISFIFO(status.st_mode):  # opening one would wait for a writer
-        return FileState(problem=Problem(Fault.SOURCE_UNREADABLE, f"{file}: it is a named pipe. Name a regular file"))
+        return FileState(problem=Problem(Failure.UNREADABLE, f"{file}: it is a named pipe. Name a regular file"))
     # The change time also catches a rewrite that puts the old modification time back.
     stamp = f"{status.st_size:x} {status.st_mtime_ns:x} {status.st_ctime_ns:x}"
     return FileState(stamp, status.st_size, identity=(status.st_dev, status.st_ino))

@@ -4,7 +4,7 @@ import functools
 import pickle
 import sqlite3
 
-from ..manifests.problems import Fault, Problem
+from ..failures import Failure, Problem
 from ..manifests.references import Address
 from . import kaldi
 from .files import FileState, look_at
@@ -40,7 +40,7 @@ class Finder:
         location = self._canonical_location(address)
         if location is None:
             text = f"{address.path}: it has no key {address.key[:80]!r}. Restore it, or extract the cut again"
-            return FileState(problem=Problem(Fault.SOURCE_UNREADABLE, text))
+            return FileState(problem=Problem(Failure.UNREADABLE, text))
         return form.state(location, address.key, self._look_at)
 
     def source_array(self, address: Address) -> SourceArray:

@@ -1,25 +1,27 @@
 """The table of formats. Our own archives are in it, so that a job can take an array from any backend."""
 
 from .. import storage_types
-from ..archive.keys import parse_key
-from ..archive.reading import StoredArray, checked_key, open_bounded
-from ..storage.locations import PathSource
-from . import kaldi, shar
+from ..archive.format import parse_key
+from ..archive.reader import StoredArray, checked_key, open_bounded
+from ..manifests.shar import STORAGE_TYPE
+from ..storage.locations import FileByPath
+from . import kaldi
 from .base import Format, is_lookable
 from .chunky import LilcomChunky
 from .files import FileState, LookAt, OpenFile
 from .hdf5 import ChunkedLilcomHdf5, LilcomHdf5, NumpyHdf5
 from .registered import Registered
+from .shar import SharMembers
 from .single_files import LilcomFiles, NumpyFiles
 
 
 class ChunkStore(Format):
     def open(self, path: str, key: str, open_file: OpenFile) -> StoredArray:
-        return open_bounded(PathSource(path), checked_key(path, key))
+        return open_bounded(FileByPath(path), checked_key(path, key))
 
     def chunk_rows(self, path: str, key: str, open_file: OpenFile) -> int:
         """Any rows of a lossless record can be encoded again, exactly."""
-        layout = StoredArray(PathSource(path), checked_key(path, key)).layout
+        layout = StoredArray(FileByPath(path), checked_key(path, key)).layout
         return layout.chunk_rows if layout.codec.lossy else 1
 
     def state(self, path: str, key: str, look_at: LookAt) -> FileState:
@@ -40,7 +42,7 @@ BUILT_IN: dict[str, Format] = {
     "chunked_lilcom_hdf5": ChunkedLilcomHdf5(),
     "numpy_hdf5": NumpyHdf5(),
     kaldi.STORAGE_TYPE: kaldi.Kaldi(),
-    shar.STORAGE_TYPE: shar.SharMembers(),
+    STORAGE_TYPE: SharMembers(),
     **dict.fromkeys(storage_types.OURS, ChunkStore()),
 }
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..codec.layout import Array
+from ..failures import raise_unless_about_the_data
 from ..storage.locations import locate
 from .base import SMALL_ARRAY, FetchingStreams, Format, HeldStreams, LilcomFormat, LilcomStreams, Values, WindowStreams
-from .check import raise_unless_about_the_data
 from .files import OpenFile, file_on_disk
 
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..archive.reading import StoredArray
+from ..archive.reader import StoredArray
 from ..codec.chunks import Slab
 from ..codec.encoding import RowReader, blocks_of, rows_from
 from ..codec.layout import Array, Layout, divide_up
 from ..codec.precision import largest_magnitude
-from ..manifests.reading import Item
+from ..failures import Damage
+from ..manifests.items import Item
 from .arithmetic import Arithmetic, ArithmeticJudge, Readings
 from .base import Format, LilcomStreams, Values
 from .check import Contents, Declared, check
@@ -111,7 +112,7 @@ class OpenArray(ABC):
     def raise_if_damaged(self, declared: Declared) -> None:
         """Checks its shape, and the values read so far. Each cut's frames are checked when the cut is listed."""
         if damage := check(declared._replace(frames=None), Contents(self.shape, self.peak)):
-            raise damage
+            raise Damage(damage)
 
     def _noted(self, values: Array) -> Array:
         self.peak = max(self.peak, largest_magnitude(values))

@@ -9,7 +9,7 @@ import click
 
 from ..errors import ChunkStoreError
 from ..redaction import redact
-from . import export, extract, info, ls, migrate, relocate, show, verify
+from . import jobs, tools
 from .output import ExitStatus, complain
 
 
@@ -50,5 +50,11 @@ def main() -> None:
     """
 
 
-for _module in (extract, migrate, export, verify, info, ls, show, relocate):
-    main.add_command(_module.command)
+main.add_command(jobs.extract_command)
+main.add_command(jobs.migrate_command)
+main.add_command(jobs.export_command)
+main.add_command(tools.verify_command)
+main.add_command(tools.info_command)
+main.add_command(tools.ls_command)
+main.add_command(tools.show_command)
+main.add_command(tools.relocate_command)

@@ -20,7 +20,7 @@ SLACK = 8
 MAX_EXPANSION = 1 << 16
 
 
-class Method(IntEnum):
+class ChunkMethod(IntEnum):
     """A chunk's first byte, which says what its payload is. These numbers are on disk: add, and never change."""
 
     RAW = 0

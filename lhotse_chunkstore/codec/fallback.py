@@ -16,8 +16,8 @@ from .chunks import (
     ByteRange,
     Bytes,
     ChunkFault,
+    ChunkMethod,
     ChunkRun,
-    Method,
     index_entry,
     join_chunks,
     make_chunk,
@@ -97,7 +97,7 @@ def rice_decode(
 
     run = ChunkRun(data, offsets, tag, first)
     native = out.view(f"f{itemsize}")
-    return _decode_run(run, {Method.RICE}, decode_chunk, (rows, cols, chunk_rows), range(start, stop), native)
+    return _decode_run(run, {ChunkMethod.RICE}, decode_chunk, (rows, cols, chunk_rows), range(start, stop), native)
 
 
 def _decode_run(
@@ -180,7 +180,7 @@ def rice_encode(
     payloads = (
         rice_numpy.encode(values[start : start + chunk_rows], tick_power) for start in range(0, rows, chunk_rows)
     )
-    return join_chunks(make_chunk(Method.RICE, payload) if payload else b"" for payload in payloads)
+    return join_chunks(make_chunk(ChunkMethod.RICE, payload) if payload else b"" for payload in payloads)
 
 
 def _encode_chunk(values: Array, tick_power: int) -> bytes:

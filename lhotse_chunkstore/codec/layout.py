@@ -1,4 +1,7 @@
-"""How one array is cut into chunks, the limits on that, and what a codec must be able to do."""
+"""How one array is cut into chunks, the limits on that, and what a codec must be able to do.
+
+Memory for batches and for the tracks of their mixes.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -126,3 +129,14 @@ def copy_overlap(chunk_values: Array, chunk_start: int, out: Array, out_start: i
     start = max(chunk_start, out_start)
     stop = min(chunk_start + len(chunk_values), out_start + len(out))
     out[start - out_start : stop - out_start] = chunk_values[start - chunk_start : stop - chunk_start]
+
+
+#: The bytes of a cache line, and of the widest vector.
+_ALIGNMENT = 64
+
+
+def empty_features(*shape: int) -> Array:
+    """An aligned float32 array. NumPy asks for huge pages, and torch's small ones cost a large batch half its time."""
+    size = math.prod(shape) * np.float32().itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, np.float32, memory, -memory.ctypes.data % _ALIGNMENT)

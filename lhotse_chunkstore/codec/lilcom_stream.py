@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .chunks import Bytes, Method, make_chunk, payload_of
+from .chunks import Bytes, ChunkMethod, make_chunk, payload_of
 from .layout import TICK_POWERS, Array
 
 #: A restart table has an entry of 4 bytes after each 512 values but the last.
@@ -25,10 +25,10 @@ class _Form(NamedTuple):
 
 
 METHODS: dict[int, _Form] = {
-    Method.LILCOM_PLAIN: _Form(fused=False, has_restarts=False),
-    Method.LILCOM_FUSED: _Form(fused=True, has_restarts=False),
-    Method.LILCOM_PLAIN_WITH_RESTARTS: _Form(fused=False, has_restarts=True),
-    Method.LILCOM_FUSED_WITH_RESTARTS: _Form(fused=True, has_restarts=True),
+    ChunkMethod.LILCOM_PLAIN: _Form(fused=False, has_restarts=False),
+    ChunkMethod.LILCOM_FUSED: _Form(fused=True, has_restarts=False),
+    ChunkMethod.LILCOM_PLAIN_WITH_RESTARTS: _Form(fused=False, has_restarts=True),
+    ChunkMethod.LILCOM_FUSED_WITH_RESTARTS: _Form(fused=True, has_restarts=True),
 }
 _METHOD_OF = {form: method for method, form in METHODS.items()}
 

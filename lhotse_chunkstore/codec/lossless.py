@@ -4,7 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from .chunks import MAX_EXPANSION, BadChunk, ChunkFault, ChunkRun, Method, Slab, join_chunks, make_chunk, payload_of
+from .chunks import (
+    MAX_EXPANSION,
+    BadChunk,
+    ChunkFault,
+    ChunkMethod,
+    ChunkRun,
+    Slab,
+    join_chunks,
+    make_chunk,
+    payload_of,
+)
 from .engine import ENGINE
 from .layout import Array, Layout
 
@@ -19,7 +29,7 @@ _NUMBER_TYPES = 11
 #: We choose the delta for float chunks of at least this many values, from half as many in their middle.
 _DELTA_SAMPLE = 1024
 
-_KNOWN_METHODS = frozenset(Method)
+_KNOWN_METHODS = frozenset(ChunkMethod)
 
 
 def chunk_rows(rows: int, cols: int) -> int:
@@ -46,21 +56,21 @@ def encode_chunk(values: Array) -> bytes:
     config = ChunkConfig(compression_level=_LEVEL, delta_spec=_choose_delta(numbers), enable_8_bit=True)
     packed = standalone.simple_compress(numbers, config)
     if len(packed) < flat.nbytes <= len(packed) * MAX_EXPANSION:
-        return make_chunk(Method.PCODEC, packed)
-    return make_chunk(Method.RAW, flat.tobytes())
+        return make_chunk(ChunkMethod.PCODEC, packed)
+    return make_chunk(ChunkMethod.RAW, flat.tobytes())
 
 
 def decode_chunk(chunk: memoryview, number: int, dtype: np.dtype[Any], count: int) -> Array:
     """Returns ``count`` values. Raises BadChunk if the chunk does not hold exactly that."""
     method, payload = chunk[0], payload_of(chunk)
     dtype = dtype.newbyteorder("<")
-    if method == Method.PCODEC:
+    if method == ChunkMethod.PCODEC:
         values = _decompress(payload, dtype, count)
         if values is not None:
             return values
         if _is_too_new(payload):
             raise BadChunk(number, ChunkFault.LATER_PCODEC)
-    elif method == Method.RAW and len(payload) == count * dtype.itemsize:
+    elif method == ChunkMethod.RAW and len(payload) == count * dtype.itemsize:
         return np.frombuffer(payload, dtype)
     raise BadChunk(number, ChunkFault.STREAM if method in _KNOWN_METHODS else ChunkFault.UNKNOWN_METHOD)
 

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from .. import storage_types
-from ..archive.paths import settings_id_in
+from ..archive.names import settings_id_in
 from ..plugin import lhotse_internals
 from .lhotse_types import Features
 

@@ -11,17 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..archive.paths import settings_file_name
+from ..archive.names import settings_file_name
 from ..codec.layout import Array
 from ..errors import FeaturesUnavailableError, forget_traceback
 from ..redaction import LOG
-from .comparing import Comparison, compare
+from .comparison import Comparison, compare
+from .computation import compute_frames, load_audio
 from .extractors import PASS_THE_EXTRACTOR, Extractors, default_extractor
-from .fingerprints import give_the_same_values
 from .kinds import FeatureGroup, FeatureKind, file_of
 from .lhotse_types import DataCut, fastcopy
-from .recomputing import compute_frames, load_audio
-from .settings import WrongExtractor
+from .settings import WrongExtractor, give_the_same_values
 
 #: On real speech, any second of frames tells a Hamming window from Povey's. Half a second may not.
 _FRAMES_FOR_A_PROOF = 100

@@ -3,11 +3,9 @@
 import math
 from typing import NamedTuple
 
-from ..backends.check import Declared, describe_peak
+from ..backends.check import describe_peak
 from ..codec.layout import DEFAULT_TICK_POWER, Array
 from ..codec.precision import largest_magnitude
-from ..manifests.references import Reference
-from ..manifests.timing import rows_loaded
 
 
 class FeatureType(NamedTuple):
@@ -65,11 +63,3 @@ def depends_on_distant_audio(type_name: str, transforms: list[object] | None) ->
     """Whether a frame can come out differently when only a part of its array's audio is computed."""
     names = (each.get("name") if isinstance(each, dict) else type(each).__name__ for each in transforms or ())
     return not feature_type(type_name).is_frame_local or any(name not in _LOCAL_TRANSFORMS for name in names)
-
-
-def declared_by(reference: Reference) -> Declared:
-    """Returns what ``check`` holds an array to, from a manifest's reference to it."""
-    if not reference.is_features:
-        return Declared(reference.declared_shape)
-    name = str(reference.fields.get("type"))
-    return Declared(reference.declared_shape, name, feature_type(name).largest, rows_loaded(reference))

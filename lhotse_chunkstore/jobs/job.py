@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..backends.files import FileState, Links
 from ..errors import ChunkStoreError
-from ..manifests.problems import Problem
-from ..manifests.reading import Entry, Item
+from ..failures import Problem
+from ..manifests.corpus import ManifestPair
+from ..manifests.items import Entry, Item
 from ..manifests.references import Address, Reference
 from ..redaction import redact
 
@@ -30,11 +31,6 @@ class SourceError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))
-
-
-class ManifestPair(NamedTuple):
-    input: str
-    output: str
 
 
 class Wording(NamedTuple):
@@ -59,7 +55,7 @@ class FileNames(NamedTuple):
     mark: str
 
 
-class Pace(NamedTuple):
+class TaskSizes(NamedTuple):
     """For a job whose arrays are slow to make: how it is dealt into tasks, and shown.
 
     Its tasks start small, so that an early crash loses little, and end small, so that the workers finish together.
@@ -73,7 +69,7 @@ class Pace(NamedTuple):
     most_arrays: int
 
 
-class Settings(NamedTuple):
+class JobSettings(NamedTuple):
     """Everything, apart from the source, that decides what an array holds. Only equal settings share arrays."""
 
     job: str
@@ -173,9 +169,9 @@ class Job(ABC):
 
     wording: Wording
     files: FileNames
-    settings: Settings
+    settings: JobSettings
     #: None deals tasks of the usual size, and shows progress in arrays.
-    pace: Pace | None = None
+    pace: TaskSizes | None = None
 
     @abstractmethod
     def read(self, manifests: ManifestPair) -> Iterator[Entry]:

@@ -1,29 +1,166 @@
-"""What a storage folder holds, as far as earlier runs knew. Only the coordinator opens it.
+"""What the journal and the work list share: how SQLite is opened, and how a span and an entry become columns.
+
+The journal's tables, as the steps that made them. A released step never changes: add another.
+
+What a storage folder holds, as far as earlier runs knew. Only the coordinator opens it.
 
 It is a cache, and may be old, copied or missing. What it offers is checked before it goes into a manifest.
 """
 
+import contextlib
 import functools
+import json
 import os
+import re
 import secrets
 import shutil
+import socket
 import sqlite3
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from .. import storage_types
-from ..archive.reading import checked_key
-from ..backends.files import look_at
-from ..manifests.digests import digest
+from ..archive.reader import checked_key
+from ..backends.files import Links, look_at
+from ..manifests.items import digest
 from ..manifests.references import Address
 from ..redaction import journal_key, journal_name
-from .database import JournalEntry, connect, span_columns
-from .job import ArrayId, RecordId, Settings
-from .journal_schema import upgrade
-from .locking import RunOwner
+from .job import ArrayId, JobError, JobSettings, RecordId, Span, Stored
+
+#: Stands for the end of a source. It is SQLite's largest integer, so it compares as the end should.
+_NO_STOP = (1 << 63) - 1
+#: Bounds a row. An array that manifests describe in more ways than this needs its source for the others.
+_MOST_DESCRIPTIONS = 64
+
+
+def connect(path: str) -> sqlite3.Connection:
+    """Without SQLite's locks, which some network filesystems lack. The folder's lock stands in."""
+    os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))  # SQLite would make it 644, whatever the umask allows
+    database = sqlite3.connect(f"file:{quote(os.fsencode(path))}?nolock=1", uri=True)
+    database.execute("PRAGMA locking_mode = EXCLUSIVE")  # saves a look at the file before each query
+    return database
+
+
+def span_columns(span: Span) -> tuple[int, int]:
+    return span.start, _NO_STOP if span.stop is None else span.stop
+
+
+def span_from(start: int, stop: int) -> Span:
+    return Span(start, None if stop == _NO_STOP else stop)
+
+
+def join_descriptions(first: Sequence[str], more: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*first, *more]))[:_MOST_DESCRIPTIONS]
+
+
+class JournalEntry(NamedTuple):
+    """An array that was made, and what its source was like then."""
+
+    stored: Stored
+    #: Of the source's file.
+    stamp: str
+    links: Links
+    #: Digests of what manifests have said of the array. Version 1 kept none.
+    descriptions: tuple[str, ...]
+
+    def columns(self) -> tuple[Any, ...]:
+        storage_type, file, key, span = self.stored
+        links = None
+        if self.links is not None:
+            links = json.dumps(self.links) if self.links else ""
+        return *span_columns(span), storage_type, file, key, self.stamp, links, " ".join(self.descriptions)
+
+    @classmethod
+    def from_columns(cls, columns: Sequence[Any]) -> "JournalEntry":
+        start, stop, storage_type, file, key, stamp, links, descriptions = columns
+        stored = Stored(storage_type, file, key, span_from(start, stop))
+        return cls(stored, stamp, None if links is None else json.loads(links or "{}"), tuple(descriptions.split()))
+
+
+#: The script at position N brings a journal from version N to the next.
+_UPGRADES = [
+    """
+    CREATE TABLE sources (
+        id INTEGER PRIMARY KEY, type TEXT, path TEXT, witness TEXT DEFAULT '', witness_values INTEGER DEFAULT -1,
+        UNIQUE (type, path));
+    CREATE TABLE copies (
+        source INTEGER, key TEXT, variant TEXT, stamp TEXT, archive TEXT, new_key TEXT, lossless INTEGER,
+        PRIMARY KEY (source, key, variant)) WITHOUT ROWID;
+    CREATE TABLE archives (name TEXT PRIMARY KEY, size INTEGER, last_key TEXT) WITHOUT ROWID;
+    CREATE TABLE unfinished_runs (run TEXT);
+    """,
+    """
+    ALTER TABLE copies ADD COLUMN links TEXT;
+    ALTER TABLE copies ADD COLUMN descriptions TEXT DEFAULT '';
+    ALTER TABLE unfinished_runs ADD COLUMN host TEXT;
+    ALTER TABLE unfinished_runs ADD COLUMN pid INTEGER;
+    CREATE TABLE strays (name TEXT, archive TEXT, key TEXT, PRIMARY KEY (name, archive, key)) WITHOUT ROWID;
+    CREATE TABLE outputs (output TEXT PRIMARY KEY, input TEXT, stamp TEXT) WITHOUT ROWID;
+    """,
+    # `arrays` replaces `copies`. Version 1 recorded no links, and only HDF5 files can have any.
+    """
+    CREATE TABLE settings (id INTEGER PRIMARY KEY, job TEXT, text TEXT, UNIQUE (job, text));
+    CREATE TABLE arrays (
+        source INTEGER, key TEXT, settings INTEGER, start INTEGER, stop INTEGER,
+        storage_type TEXT, file TEXT, new_key TEXT, stamp TEXT, links TEXT, descriptions TEXT,
+        PRIMARY KEY (source, key, settings, start, stop)) WITHOUT ROWID;
+    INSERT INTO settings (job, text) SELECT DISTINCT 'migrate', variant FROM copies;
+    INSERT INTO arrays
+        SELECT source, key, settings.id, 0, 0x7FFFFFFFFFFFFFFF,
+            CASE WHEN lossless THEN 'chunkstore_lossless' ELSE 'chunkstore' END, archive, new_key, stamp,
+            CASE WHEN type IN ('lilcom_hdf5', 'chunked_lilcom_hdf5', 'numpy_hdf5') THEN links ELSE '' END, descriptions
+        FROM copies JOIN sources ON sources.id = source JOIN settings ON text = variant;
+    DROP TABLE copies;
+    """,
+    # URLs lose their secrets, and the settings of a custom extractor lose the digest of its attributes.
+    """
+    UPDATE OR REPLACE arrays SET key = journal_key('://', key)
+        WHERE key LIKE '%?%' AND source IN (SELECT id FROM sources WHERE path LIKE '%://%');
+    UPDATE OR REPLACE sources SET path = journal_name(path) WHERE path LIKE '%://%';
+    UPDATE settings SET text = without_digest(text)
+        WHERE id IN (SELECT max(id) FROM settings GROUP BY job, without_digest(text));
+    """,
+]
+_DIGEST = re.compile(r'(custom_extractor\\": \\"\S+) [0-9a-f]{16}')
+
+
+def upgrade(database: sqlite3.Connection, path: str) -> None:
+    """Brings a journal, or a new file, to the latest version. It happens whole or not at all."""
+    version = database.execute("PRAGMA user_version").fetchone()[0]
+    if version > len(_UPGRADES):
+        raise JobError(f"{path}: a later release wrote it. Upgrade lhotse-chunkstore.")
+    if steps := "".join(_UPGRADES[version:]):
+        database.create_function("journal_name", 1, journal_name)
+        database.create_function("journal_key", 2, journal_key)
+        database.create_function("without_digest", 1, lambda text: _DIGEST.sub(r"\1", text))
+        database.executescript(f"BEGIN; {steps} PRAGMA user_version = {len(_UPGRADES)}; COMMIT;")
+        if database.execute("SELECT 1 FROM sources WHERE path LIKE '%://%' LIMIT 1").fetchone():
+            database.execute("VACUUM")  # or the secrets would stay in the file's free pages
+
 
 #: Names repeat between sources, as "0.npy" does. Past this many of a name, an array is stored again.
 _MOST_STRAYS = 32
+
+
+class RunOwner(NamedTuple):
+    """A run and its coordinator, which a journal of version 1 does not name."""
+
+    run: str
+    host: str | None
+    pid: int | None
+
+    def has_ended(self) -> bool:
+        """True only if that is certain. Nothing that its workers write after that can reach a manifest."""
+        if self.host != socket.gethostname() or self.pid is None:
+            return False
+        if self.pid == os.getpid():
+            return self.run not in _RUNNING
+        try:
+            os.kill(self.pid, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+        return False
 
 
 class Journal:
@@ -32,7 +169,7 @@ class Journal:
     Once ``is_latest`` is false, another run has the file. This one then leaves it alone, and goes on without it.
     """
 
-    def __init__(self, path: str, settings: Settings, is_latest: Callable[[], bool]) -> None:
+    def __init__(self, path: str, settings: JobSettings, is_latest: Callable[[], bool]) -> None:
         self._settings = settings
         self._is_latest = is_latest
         self._given_up = not is_latest()
@@ -183,3 +320,16 @@ def _take_over(path: str) -> None:
     copy = f"{path}.{secrets.token_hex(4)}"
     shutil.copyfile(path, copy)
     os.replace(copy, path)
+
+
+_RUNNING: set[str] = set()
+
+
+@contextlib.contextmanager
+def new_run() -> Iterator[RunOwner]:
+    owner = RunOwner(secrets.token_hex(4), socket.gethostname(), os.getpid())
+    _RUNNING.add(owner.run)
+    try:
+        yield owner
+    finally:
+        _RUNNING.remove(owner.run)

@@ -5,18 +5,18 @@ import functools
 import os
 
 from ..errors import ManifestError
-from ..manifests.overwriting import OutputGuard, could_come_from
-from ..manifests.problems import Problem
-from ..manifests.reading import Entry
+from ..failures import Problem
+from ..manifests.corpus import ManifestPair
+from ..manifests.items import Entry
 from ..manifests.references import array_references
-from ..manifests.writing import replacing, write_manifest
+from ..manifests.writer import OutputGuard, could_come_from, replacing, write_manifest
 from ..progress import ProgressBar, progress_bar
 from ..storage.locations import locate
-from .job import CARRY_ON, Job, JobError, ManifestPair, Need, Stored
+from .job import CARRY_ON, Job, JobError, Need, Stored
 from .journal import Journal
-from .listing import Plan
+from .plan import Plan
 from .run import Options, Run
-from .worklist import Mention
+from .worklist import ManifestLine
 
 #: More than a line of a companion file.
 _LONGEST_LINE = 1 << 14
@@ -89,7 +89,7 @@ def _write_output(run: Run, output: OutputGuard, position: int, listed_cuts: int
         for entry in run.job.read(manifests):
             cuts += 1
             if problem := entry.problem or _rewrite(run, entry, manifests):
-                message = run.skip(Mention(position, entry.line, entry.label), problem)
+                message = run.skip(ManifestLine(position, entry.line, entry.label), problem)
                 first_message = first_message or message
                 write_message = write_message or stack.enter_context(replacing(skipped_list))
                 write_message(f"{message}\n".encode(errors="backslashreplace"))

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from ..errors import ManifestError
-from ..manifests.problems import Fault, Problem, name_line
+from ..failures import Failure, Problem
+from ..manifests.corpus import ManifestPair
+from ..manifests.items import name_line
 from ..redaction import redact
-from .job import Job, JobError, ManifestPair
+from .job import Job, JobError
 from .journal import Journal
-from .worklist import Mention, WorkList
+from .worklist import ManifestLine, WorkList
 
 #: A report keeps this many messages. The lists beside the outputs have them all.
 _MOST_PROBLEMS = 100
@@ -85,12 +87,12 @@ class Run:
     work: WorkList
     totals: Totals = field(default_factory=Totals)
 
-    def stop_unless_skipping(self, mention: Mention, problem: Problem) -> None:
+    def stop_unless_skipping(self, mention: ManifestLine, problem: Problem) -> None:
         if not (self.options.skip_errors or self.options.dry_run):
-            error = ManifestError if problem.fault in (Fault.BAD_LINE, Fault.NOT_A_CUT) else JobError
+            error = ManifestError if problem.failure in (Failure.BAD_LINE, Failure.NOT_A_CUT) else JobError
             raise error(f"{self._message(mention, problem)} --skip-errors goes on without such cuts.")
 
-    def skip(self, mention: Mention, problem: Problem) -> str:
+    def skip(self, mention: ManifestLine, problem: Problem) -> str:
         """Counts a cut as left out, and returns the message that says why."""
         self.stop_unless_skipping(mention, problem)
         message = self._message(mention, problem)
@@ -99,5 +101,5 @@ class Run:
             self.totals.problems.append(message)
         return message
 
-    def _message(self, mention: Mention, problem: Problem) -> str:
+    def _message(self, mention: ManifestLine, problem: Problem) -> str:
         return redact(f"{name_line(self.manifests[mention.manifest].input, mention.line, mention.label)}: {problem}.")

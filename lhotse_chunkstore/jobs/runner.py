@@ -8,17 +8,17 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from ..errors import ChunkStoreError
-from ..manifests.writing import check_outputs
+from ..manifests.corpus import ManifestPair
+from ..manifests.writer import check_outputs
 from ..storage.locations import locate
+from .dispatch import make_arrays
 from .executors import check_not_being_imported, open_workers
-from .job import CARRY_ON, Job, JobError, ManifestPair
-from .journal import Journal
-from .listing import list_arrays
-from .locking import new_run, take_lock
-from .making import make_arrays
+from .job import CARRY_ON, Job, JobError
+from .journal import Journal, new_run
 from .outputs import check_replaceable, write_outputs
+from .plan import list_arrays
+from .recovery import run_prefix, take_lock, tidy
 from .run import Options, Run, Totals
-from .tidying import run_prefix, tidy
 from .worklist import Step, WorkList
 
 

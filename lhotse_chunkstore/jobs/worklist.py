@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from ..manifests.problems import Problem
+from ..failures import Problem
 from ..manifests.references import Address
-from .database import JournalEntry, connect, span_columns, span_from
 from .job import WHOLE, ArrayId
+from .journal import JournalEntry, connect, span_columns, span_from
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -41,7 +41,7 @@ class Amount(NamedTuple):
     values: int
 
 
-class Mention(NamedTuple):
+class ManifestLine(NamedTuple):
     """A line that needs an array."""
 
     #: Its position among the job's manifests.
@@ -55,7 +55,7 @@ class WorkItem(NamedTuple):
     #: Of its source, now.
     stamp: str
     values: int
-    first_mention: Mention
+    first_mention: ManifestLine
     step: Step
     #: Why the source cannot be read, if it is gone and an earlier result stands in.
     lost_source: Problem | None
@@ -156,7 +156,7 @@ class WorkList:
             array=ArrayId(Address(*self._source(source), key), span_from(start, stop)),
             stamp=stamp,
             values=values,
-            first_mention=Mention(*mention),
+            first_mention=ManifestLine(*mention),
             step=Step(step),
             lost_source=_unpack(lost_source),
             descriptions=tuple(descriptions.split()),

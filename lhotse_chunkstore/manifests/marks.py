@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .reading import Item
+from .items import Item
 from .references import all_references
 
 #: Shar moved the cut to 0 and kept its long recording, so nobody knows which part of that is the cut's.

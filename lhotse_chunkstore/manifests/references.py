@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from .. import storage_types
 from ..codec.layout import MAX_AXES
-from .problems import Fault, Problem
-from .reading import Item
+from ..failures import Failure, Problem
+from .items import Item
 
 STORAGE_FIELDS = ("storage_type", "storage_path", "storage_key")
 #: A declared size is cut to this, which SQLite can still store, and add to.
@@ -52,7 +52,7 @@ class Reference:
         """Why the storage fields cannot be followed or rewritten, if they cannot."""
         if self.is_in_shar:
             return Problem(
-                Fault.BAD_REFERENCE,
+                Failure.BAD_REFERENCE,
                 f"its storage_type is {self.fields['storage_type']!r}: the data is in Shar's tar files. They must "
                 "lie beside their cuts, and only `migrate`, `export` and `verify` read them",
             )
@@ -60,7 +60,7 @@ class Reference:
             value = self.fields.get(name)
             if not _is_usable_text(value):
                 text = f"its {name} is {repr(value)[:80]}, which is not usable text. Mend the line"
-                return Problem(Fault.BAD_REFERENCE, text)
+                return Problem(Failure.BAD_REFERENCE, text)
         return None
 
     @property

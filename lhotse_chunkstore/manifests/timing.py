@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .reading import Item
+from .items import Item
 from .references import Reference
 
 #: Seconds. It is under a hundredth of a sample, and enough to decide a tie in rounding.
@@ -18,7 +18,7 @@ MOST_FRAMES_MENDED = 1
 _LARGEST_NUMBER = 1e9
 
 
-class Window(NamedTuple):
+class ArrayUse(NamedTuple):
     """One cut's use of features, or of a temporal array."""
 
     reference: Reference
@@ -99,13 +99,13 @@ def rows_loaded(features: Reference) -> range | None:
     times = cut.get("start"), cut.get("duration"), said.get("start"), said.get("frame_shift"), said.get("sampling_rate")
     if not all(map(_is_number, times)) or round(said["frame_shift"] * said["sampling_rate"]) < 1:
         return None
-    window = Window(features, cut["start"], cut["duration"])
+    window = ArrayUse(features, cut["start"], cut["duration"])
     first = window._rows_in(window.start - said["start"])
     first = min(first, -1) if window.start < said["start"] - START_TOLERANCE else max(first, 0)
     return range(first, first + window._rows_in(window.duration))
 
 
-def windows_in(item: Item) -> dict[int, Window]:
+def uses_in(item: Item) -> dict[int, ArrayUse]:
     """By the ``id`` of their references' fields. Any other reference of the item may be loaded whole."""
     windows = list(_candidates(item))
     uses = Counter(id(each.reference.fields) for each in windows)  # YAML can give two tracks one node
@@ -114,7 +114,7 @@ def windows_in(item: Item) -> dict[int, Window]:
     }
 
 
-def _candidates(cut: Any) -> Iterator[Window]:
+def _candidates(cut: Any) -> Iterator[ArrayUse]:
     if type(cut) is not dict:
         return
     tracks, features, custom = cut.get("tracks"), cut.get("features"), cut.get("custom")
@@ -124,10 +124,10 @@ def _candidates(cut: Any) -> Iterator[Window]:
         return
     times: tuple[Any, Any] = cut.get("start"), cut.get("duration")
     if type(features) is dict:
-        yield Window(Reference(features, features, cut), *times)
+        yield ArrayUse(Reference(features, features, cut), *times)
     for field in custom.values() if type(custom) is dict else ():
         if type(field) is dict and type(field.get("array")) is dict:
-            yield Window(Reference(field["array"], field), *times)
+            yield ArrayUse(Reference(field["array"], field), *times)
 
 
 def _is_number(value: object) -> bool:

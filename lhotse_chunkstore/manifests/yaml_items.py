@@ -6,8 +6,17 @@ from typing import IO, Any, NamedTuple
 import yaml
 
 from ..errors import ManifestError
-from . import limits
-from .problems import NOT_UTF8, NotAList, first_undecoded, name_line
+from .formats import (
+    DEEPEST_NESTING,
+    LARGEST_EXPANSION,
+    LONGEST_ITEM,
+    NOT_UTF8,
+    TOO_DEEP,
+    TOO_LONG,
+    NotAList,
+    first_undecoded,
+)
+from .items import name_line
 
 #: A value counts as this many characters besides its own, since its node takes far more memory than its text.
 _NODE_SIZE = 64
@@ -100,14 +109,14 @@ class _BoundedComposer(yaml.composer.Composer):
         self._written_size += written
         self._expanded_size += extent.size
         self._deepest = max(self._deepest, self._depth + extent.height)
-        if self._deepest > limits.DEEPEST:
-            raise self._refusal(event, limits.TOO_DEEP)
-        if self._expanded_size > limits.LARGEST_EXPANSION * self._written_size + limits.LONGEST_ITEM // 4:
+        if self._deepest > DEEPEST_NESTING:
+            raise self._refusal(event, TOO_DEEP)
+        if self._expanded_size > LARGEST_EXPANSION * self._written_size + LONGEST_ITEM // 4:
             raise self._refusal(
-                event, f"aliases make the file over the limit of {limits.LARGEST_EXPANSION} times larger. Use fewer"
+                event, f"aliases make the file over the limit of {LARGEST_EXPANSION} times larger. Use fewer"
             )
-        if self._expanded_size - self._item_start > limits.LONGEST_ITEM:
-            raise self._refusal(event, limits.TOO_LONG)
+        if self._expanded_size - self._item_start > LONGEST_ITEM:
+            raise self._refusal(event, TOO_LONG)
 
     def _refusal(self, event: Any, cause: str) -> ManifestError:
         return ManifestError(f"{name_line(self._path, event.start_mark.line + 1)}: {cause}.")

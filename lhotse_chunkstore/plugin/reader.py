@@ -5,10 +5,9 @@ import os
 from lhotse.features.io import FeaturesReader
 
 from .. import storage_types
-from ..archive.reading import read_array
+from ..archive.reader import read_array
 from ..codec.layout import Array
-from ..storage.locations import StrPath
-from ..storage.path_map import path_to_read
+from ..storage.locations import StrPath, path_to_read
 
 
 def first_row(left_offset_frames: int) -> int:

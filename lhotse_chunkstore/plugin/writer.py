@@ -1,30 +1,100 @@
-"""Lhotse's writers."""
+"""Warns, once for each writer, about arrays that will not come back as their user expects.
+
+Writer classes with another default tick, which pickle can find again in any process.
+
+Lhotse's writers.
+"""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
+import warnings
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from lhotse.features.io import FeaturesWriter
 
-from ..archive.format import FILE_HEADER_SIZE
-from ..archive.keys import parse_key
-from ..archive.paths import archive_path
+from ..archive.format import FILE_HEADER_SIZE, parse_key
+from ..archive.names import archive_path
 from ..archive.per_process import PROCESS_ARCHIVES
-from ..archive.writing import ArchiveWriter, check_appendable
+from ..archive.writer import ArchiveWriter, check_appendable
 from ..codec.encoding import encode_array, rows_of
 from ..codec.layout import Array, check_tick_power, is_lossy_dtype
 from ..codec.precision import tick_for_array
 from ..codec.table import LILCOM, LOSSLESS, RICE, plan
-from ..errors import UnsupportedArrayError, UnsupportedFormatError
+from ..errors import ChunkStoreWarning, UnsupportedArrayError, UnsupportedFormatError
 from ..redaction import redact
 from ..storage.locations import StrPath, locate
-from .array_checks import ArrayChecks, checks_for_copies
 from .lhotse_internals import called_by_batch_extraction, called_by_copy_feats, tick_is_the_commands_default
-from .precision_variants import Variants, variant_of
+
+
+class ArrayChecks:
+    """Each check warns the first time that it fails."""
+
+    def __init__(self, path: str) -> None:
+        self._path = redact(path)
+        self._said_not_finite = self._said_axis = False
+
+    def check_time_axis(self, axis: int, shape: list[int]) -> None:
+        if not self._said_axis and axis not in (0, -len(shape)):
+            self._said_axis = True
+            self._warn(
+                f"an array of shape {tuple(shape)} has temporal_dim={axis}. Lhotse slices axis 0 whatever that says, "
+                "so a truncated cut would load the wrong part. Store it with time on axis 0."
+            )
+
+    def check_finite(self, chunk: Array) -> None:
+        if not self._said_not_finite and not np.isfinite(chunk).all():
+            self._said_not_finite = True
+            self._warn(
+                "an array has non-finite values (NaN or infinity). They are stored exactly; check the audio "
+                "and the extractor."
+            )
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(f"{self._path}: {message}", ChunkStoreWarning, stacklevel=4)
+
+
+#: A pickled writer is a new object for each recording, so its copies in a process share one set of checks.
+checks_for_copies = functools.lru_cache(8)(ArrayChecks)
+
+
+@functools.cache
+def variant_of(base: type, default_tick_power: int) -> type:
+    """``base`` has a ``Variants`` as its ``_tick_powers``."""
+
+    class Variant(base):
+        __doc__ = base.__doc__
+
+        def __init__(
+            self, storage_path: StrPath, tick_power: int = default_tick_power, mode: str | None = None, **kwargs: object
+        ) -> None:
+            # By name, as a user's subclass may take them in another order.
+            super().__init__(storage_path, tick_power=tick_power, mode=mode, **kwargs)
+
+    # A class is pickled as its module and the attributes that lead to it.
+    Variant.__module__, Variant.__name__ = base.__module__, base.__name__
+    Variant.__qualname__ = f"{base.__qualname__}._tick_powers.{default_tick_power}"
+    return Variant
+
+
+class Variants:
+    """As an attribute of a class, has that class's variant for -10 as its own attribute ``"-10"``."""
+
+    def __init__(self, base: type = object) -> None:
+        self._base = base
+
+    def __get__(self, instance: object, owner: type) -> "Variants":
+        return Variants(owner)
+
+    def __getattr__(self, name: str) -> type:
+        if not name.removeprefix("-").isdecimal():
+            raise AttributeError(name)
+        return variant_of(self._base, int(name))
+
 
 _Writer = TypeVar("_Writer", bound="ChunkStoreWriter")
 

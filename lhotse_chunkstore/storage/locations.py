@@ -1,4 +1,7 @@
-"""Storage paths. This is the one module that tells a local path from an fsspec URL."""
+"""Storage paths. This is the one module that tells a local path from an fsspec URL.
+
+Gives paths another prefix: for ``relocate``, and for reads under ``LHOTSE_CHUNKSTORE_PATH_MAP``.
+"""
 
 import functools
 import os
@@ -6,11 +9,10 @@ import re
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from .interfaces import Sink, Source
-from .local_sink import LocalSink
-from .local_source import open_local, start_reading
-from .remote_sink import RemoteSink
-from .remote_source import open_remote
+from ..errors import ChunkStoreError
+from .files import PATH_MAP_VARIABLE, ReadableFile, WritableFile
+from .local import LocalWritableFile, open_local, start_reading
+from .remote import RemoteWritableFile, open_remote
 
 StrPath = str | os.PathLike[str]
 
@@ -26,9 +28,9 @@ class Location(Protocol):
     #: Whether a file here can be added to later, and read while it is written. An object appears whole, at its close.
     appendable: bool
 
-    def open_source(self) -> AbstractContextManager[Source]: ...
+    def open_for_reading(self) -> AbstractContextManager[ReadableFile]: ...
 
-    def open_sink(self) -> Sink: ...
+    def open_sink(self) -> WritableFile: ...
 
     def expect_read(self, offset: int, count: int) -> None:
         """A hint that the disk may start on these bytes. It promises nothing, and never fails."""
@@ -56,11 +58,11 @@ class _LocalPath:
         self._path = path.removeprefix("file://")
         self.mounted_path: str | None = self._path
 
-    def open_source(self) -> AbstractContextManager[Source]:
+    def open_for_reading(self) -> AbstractContextManager[ReadableFile]:
         return open_local(self._path)
 
-    def open_sink(self) -> Sink:
-        return LocalSink(self._path)
+    def open_sink(self) -> WritableFile:
+        return LocalWritableFile(self._path)
 
     def expect_read(self, offset: int, count: int) -> None:
         start_reading(self._path, offset, count)
@@ -88,11 +90,11 @@ class _Url:
     def __init__(self, url: str) -> None:
         self._url = url
 
-    def open_source(self) -> AbstractContextManager[Source]:
+    def open_for_reading(self) -> AbstractContextManager[ReadableFile]:
         return open_remote(self._url)
 
-    def open_sink(self) -> Sink:
-        return RemoteSink(self._url)
+    def open_sink(self) -> WritableFile:
+        return RemoteWritableFile(self._url)
 
     def expect_read(self, offset: int, count: int) -> None:
         pass
@@ -120,21 +122,71 @@ def locate(path: str) -> Location:
     return _Url(path) if is_url else _LocalPath(path)
 
 
-def open_source(path: str) -> AbstractContextManager[Source]:
+def open_for_reading(path: str) -> AbstractContextManager[ReadableFile]:
     """Borrows the file's handle from the pool for a ``with`` block, which must not span a ``yield``."""
-    return locate(path).open_source()
+    return locate(path).open_for_reading()
 
 
-class PathSource:
+class FileByPath:
     """A source that borrows a handle for each call, and so can be kept for any length of time."""
 
     def __init__(self, path: str) -> None:
         self.path = path
 
     def size(self) -> int:
-        with open_source(self.path) as source:
+        with open_for_reading(self.path) as source:
             return source.size()
 
     def read(self, offset: int, count: int) -> bytes:
-        with open_source(self.path) as source:
+        with open_for_reading(self.path) as source:
             return source.read(offset, count)
+
+
+#: A colon separates only before an absolute path, since URLs have colons too.
+_SEPARATOR = re.compile(r"[,;]|:(?=/[^/])")
+
+
+def with_new_prefix(path: str, old: str, new: str) -> str | None:
+    """Matches whole parts of the path. A prefix of "." matches every relative one."""
+    is_relative = locate(path).is_relative()
+    path, old = locate(path).normalised(), locate(old).normalised()
+    if old == ".":
+        return os.path.join(new, path) if is_relative else None
+    if path == old.rstrip("/"):
+        return new
+    prefix = old.rstrip("/") + "/"
+    return os.path.join(new, path.removeprefix(prefix)) if path.startswith(prefix) else None
+
+
+def path_to_read(path: str) -> str:
+    """Where the user wants ``path`` read from. Apply it once, and never in code that writes or deletes."""
+    setting = os.environ.get(PATH_MAP_VARIABLE)
+    return _mapped(path, setting) if setting and path else path
+
+
+@functools.lru_cache(256)  # every read asks
+def _mapped(path: str, setting: str) -> str:
+    if path.rstrip().endswith("|"):  # a command, in Kaldi's notation
+        return path
+    candidates = (with_new_prefix(_plain(path), _plain(old), new) for old, new in _pairs(setting))
+    return next(filter(None, candidates), path)
+
+
+def _plain(path: str) -> str:
+    """Without ``file://``."""
+    return locate(path).mounted_path or path
+
+
+@functools.lru_cache(1)
+def _pairs(setting: str) -> list[tuple[str, str]]:
+    """The longest old prefix comes first."""
+    pairs = []
+    for entry in filter(str.strip, _SEPARATOR.split(setting)):
+        prefixes = [prefix.strip() for prefix in entry.split("=")]
+        if len(prefixes) != 2 or not all(prefixes):
+            raise ChunkStoreError(
+                f"{PATH_MAP_VARIABLE} has the entry {entry!r}, which is not OLD=NEW. Give two prefixes with one '=' "
+                "between them, and put commas between the entries."
+            )
+        pairs.append((prefixes[0], prefixes[1]))
+    return sorted(pairs, key=lambda pair: len(locate(_plain(pair[0])).normalised()), reverse=True)

@@ -11,9 +11,9 @@ import pytest
 
 from lhotse_chunkstore import Archive, ArchiveIOError, ArchiveLockedError, UnsupportedFormatError
 from lhotse_chunkstore.archive import format
-from lhotse_chunkstore.archive.keys import parse_key
-from lhotse_chunkstore.archive.listing import records_and_gaps
-from lhotse_chunkstore.archive.reading import read_array
+from lhotse_chunkstore.archive.contents import records_and_gaps
+from lhotse_chunkstore.archive.format import parse_key
+from lhotse_chunkstore.archive.reader import read_array
 
 from ..support.archives import flip, open_writer, put, store
 from ..support.data import ROUNDS, assert_within_half_tick, logmel

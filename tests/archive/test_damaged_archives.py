@@ -18,8 +18,8 @@ from lhotse_chunkstore import (
     UnsupportedFormatError,
 )
 from lhotse_chunkstore.archive import format
-from lhotse_chunkstore.archive.keys import parse_key
-from lhotse_chunkstore.archive.reading import read_array
+from lhotse_chunkstore.archive.format import parse_key
+from lhotse_chunkstore.archive.reader import read_array
 from lhotse_chunkstore.codec import lossless
 from lhotse_chunkstore.codec.chunks import index_entry, make_chunk
 from lhotse_chunkstore.codec.table import LILCOM, RICE

@@ -14,8 +14,8 @@ from lhotse_chunkstore import (
     handle_stats,
     set_max_open_files,
 )
-from lhotse_chunkstore.archive.reading import read_array
-from lhotse_chunkstore.storage.locations import open_source
+from lhotse_chunkstore.archive.reader import read_array
+from lhotse_chunkstore.storage.locations import open_for_reading
 
 from ..support.archives import store
 from ..support.processes import python
@@ -62,7 +62,7 @@ def test_a_scope_closes_handles_and_restores_the_limit(tmp_path, archives):
 
 def test_a_handle_in_use_outlives_closing_and_eviction(tmp_path, archives):
     set_max_open_files(1)
-    with open_source(archives[0][0]) as source:
+    with open_for_reading(archives[0][0]) as source:
         close_handles()
         read_array(*archives[1])
         assert handle_stats().in_use == 1
@@ -101,7 +101,7 @@ MANY_ARCHIVES = """
 import os, resource, sys, threading
 import numpy, psutil
 from lhotse_chunkstore import handle_stats, set_max_open_files
-from lhotse_chunkstore.archive.reading import read_array
+from lhotse_chunkstore.archive.reader import read_array
 from tests.support.archives import store
 
 os.fsync = lambda descriptor: None

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from lhotse_chunkstore.archive import reading
+from lhotse_chunkstore.archive import reader
 from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
 from lhotse_chunkstore.codec.table import LILCOM, RICE
 
@@ -36,11 +36,11 @@ def test_it_gives_pythons_values_from_pythons_reads(tmp_path, monkeypatch, in_py
     (key,) = store(path, [np.resize(logmel(99), shape).astype(dtype)], codec=codec)
     windows = WINDOWS if shape[0] < 8000 else [(7900, 7950)]  # which takes three reads
     expected = [
-        (in_python(reading.read_array, path, key, *each), in_python(reads_for, path, key, each)) for each in windows
+        (in_python(reader.read_array, path, key, *each), in_python(reads_for, path, key, each)) for each in windows
     ]
-    monkeypatch.delattr(reading, "StoredArray")
+    monkeypatch.delattr(reader, "StoredArray")
     for window, (values, reads) in zip(windows, expected, strict=True):
-        assert_same_bits(reading.read_array(path, key, *window), values)
+        assert_same_bits(reader.read_array(path, key, *window), values)
         assert reads_for(path, key, window) == reads
 
 
@@ -57,10 +57,10 @@ def test_errors_of_the_caller_come_through(tmp_path, kernel):
     path = str(tmp_path / "a.lcs")
     (key,) = store(path, [logmel(20)], codec=RICE)
     with pytest.raises(TypeError, match="slice indices must be integers"):
-        reading.read_array(path, key, 1.5)
+        reader.read_array(path, key, 1.5)
     with pytest.raises(ZeroDivisionError):
-        reading.read_array(path, key, allocate=lambda *_: 1 / 0)
+        reader.read_array(path, key, allocate=lambda *_: 1 / 0)
     os.remove(path)
     for malformed in (key + "\0", key + "\n", key.upper(), key[:-1]):
         with pytest.raises(KeyError, match="is not a chunkstore key"):
-            reading.read_array(path, malformed)
+            reader.read_array(path, malformed)

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from lhotse_chunkstore import ArchiveIOError, ChunkStoreReader, ChunkStoreWriter, close_handles
-from lhotse_chunkstore.archive import staging, writing
-from lhotse_chunkstore.archive.listing import Record, records_and_gaps
+from lhotse_chunkstore.archive import writer as staging
+from lhotse_chunkstore.archive import writer as writing
+from lhotse_chunkstore.archive.contents import Record, records_and_gaps
 
 from ..support.data import assert_within_half_tick, logmel
 from ..support.processes import python

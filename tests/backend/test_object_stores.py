@@ -26,7 +26,7 @@ from lhotse_chunkstore import (
     handle_stats,
     set_max_open_files,
 )
-from lhotse_chunkstore.storage import remote_sink, remote_source
+from lhotse_chunkstore.storage import remote
 
 from ..support.cuts import audio_cuts, feature_cut
 from ..support.data import assert_within_half_tick, logmel
@@ -84,7 +84,7 @@ def server():
         }
         for name, value in settings.items():
             patch.setenv(name, value)
-        patch.setattr(remote_source, "RETRY_DELAYS", (0, 0, 0))
+        patch.setattr(remote, "RETRY_DELAYS", (0, 0, 0))
         files = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
         assert files.s3.meta.endpoint_url == settings["AWS_ENDPOINT_URL"]
         server.app.files = files
@@ -222,8 +222,8 @@ def test_parts_grow_and_an_array_that_would_need_too_many_is_refused(server, buc
     import fsspec
 
     monkeypatch.setitem(fsspec.config.conf, "s3", {"default_block_size": 5 << 20, "fixed_upload_size": fixed})
-    monkeypatch.setattr(remote_sink, "STAGES", 2)
-    monkeypatch.setattr(remote_sink, "PARTS_PER_STAGE", 1)
+    monkeypatch.setattr(remote, "STAGES", 2)
+    monkeypatch.setattr(remote, "PARTS_PER_STAGE", 1)
     rng = np.random.default_rng(0)
     with ChunkStoreWriter(f"{bucket}/a") as writer:
         server.requests.clear()

@@ -8,7 +8,7 @@ import torch
 from lhotse import CutSet
 
 from lhotse_chunkstore import Archive, ChunkStoreError, MissingArchiveError, PrecomputedWithFallback, migrate
-from lhotse_chunkstore.storage.path_map import path_to_read
+from lhotse_chunkstore.storage.locations import path_to_read
 
 from ..support.archives import damage
 from ..support.cuts import feature_cuts

@@ -18,7 +18,7 @@ from lhotse_chunkstore import (
     LosslessChunkStoreWriter,
     UnsupportedArrayError,
 )
-from lhotse_chunkstore.archive import writing
+from lhotse_chunkstore.archive import writer as writing
 
 from ..support.archives import damage
 from ..support.cuts import feature_cut

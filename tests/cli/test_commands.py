@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from lhotse import CutSet
 
-from lhotse_chunkstore.archive.keys import parse_key
+from lhotse_chunkstore.archive.format import parse_key
 from lhotse_chunkstore.codec.engine import ENGINE
 
 from ..support.archives import damage, flip, open_writer, put, store

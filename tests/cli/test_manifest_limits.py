@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lhotse_chunkstore import ManifestError
-from lhotse_chunkstore.manifests import json_items, limits
-from lhotse_chunkstore.manifests.reading import read_manifest
+from lhotse_chunkstore.manifests import formats, reader
+from lhotse_chunkstore.manifests.reader import read_manifest
 
 from ..support.manifests import cli, lines
 from ..support.processes import program
@@ -93,7 +93,7 @@ def test_one_bad_line_can_be_passed(tmp_path, cuts, bad):
 @pytest.mark.parametrize("name", ["in.jsonl", "in.json", "in.yaml"])
 @pytest.mark.parametrize("output", ["out.jsonl", "out.yaml"])
 def test_nesting_up_to_the_limit_is_taken(tmp_path, name, output):
-    for depth, status in [(limits.DEEPEST, 0), (limits.DEEPEST + 1, 2)]:
+    for depth, status in [(formats.DEEPEST_NESTING, 0), (formats.DEEPEST_NESTING + 1, 2)]:
         item = '{"a": ' * depth + "1" + "}" * depth
         (tmp_path / name).write_text(item if name == "in.jsonl" else f"[{item}]")
         cli("migrate", tmp_path / name, tmp_path / output, tmp_path / "store", status=status)
@@ -123,7 +123,7 @@ def test_a_json_list_is_the_same_wherever_its_blocks_end(tmp_path_factory, items
     path = tmp_path_factory.mktemp("json") / "a.json"
     path.write_text(json.dumps(items, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_items, "_BLOCK", block)
+        patch.setattr(reader, "_BLOCK", block)
         assert [entry.item for entry in read_manifest(str(path))] == items
         path.write_text(json.dumps(items, indent=indent)[:-1])
         with pytest.raises(ManifestError, match="not a JSON list"):

@@ -9,8 +9,7 @@ import pytest
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import ManifestError, MigrationError, migrate
-from lhotse_chunkstore.manifests.overwriting import OutputGuard
-from lhotse_chunkstore.manifests.writing import write_manifest
+from lhotse_chunkstore.manifests.writer import OutputGuard, write_manifest
 
 from ..support.archives import damage
 from ..support.cuts import feature_cuts

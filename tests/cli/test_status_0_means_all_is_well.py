@@ -11,7 +11,7 @@ from lhotse import CutSet, Fbank, MonoCut
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import Archive, ChunkStoreWriter, UnsupportedFormatError
-from lhotse_chunkstore.archive import reading
+from lhotse_chunkstore.archive import reader
 from lhotse_chunkstore.codec.chunks import make_chunk
 
 from ..archive.forgery import descriptor, forge
@@ -130,8 +130,8 @@ def test_each_array_is_decoded_once_in_any_order(tmp_path, monkeypatch, paths):
         references = [{"storage_type": "chunkstore", "storage_path": spelling, "storage_key": key} for key in keys * 2]
         random.Random(0).shuffle(references)
         Path(f"data/{name}.jsonl").write_text("".join(json.dumps({"id": "x", "y": each}) + "\n" for each in references))
-    decoded, decode = [], reading.decode_rows
-    monkeypatch.setattr(reading, "decode_rows", lambda *given: decoded.append(given[1].tag) or decode(*given))
+    decoded, decode = [], reader.decode_rows
+    monkeypatch.setattr(reader, "decode_rows", lambda *given: decoded.append(given[1].tag) or decode(*given))
     report = findings(*paths, status=0)
     assert len(decoded) == len(set(decoded)) == report["arrays"] == 4500 and report["cuts"] == 18_000
 

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.codec.chunks import ChunkRun, Method
+from lhotse_chunkstore.codec.chunks import ChunkMethod, ChunkRun
 
 from ..support.data import ROOT
 from ..support.processes import run
@@ -61,7 +61,7 @@ class EmulatedCodec:
         return self._decode(3, lilcom_stream.METHODS, *arguments, 4, 0)
 
     def rice_decode(self, *arguments):
-        return self._decode(6, [Method.RICE], *arguments)
+        return self._decode(6, [ChunkMethod.RICE], *arguments)
 
     def _decode(self, operation, methods, data, index, tag, first, rows, cols, chunk_rows, start, stop, out, *floats):
         values = self._ask(operation, data, index, tag, first, (rows, cols, chunk_rows), (start, stop), floats)[1]

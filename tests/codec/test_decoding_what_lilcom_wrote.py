@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.codec.decoding import BadChunk
+from lhotse_chunkstore.codec.chunks import BadChunk
 from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
 
 from ..support.data import ROUNDS, assert_same_bits, assert_within_half_tick, logmel

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.codec.chunks import Method
+from lhotse_chunkstore.codec.chunks import ChunkMethod
 from lhotse_chunkstore.codec.decoding import decode_slab
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
@@ -48,7 +48,7 @@ def test_lilcom_reads_every_chunk_and_the_coefficients_are_stable(kernel):
     seen = 0
     for array, tick_power in awkward_arrays(60):
         for method, chunk in zip(*encode(array, tick_power)[1:], strict=True):
-            if method >= Method.LILCOM_PLAIN:
+            if method >= ChunkMethod.LILCOM_PLAIN:
                 header, seen = lilcom_stream.read_header(chunk), seen + 1
                 assert sum(map(abs, header.coefficients)) <= 256
                 assert_same_bits(decode([chunk], header.shape, header.shape[0]), lilcom.decompress(chunk))
@@ -79,7 +79,7 @@ def test_only_the_chunk_that_lilcom_cannot_hold_is_exact(kernel, dtype, value):
     array = logmel(320).astype(dtype)
     array[100, 7] = value
     layout, methods, _ = encode(array)
-    assert [i for i, method in enumerate(methods) if method < Method.LILCOM_PLAIN] == [100 // layout.chunk_rows]
+    assert [i for i, method in enumerate(methods) if method < ChunkMethod.LILCOM_PLAIN] == [100 // layout.chunk_rows]
     result = round_trip(array, -5)
     assert_same_bits(result[100], array[100])
     assert_within_half_tick(result, array)

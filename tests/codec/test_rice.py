@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lhotse_chunkstore.codec import fallback, rice_numpy
-from lhotse_chunkstore.codec.chunks import BadChunk, ChunkRun, Method, build_index, join_chunks, make_chunk
+from lhotse_chunkstore.codec.chunks import BadChunk, ChunkMethod, ChunkRun, build_index, join_chunks, make_chunk
 from lhotse_chunkstore.codec.decoding import decode_rows, decode_slab
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
@@ -51,7 +51,7 @@ def bits_per_value(array, tick_power=-5, codec=RICE):
 
 def decode(payload, shape, window=None, dtype="f8"):
     """One chunk, in ticks, with no slack after it."""
-    data, sizes = join_chunks([make_chunk(Method.RICE, payload)])
+    data, sizes = join_chunks([make_chunk(ChunkMethod.RICE, payload)])
     run = ChunkRun(data, build_index(sizes), 5, 0)
     ENGINE.kernel.seal(*run)
     return decode_rows(Layout(np.dtype(dtype), shape, RICE, 0, shape[0]), run, *(window or (0, shape[0])))
@@ -94,7 +94,7 @@ def test_a_value_is_the_same_whichever_method_holds_it(kernel, dtype, tick_power
     tick = Fraction(2) ** tick_power
     for extra, is_rice in [(ordinary[:1], True), *((-huge[k : k + 1], False) for k in range(3))]:
         array = np.append(ordinary, extra)
-        assert (encode(array, tick_power, RICE)[1] == [Method.RICE]) == is_rice
+        assert (encode(array, tick_power, RICE)[1] == [ChunkMethod.RICE]) == is_rice
         expected = np.array([float(round(Fraction(float(value)) / tick) * tick) for value in array], dtype)
         assert_same_bits(round_trip(array, tick_power), expected)
 
@@ -103,7 +103,7 @@ def test_a_value_is_the_same_whichever_method_holds_it(kernel, dtype, tick_power
 def test_what_is_not_finite_keeps_its_bits_and_costs_one_chunk(kernel, bits):
     array = logmel(200)
     array.view("u4")[100, 7] = bits
-    assert [method == Method.RICE for method in encode(array, -5, RICE)[1]] == [True, False, True, True]
+    assert [method == ChunkMethod.RICE for method in encode(array, -5, RICE)[1]] == [True, False, True, True]
     assert_same_bits(round_trip(array), nearest_multiples(array))
 
 
@@ -111,7 +111,7 @@ def test_what_is_not_finite_keeps_its_bits_and_costs_one_chunk(kernel, bits):
 @pytest.mark.parametrize(("shape", "is_rice"), [((1, 65_535), True), ((2, 65_536), False), ((9000,), True)])
 def test_the_widest_and_the_narrowest_rows(kernel, shape, is_rice):
     array = np.random.default_rng(0).normal(size=shape).astype("f4")
-    assert {method == Method.RICE for method in encode(array, -5, RICE)[1]} == {is_rice}
+    assert {method == ChunkMethod.RICE for method in encode(array, -5, RICE)[1]} == {is_rice}
     assert_same_bits(round_trip(array), nearest_multiples(array))
 
 

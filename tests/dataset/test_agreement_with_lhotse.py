@@ -12,7 +12,7 @@ from lhotse.features.io import get_writer
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import PrecomputedWithFallback
-from lhotse_chunkstore.dataset.planning import tracks_and_padding_of
+from lhotse_chunkstore.loader.strategy import tracks_and_padding_of
 
 from ..support.cuts import feature_cut
 from ..support.data import logmel

@@ -22,7 +22,8 @@ from lhotse_chunkstore import (
     UnsupportedFormatError,
 )
 from lhotse_chunkstore.codec.chunks import make_chunk
-from lhotse_chunkstore.dataset import monitor, precomputed
+from lhotse_chunkstore.loader import monitor
+from lhotse_chunkstore.loader import strategy as precomputed
 from lhotse_chunkstore.storage.pool import POOL
 
 from ..archive.forgery import descriptor, forge

@@ -14,8 +14,8 @@ from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import ArchiveIOError, PrecomputedWithFallback, handle_stats
 from lhotse_chunkstore.backends import single_files
-from lhotse_chunkstore.storage import fetching, patience, remote_source
-from lhotse_chunkstore.storage.fetching import FileRange, fetch_together
+from lhotse_chunkstore.storage import fetch, outages, remote
+from lhotse_chunkstore.storage.fetch import FileRange, fetch_together
 
 from ..support.cuts import feature_cuts
 from ..support.data import ROUNDS
@@ -105,8 +105,8 @@ def test_storage_that_never_sleeps_gets_no_thread_and_no_hint_however_long_it_ta
     tmp_path, before_each_read, monkeypatch
 ):
     cuts, readers = feature_cuts(tmp_path / "feats", "chunkstore", [60] * 8), []
-    monkeypatch.setattr(fetching, "_count_sleeps", lambda: 0)
-    monkeypatch.delattr(fetching, "_serve_in_rounds")
+    monkeypatch.setattr(fetch, "_count_sleeps", lambda: 0)
+    monkeypatch.delattr(fetch, "_serve_in_rounds")
     before_each_read(lambda *_: time.sleep(0.001) or readers.append(threading.current_thread()))
     batch(PrecomputedWithFallback(), *cuts)
     assert readers == [threading.current_thread()] * 8
@@ -115,7 +115,7 @@ def test_storage_that_never_sleeps_gets_no_thread_and_no_hint_however_long_it_ta
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="this system takes no hints")
 def test_after_a_short_wait_the_disk_is_told_of_the_other_ranges(tmp_path, before_each_read, monkeypatch):
     cuts, events = feature_cuts(tmp_path / "feats", "lilcom_chunky", [60] * 4), []
-    monkeypatch.setattr(fetching, "_LONG_WAIT_SECONDS", 999)
+    monkeypatch.setattr(fetch, "_LONG_WAIT_SECONDS", 999)
     monkeypatch.setattr(os, "posix_fadvise", lambda file, offset, count, _: events.append(("hint", offset, count)))
     before_each_read(lambda *span: time.sleep(0.001) or events.append(("read", *span)))
     batch(PrecomputedWithFallback(), *cuts)
@@ -141,8 +141,8 @@ def test_joined_ranges_give_what_each_would_alone(tmp_path, before_each_read, mo
     for path, data in files.items():
         with open(path, "wb") as file:
             file.write(data)
-    monkeypatch.setattr(fetching, "_LARGEST_GAP", 50)
-    monkeypatch.setattr(fetching, "_LARGEST_JOINED", 1000)
+    monkeypatch.setattr(fetch, "_LARGEST_GAP", 50)
+    monkeypatch.setattr(fetch, "_LARGEST_JOINED", 1000)
     before_each_read(lambda offset, count: time.sleep(0.001) or reads.append(count))
     ranges = [FileRange(str(rng.choice(list(files))), *rng.integers([5200, 300]).tolist()) for _ in range(100)]
     assert fetched(ranges) == [files[path][offset : offset + size] for path, offset, size in ranges]
@@ -174,7 +174,7 @@ def test_a_process_that_can_start_no_thread_reads_one_by_one(tmp_path, before_ea
 
 
 def test_no_more_requests_are_under_way_than_the_limit(monkeypatch):
-    monkeypatch.setattr(fetching, "MOST_IN_FLIGHT", 5)
+    monkeypatch.setattr(fetch, "MOST_IN_FLIGHT", 5)
     rounds, threads = Rounds(1, 5, 5, 5), set()
 
     def read():
@@ -186,8 +186,8 @@ def test_no_more_requests_are_under_way_than_the_limit(monkeypatch):
 
 @pytest.mark.slow
 def test_requests_that_are_throttled_at_the_same_time_lose_that_time_once(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(remote_source, "RETRY_DELAYS", (0.3, 0.3, 0.3))
-    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 8)
+    monkeypatch.setattr(remote, "RETRY_DELAYS", (0.3, 0.3, 0.3))
+    monkeypatch.setattr(outages, "BUDGET_SECONDS", 8)
     cuts, strategy = one_window_from_each_file(tmp_path, "lilcom_chunky", 41), PrecomputedWithFallback()
     server.failures, server.before_answering = [503] * 40 + [200], Rounds(1, 40).wait
     batch(strategy, *at_url(server, cuts))

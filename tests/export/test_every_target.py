@@ -9,7 +9,7 @@ from lhotse import CutSet, Features, MonoCut
 from lhotse.features.io import WRITER_BACKENDS
 
 from lhotse_chunkstore import ChunkStoreError, ChunkStoreWriter, LosslessChunkStoreWriter, export, migrate
-from lhotse_chunkstore.export.targets import TARGETS
+from lhotse_chunkstore.commands.export import TARGETS
 
 from ..support.corpora import assert_same_custom_arrays, fbank_folder, size_of, with_custom_arrays
 from ..support.cuts import feature_cut, feature_cuts

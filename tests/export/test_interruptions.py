@@ -18,7 +18,7 @@ from ..support.processes import python
 KILLED = """
 import itertools, os, signal, sys
 from lhotse_chunkstore import export
-from lhotse_chunkstore.export.maker import _TaskFiles
+from lhotse_chunkstore.commands.export import _TaskFiles
 write, count = _TaskFiles.write, itertools.count(1)
 _TaskFiles.write = lambda *given: os.kill(os.getpid(), signal.SIGKILL) if next(count) == 300 else write(*given)
 export("in.jsonl", "out.jsonl", "plain", to=sys.argv[1], progress=False)

@@ -42,10 +42,11 @@ def many(tmp_path):
 SLOW = """
 import multiprocessing, time
 from lhotse_chunkstore.cli import main
-from lhotse_chunkstore.extract import computing, job
+from lhotse_chunkstore.commands.extract import clips
+from lhotse_chunkstore.commands.extract import job
 multiprocessing.set_start_method("fork")
-job._TASK_CUTS, load = 3, computing._load
-computing._load = lambda *given: time.sleep(0.1) or load(*given)
+job._TASK_CUTS, load = 3, clips._load
+clips._load = lambda *given: time.sleep(0.1) or load(*given)
 main()
 """
 

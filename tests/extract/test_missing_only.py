@@ -9,7 +9,7 @@ from lhotse.features.io import close_cached_file_handles, get_writer
 
 from lhotse_chunkstore import ExtractionError, PrecomputedWithFallback, extract
 from lhotse_chunkstore.backends.single_files import LilcomFiles
-from lhotse_chunkstore.extract import job
+from lhotse_chunkstore.commands.extract import job
 
 from ..support.archives import damage
 from ..support.manifests import cli, lines, save

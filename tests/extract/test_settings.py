@@ -7,7 +7,7 @@ import pytest
 from lhotse import Fbank, FbankConfig, FeatureExtractor, Mfcc, Spectrogram
 
 from lhotse_chunkstore import Archive, ExtractionError
-from lhotse_chunkstore.extract.storing import choose_precision
+from lhotse_chunkstore.features.precision import choose_precision
 from lhotse_chunkstore.features.settings import ExtractorSettings
 
 from ..support.data import assert_within_half_tick

@@ -14,7 +14,7 @@ import torch
 from lhotse import Fbank, Features
 
 from lhotse_chunkstore import ExtractionError
-from lhotse_chunkstore.extract import computing, job, maker
+from lhotse_chunkstore.commands.extract import clips, job, worker
 
 from ..support.clusters import cluster_that_loses_a_worker
 from ..support.cuts import audio_cuts
@@ -121,8 +121,8 @@ def test_an_extractor_that_cannot_be_pickled_needs_one_job(tmp_path, run, cuts):
 def test_tasks_grow_and_then_shrink(tmp_path, run, many, monkeypatch):
     monkeypatch.setattr(job, "_TASK_CUTS", 512)
     monkeypatch.setattr(job, "_TASK_SECONDS", (0.1, 3600))
-    sizes, compute = [], maker.compute
-    monkeypatch.setattr(maker, "compute", lambda *given: sizes.append(len(given[1])) or compute(*given))
+    sizes, compute = [], worker.compute
+    monkeypatch.setattr(worker, "compute", lambda *given: sizes.append(len(given[1])) or compute(*given))
     run()
     assert sizes[0] == sizes[-1] == 1 < max(sizes)
 
@@ -146,8 +146,8 @@ def test_batches_differ_from_single_cuts_only_at_their_ends(tmp_path, run, many,
 
 
 def test_audio_is_loaded_ahead_on_threads_and_no_further_than_two_batches(tmp_path, run, monkeypatch):
-    loaders, ahead, load = [], [], computing._load
-    monkeypatch.setattr(computing, "_load", lambda *given: loaders.append(threading.current_thread()) or load(*given))
+    loaders, ahead, load = [], [], clips._load
+    monkeypatch.setattr(clips, "_load", lambda *given: loaders.append(threading.current_thread()) or load(*given))
     monkeypatch.setattr(job, "_TASK_BATCHES", (100, 100))
 
     class Slow(Probe):

@@ -14,7 +14,7 @@ import atheris
 
 with atheris.instrument_imports(include=["lhotse_chunkstore"]):
     from lhotse_chunkstore import Archive, ChunkStoreError
-    from lhotse_chunkstore.archive.reading import read_array
+    from lhotse_chunkstore.archive.reader import read_array
     from lhotse_chunkstore.codec import _native, lilcom_stream
     from lhotse_chunkstore.codec.chunks import make_chunk
     from lhotse_chunkstore.codec.engine import ENGINE

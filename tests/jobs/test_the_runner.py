@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from lhotse_chunkstore import ManifestError
-from lhotse_chunkstore.jobs.job import JobError, ManifestPair
+from lhotse_chunkstore.jobs.job import JobError
 from lhotse_chunkstore.jobs.run import Options
 from lhotse_chunkstore.jobs.runner import run_job
+from lhotse_chunkstore.manifests.corpus import ManifestPair
 
 from ..support.data import assert_same_bits, logmel
 from ..support.manifests import lines

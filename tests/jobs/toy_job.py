@@ -15,20 +15,20 @@ import numpy as np
 from lhotse_chunkstore import Archive
 from lhotse_chunkstore.backends.files import look_at
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
-from lhotse_chunkstore.jobs.archives import RunArchives
 from lhotse_chunkstore.jobs.job import (
     ArrayId,
     FileNames,
     Job,
+    JobSettings,
     MadeArray,
     Need,
-    Settings,
     SourceError,
     Span,
     Stored,
     Wording,
 )
-from lhotse_chunkstore.manifests.reading import read_manifest
+from lhotse_chunkstore.jobs.worker import RunArchives
+from lhotse_chunkstore.manifests.reader import read_manifest
 from lhotse_chunkstore.manifests.references import Address
 
 from ..support.archives import layout_for
@@ -39,7 +39,7 @@ class Scaling(Job):
     files = FileNames(journal=".scaling.sqlite", lock=".scaling.lock", mark="scaled-")
 
     def __init__(self, folder, gain, to_files=False):
-        self.settings = Settings("scale", f"gain={gain} to_files={to_files}")
+        self.settings = JobSettings("scale", f"gain={gain} to_files={to_files}")
         self._folder = str(folder)
         self._gain = gain
         self._to_files = to_files
@@ -79,7 +79,7 @@ class ArchiveMaker(NamedTuple):
         return []
 
     def reusable(self, orders):
-        return [order for order in orders if self.archives.is_sound(order.reusable)]
+        return [order for order in orders if self.archives.reads_whole(order.reusable)]
 
     @contextlib.contextmanager
     def open(self, orders):

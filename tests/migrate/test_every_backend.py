@@ -10,7 +10,7 @@ from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import MigrationError, migrate
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.jobs import making
+from lhotse_chunkstore.jobs import dispatch
 
 from ..support.cuts import feature_cuts
 from ..support.data import assert_same_bits, assert_within_half_tick, logmel, nearest_multiples, shared
@@ -192,7 +192,7 @@ def test_hdf5_files_are_closed_part_way_through_and_at_the_end(tmp_path, run, mo
     import h5py
 
     cuts, opened, real = feature_cuts(tmp_path / "old", "lilcom_hdf5", [20] * 10), [], h5py.File
-    monkeypatch.setattr(making, "TASK_ARRAYS", 4)
+    monkeypatch.setattr(dispatch, "TASK_ARRAYS", 4)
     monkeypatch.setattr(
         h5py,
         "File",

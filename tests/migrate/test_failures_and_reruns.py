@@ -9,7 +9,7 @@ from lhotse.features.io import close_cached_file_handles
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import ManifestError, MigrationError, migrate
-from lhotse_chunkstore.jobs.locking import take_lock
+from lhotse_chunkstore.jobs.recovery import take_lock
 
 from ..support.archives import damage
 from ..support.cuts import feature_cuts
@@ -30,11 +30,11 @@ def cuts(tmp_path):
 SLOW = """
 import multiprocessing, time
 from lhotse_chunkstore.cli import main
-from lhotse_chunkstore.jobs import making
-from lhotse_chunkstore.migrate import copier
+from lhotse_chunkstore.jobs import dispatch
+from lhotse_chunkstore.commands import migrate
 multiprocessing.set_start_method("fork")
-making.TASK_ARRAYS, copy = 3, copier.Copier._copy
-copier.Copier._copy = lambda *given: time.sleep(0.1) or copy(*given)
+dispatch.TASK_ARRAYS, copy = 3, migrate.Copier._copy
+migrate.Copier._copy = lambda *given: time.sleep(0.1) or copy(*given)
 main()
 """
 

@@ -9,7 +9,7 @@ from lhotse.features.io import NumpyHdf5Writer
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import ManifestError, migrate
-from lhotse_chunkstore.manifests.reading import read_manifest
+from lhotse_chunkstore.manifests.reader import read_manifest
 
 from ..support.cuts import audio_cuts, feature_cut, feature_cuts
 from ..support.data import assert_same_bits, logmel

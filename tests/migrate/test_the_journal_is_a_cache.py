@@ -19,9 +19,9 @@ from lhotse.features.io import NumpyFilesWriter, close_cached_file_handles
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import MigrationError, migrate
-from lhotse_chunkstore.archive.keys import parse_key
+from lhotse_chunkstore.archive.format import parse_key
 from lhotse_chunkstore.codec.chunks import make_chunk
-from lhotse_chunkstore.jobs import locking, making
+from lhotse_chunkstore.jobs import dispatch, recovery
 
 from ..archive.forgery import descriptor, forge
 from ..support.archives import damage, flip
@@ -52,8 +52,8 @@ class Interrupting(ThreadPoolExecutor):
 @pytest.fixture
 def parts(tmp_path, monkeypatch):
     """Two manifests whose sources have the same keys."""
-    monkeypatch.setattr(making, "TASK_ARRAYS", 4)
-    monkeypatch.setattr(locking, "_HANDOVER_SECONDS", 0)
+    monkeypatch.setattr(dispatch, "TASK_ARRAYS", 4)
+    monkeypatch.setattr(recovery, "_HANDOVER_SECONDS", 0)
     train, dev = (
         feature_cuts(tmp_path / name / "f", "numpy_files", [30] * 20, seed=len(name) * 50) for name in ("train", "dev")
     )

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from lhotse_chunkstore.archive.keys import parse_key
-from lhotse_chunkstore.archive.reading import read_array
-from lhotse_chunkstore.archive.writing import ArchiveWriter
+from lhotse_chunkstore.archive.format import parse_key
+from lhotse_chunkstore.archive.reader import read_array
+from lhotse_chunkstore.archive.writer import ArchiveWriter
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.codec.table import LILCOM, LOSSLESS, plan
 

@@ -1,0 +1,243 @@
+"""The options and summaries of ``extract``, ``migrate`` and ``export``."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from ..codec.table import BY_NAME
+from ..commands.export import TARGETS, ExportReport, export
+from ..commands.migrate import MigrationReport, migrate
+from ..manifests.formats import format_of
+from . import options
+from .output import finish_job, size_text
+
+if TYPE_CHECKING:
+    from ..commands.extract import ExtractionReport
+
+
+@click.command("extract")
+@click.argument("input_manifest")
+@click.argument("output_manifest")
+@click.argument("storage_dir")
+@options.jobs
+@options.scheduler
+@click.option("--supervisions", metavar="MANIFEST", help="Attach these, when the input is a manifest of recordings.")
+@click.option(
+    "--extractor",
+    metavar="NAME|YAML",
+    help="A Lhotse extractor, such as kaldi-mfcc, or its settings.  [default: 80-bin Fbank at the audio's rate]",
+)
+@click.option(
+    "--codec",
+    type=click.Choice(list(BY_NAME)),
+    help="Rice is the smallest and fastest on speech.  [default: lilcom, or lossless if no tick suits the features]",
+)
+@click.option(
+    "--tick-power",
+    type=click.IntRange(-20, 20),
+    metavar="N",
+    help="Store values to within 2^(N-1).  [default: what suits the features; -5 for Fbank]",
+)
+@click.option("--missing-only", is_flag=True, help="Compute only the features that are absent, damaged or stale.")
+@click.option("--keep-tracks", is_flag=True, help="Give each track of a mix features, instead of mixing the audio.")
+@click.option(
+    "--mono",
+    type=click.Choice(["first", "mix"]),
+    help="For channels that the extractor would drop: take the first, or their mean.  [default: refuse such cuts]",
+)
+@click.option(
+    "--batch-duration",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    metavar="SECONDS",
+    help="Extract this much audio at a time, and load more meanwhile. It is for GPUs.",
+)
+@click.option("--device", metavar="DEVICE", help="Run the extractor there, as in cuda:0.")
+@options.skip_errors
+@click.option("--dry-run", is_flag=True, help="Write nothing; report hours, the size to expect, and missing audio.")
+@options.overwrite
+@options.modules
+@options.quiet
+def extract_command(keep_tracks: bool, quiet: bool, **arguments: Any) -> None:
+    """Compute features from audio, into archives.
+
+    INPUT_MANIFEST holds cuts or recordings. Their features go into STORAGE_DIR, and OUTPUT_MANIFEST
+    appears when all is done. After an interruption, run the same command again and it carries on.
+    Commands with different outputs can share STORAGE_DIR, also at the same time.
+
+    \b
+    Example:
+      lhotse-chunkstore extract cuts_raw.jsonl.gz cuts.jsonl.gz data/fbank -j 8
+    """
+    options.check_tick_goes_with(arguments["codec"], arguments["tick_power"])
+    if math.isnan(arguments["batch_duration"] or 0):
+        raise click.UsageError("--batch-duration is a number of seconds.")
+    from ..commands.extract import extract
+
+    report = extract(mix_eagerly=not keep_tracks, progress=not quiet, **arguments)
+    summary = _summary(report, arguments["dry_run"], arguments["missing_only"])
+    finish_job(report, summary, None if arguments["dry_run"] else arguments["output_manifest"])
+
+
+def _summary(report: "ExtractionReport", dry_run: bool, missing_only: bool) -> list[str]:
+    kept = f"{report.kept:,} kept as they were, " if missing_only else ""
+    counts = (
+        f"{report.cuts:,} cuts, {report.arrays:,} arrays: {report.extracted:,} "
+        f"{'to extract' if dry_run else 'extracted'}, {report.reused:,} already there, {kept}{report.failed:,} failed."
+    )
+    audio = f"{report.hours:,.1f} hours" if report.hours >= 1 else f"{report.hours * 60:.1f} minutes"
+    size = size_text(report.stored_bytes)
+    if dry_run:
+        lines = [counts, f"{audio} of audio would take about {size}. Nothing was written.", *report.notes]
+        return lines + ([f"{report.skipped:,} cuts cannot be extracted."] if report.skipped else [])
+    done = [f"{audio} of audio became {size} in {report.seconds:.1f} s."] if report.extracted else []
+    return [counts, *done, *report.notes]
+
+
+@click.command("migrate")
+@click.argument("input_manifest", metavar="INPUT")
+@click.argument("output_manifest", metavar="OUTPUT")
+@click.argument("storage_dir", required=False)
+@options.jobs
+@options.scheduler
+@click.option("--recompress", is_flag=True, help="Encode floats again: smaller and faster, with added error.")
+@click.option(
+    "--codec",
+    type=click.Choice(list(BY_NAME)),
+    help="With --recompress, the codec for floats. Rice is the smallest and fastest on speech.  [default: lilcom]",
+)
+@click.option(
+    "--tick-power",
+    type=click.IntRange(-20, 20),
+    metavar="N",
+    help="With --recompress, add an error of at most 2^(N-1).  [default: what each array needs; -5 for Fbank]",
+)
+@click.option(
+    "--arithmetic",
+    type=click.Choice(["auto", "plain", "fused"]),
+    default="auto",
+    show_default=True,
+    help="How the lilcom sources were written: plain on x86, fused on ARM.",
+)
+@click.option("--trim", is_flag=True, help="Keep only the chunks that the cuts use, or with --recompress the frames.")
+@click.option(
+    "--margin",
+    type=click.FloatRange(0, 1e6),
+    metavar="SECONDS",
+    help="With --trim, keep this much more on each side of a cut.  [default: four frames]",
+)
+@options.skip_errors
+@options.dry_run_of_a_copy
+@options.overwrite
+@options.modules
+@options.quiet
+def migrate_command(
+    quiet: bool, codec: str | None, tick_power: int | None, margin: float | None, **arguments: Any
+) -> None:
+    """Copy arrays into archives, exactly.
+
+    Each array that INPUT refers to, in any backend, is copied once into STORAGE_DIR. OUTPUT appears
+    when all is done. Sources are never changed. After an interruption, run the same command again
+    and it carries on. It also copies again any array whose copy is damaged.
+
+    INPUT is a manifest, a folder of manifests, or a Shar folder. For a folder, OUTPUT is a new
+    folder with the same tree and names, which is also the default STORAGE_DIR.
+
+    \b
+    Examples:
+      lhotse-chunkstore migrate data/fbank data/fbank_new -j 8
+      lhotse-chunkstore migrate cuts.jsonl.gz cuts_new.jsonl.gz data/chunkstore --trim
+    """
+    if codec is not None:
+        if not arguments["recompress"]:
+            raise click.UsageError("--codec goes with --recompress. An exact copy keeps its source's codec.")
+        arguments["codec"] = codec
+    if tick_power is not None:
+        if not arguments["recompress"]:
+            raise click.UsageError("--tick-power goes with --recompress. An exact copy keeps its source's precision.")
+        options.check_tick_goes_with(codec, tick_power)
+        arguments["tick_power"] = tick_power
+    if margin is not None:
+        if not arguments["trim"] or math.isnan(margin):
+            raise click.UsageError("--margin is a number of seconds, and goes with --trim.")
+        arguments["margin"] = margin
+    report = migrate(progress=not quiet, **arguments)
+    finish_copy(report, report.copied, Verbs("copy", "copied", "migrated"), arguments)
+
+
+@click.command("export")
+@click.argument("input_manifest", metavar="INPUT")
+@click.argument("output_manifest", metavar="OUTPUT")
+@click.argument("storage_dir", required=False)
+@click.option("--to", type=click.Choice(list(TARGETS)), required=True, help="The backend to write.")
+@click.option(
+    "--tick-power",
+    type=click.IntRange(-20, 20),
+    metavar="N",
+    help="For a lilcom backend, add an error of at most 2^(N-1).  [default: what each array needs]",
+)
+@options.jobs
+@options.scheduler
+@options.skip_errors
+@options.dry_run_of_a_copy
+@options.overwrite
+@options.modules
+@options.quiet
+def export_command(quiet: bool, **arguments: Any) -> None:
+    """Write arrays in one of Lhotse's own backends.
+
+    Reading OUTPUT then needs no plugin. INPUT and OUTPUT are manifests or folders, as for `migrate`.
+    Each array is written once into STORAGE_DIR, and the summary states any error that this adds.
+    Arrays that the backend cannot hold, such as tokens in lilcom, go to a NumPy one. After an
+    interruption, run the same command again and it carries on.
+
+    \b
+    Example:
+      lhotse-chunkstore export cuts.jsonl.gz plain.jsonl.gz data/plain --to lilcom_chunky -j 8
+    """
+    if arguments["tick_power"] is not None and not TARGETS[arguments["to"]].is_lilcom:
+        raise click.UsageError(f"--tick-power goes with a lilcom backend. {arguments['to']} keeps every bit.")
+    report = export(progress=not quiet, **arguments)
+    finish_copy(report, report.exported, Verbs("export", "exported", "exported"), arguments)
+
+
+class Verbs(NamedTuple):
+    """As in "3 to copy", "3 copied", and "3 cuts cannot be migrated"."""
+
+    plain: str
+    done: str
+    of_cuts: str
+
+
+def finish_copy(report: MigrationReport | ExportReport, made: int, verbs: Verbs, arguments: dict[str, Any]) -> None:
+    """``arguments`` are the function's."""
+    dry_run, output = arguments["dry_run"], arguments["output_manifest"]
+    is_tree = not format_of(output)
+    counts = (
+        f"{f'{report.manifests:,} manifests, ' if is_tree else ''}{report.cuts:,} cuts, {report.arrays:,} arrays: "
+        f"{made:,} {f'to {verbs.plain}' if dry_run else verbs.done}, {report.reused:,} already there, "
+        f"{report.unreadable:,} {'missing' if dry_run else 'unreadable'}."
+    )
+    lines = [counts, *(_dry_sizes(report, verbs) if dry_run else _sizes(report))]
+    if report.left_behind:
+        lines.append(f"{report.left_behind_count:,} other files {'would be' if dry_run else 'were'} left behind:")
+        lines += [f"  {path}" for path in report.left_behind]
+        lines += ["  ..."] * (report.left_behind_count > len(report.left_behind))
+    finish_job(report, lines + report.notes, None if dry_run else output)
+
+
+def _sizes(report: MigrationReport | ExportReport) -> Iterator[str]:
+    before, after = report.source_bytes, report.stored_bytes
+    if before:
+        yield f"{size_text(before)} became {size_text(after)} ({after / before:.2f}x) in {report.seconds:.1f} s."
+
+
+def _dry_sizes(report: MigrationReport | ExportReport, verbs: Verbs) -> Iterator[str]:
+    before, after = report.source_bytes, report.stored_bytes
+    yield f"The sources to {verbs.plain} take {size_text(before)}. Nothing was written."
+    if after:
+        saving = f"saves {size_text(before - after)} ({1 - after / before:.0%})" if after < before else "saves nothing"
+        yield f"Trimmed, they would take about {size_text(after)}, which {saving}."
+    if report.skipped:
+        yield f"{report.skipped:,} cuts cannot be {verbs.of_cuts}."

@@ -1,0 +1,158 @@
+"""What an extraction did, or in a dry run would do.
+
+The ``extract`` function.
+"""
+
+import dataclasses
+import math
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from lhotse import FeatureExtractor
+
+from ...errors import ExtractionError
+from ...features.precision import check_choice, choose_precision
+from ...jobs.job import JobError
+from ...jobs.run import Options
+from ...jobs.runner import check_paths, run_job
+from ...jobs.scratch import scratch_database
+from ...manifests.corpus import ManifestPair
+from ...manifests.writer import check_outputs
+from ...redaction import safe_cause
+from ...storage.locations import StrPath
+from .clips import ExtractionOptions
+from .cuts import MixPolicy
+from .dry_run import DryRun
+from .extractor import DEFAULT_TYPE, spec_for
+from .inputs import InputCuts, Manifest, name_of
+from .job import VALUES_PER_SECOND, Extraction, JobFolder
+from .repair import match_stored
+from .worker import Remark
+
+
+@dataclass
+class ExtractionReport:
+    """What ``extract`` did.
+
+    ``arrays`` counts distinct arrays: those ``extracted`` now, ``reused`` from the folder, ``kept`` as they were under
+    ``missing_only``, and ``failed``. ``hours`` and ``stored_bytes`` are those of the extracted ones.
+
+    A dry run tells what a real one would do, and its ``stored_bytes`` is an estimate. ``problems`` holds the first 100
+    reasons for which cuts were ``skipped``, and ``skipped_list`` is the file with all of them.
+    """
+
+    cuts: int = 0
+    arrays: int = 0
+    extracted: int = 0
+    reused: int = 0
+    kept: int = 0
+    failed: int = 0
+    skipped: int = 0
+    hours: float = 0.0
+    stored_bytes: int = 0
+    codec: str = "lilcom"
+    tick_power: int | None = None
+    seconds: float = 0.0
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    skipped_list: str | None = None
+
+
+def extract(
+    input_manifest: Manifest,
+    output_manifest: StrPath,
+    storage_dir: StrPath,
+    *,
+    extractor: FeatureExtractor | StrPath | None = None,
+    supervisions: Manifest | None = None,
+    codec: Literal["lilcom", "rice", "lossless"] | None = None,
+    tick_power: int | None = None,
+    missing_only: bool = False,
+    mix_eagerly: bool = True,
+    mono: Literal["first", "mix"] | None = None,
+    batch_duration: float | None = None,
+    device: str | torch.device | None = None,
+    jobs: int = 1,
+    executor: Any = None,
+    scheduler: str | None = None,
+    skip_errors: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> ExtractionReport:
+    """Computes the features of cuts or recordings into archives in ``storage_dir``, and writes the new manifest.
+
+    The input is a manifest's path or a Lhotse set, which may be lazy. ``extractor`` is an object, a name or a YAML
+    file, and by default an 80-bin ``Fbank`` at the audio's rate. With no ``codec`` or ``tick_power``, the precision
+    suits the type of features. ``missing_only`` keeps the stored features that are intact. Channels that differ, and
+    that the extractor would drop, are refused unless ``mono`` says to take the first or to mix them.
+
+    It runs on ``jobs`` local processes, on the Dask cluster at ``scheduler``, or on ``executor`` (a Dask client or a
+    ``concurrent.futures`` executor). After any interruption the same call carries on. docs/extraction.md has the rest.
+    """
+    started = time.monotonic()
+    manifests = ManifestPair(name_of(input_manifest), os.fspath(output_manifest))
+    options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
+    check_choice(codec, tick_power)
+    if mono not in (None, "first", "mix"):
+        raise ValueError(f"mono must be 'first' or 'mix', not {mono!r}.")
+    if batch_duration is not None and not 0 < batch_duration < math.inf:
+        raise ValueError(f"batch_duration is a number of seconds above 0, not {batch_duration!r}.")
+    mixes = (
+        MixPolicy.KEEP_TRACKS if not mix_eagerly else MixPolicy.KEEP_STORED_TRACKS if missing_only else MixPolicy.MIX
+    )
+    device = None if device is None else str(device)
+    torch_threads = torch.get_num_threads()
+    try:
+        check_paths([manifests], os.fspath(storage_dir))
+        other_files = (each for each in (supervisions, extractor) if isinstance(each, (str, os.PathLike)))
+        check_outputs([manifests.output], map(name_of, other_files))
+        given = None if extractor is None else spec_for(extractor, device)
+        with scratch_database() as scratch:
+            cuts = InputCuts(input_manifest, supervisions, scratch, progress)
+            if missing_only:
+                recipe, stored_precision, refusals = match_stored(cuts, given, device, scratch, progress)
+            else:
+                recipe, stored_precision, refusals = given or spec_for(DEFAULT_TYPE, device), None, None
+            precision, choice = choose_precision(recipe.settings, codec, tick_power, stored_precision)
+            folder = JobFolder(os.fspath(storage_dir), manifests.output)
+            method = ExtractionOptions(recipe, precision, batch_duration, mono)
+            job = (DryRun if dry_run else Extraction)(cuts, folder, method, mixes, refusals)
+            report = _run(job, manifests, folder.path, dataclasses.replace(options, spawn=recipe.uses_a_gpu))
+    except JobError as error:
+        raise ExtractionError(str(error)) from safe_cause(error.__cause__)
+    finally:
+        torch.set_num_threads(torch_threads)  # a worker sets one, and may be this process
+    notes = []
+    if cuts.unattached_supervisions:
+        notes.append(f"{cuts.unattached_supervisions:,} supervisions were left out: their recordings are not listed.")
+    report.codec, report.tick_power = precision
+    report.notes = [choice, *notes, *report.notes]
+    report.seconds = time.monotonic() - started
+    return report
+
+
+def _run(job: Extraction, manifests: ManifestPair, folder: str, options: Options) -> ExtractionReport:
+    totals = run_job(job, [manifests], folder, options)
+    audio_seconds = totals.made_values / VALUES_PER_SECOND
+    if isinstance(job, DryRun):
+        totals.unneeded = job.kept
+        totals.arrays += job.kept
+        totals.stored_bytes = round(audio_seconds and audio_seconds * job.bytes_per_second())
+    return ExtractionReport(
+        cuts=totals.cuts,
+        arrays=totals.arrays,
+        extracted=totals.made,
+        reused=totals.reused,
+        kept=totals.unneeded,
+        failed=totals.failed,
+        skipped=totals.skipped,
+        hours=audio_seconds / 3600,
+        stored_bytes=totals.stored_bytes,
+        notes=totals.notes(Remark),
+        problems=totals.problems,
+        skipped_list=totals.skipped_list,
+    )

@@ -1,0 +1,233 @@
+"""Finds what gets features in a cut, and puts them there. Cuts stay plain data, so that unknown fields survive."""
+
+import dataclasses
+import math
+import pickle
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from lhotse import AudioSource, Features, Recording
+from lhotse.cut import MixedCut, MixTrack, MonoCut, PaddingCut
+from lhotse.cut.set import deserialize_cut
+from lhotse.utils import compute_num_samples
+
+from ...jobs.job import SourceError
+from ...manifests import marks
+from ...manifests.items import Item
+from ...plugin.lhotse_internals import audible_tracks
+
+#: "Cut" is an old name of the first.
+_DATA_CUTS = ("MonoCut", "MultiCut", "Cut")
+_MIX = "MixedCut"
+_PADDING = "PaddingCut"
+#: A year. It keeps a nonsensical duration out of the arithmetic.
+_LONGEST_SECONDS = 365 * 24 * 3600
+#: What reading the fields of a malformed cut raises, here or in Lhotse.
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, AssertionError, ArithmeticError, RecursionError)
+
+
+def _field_names(manifest_class: type, *without: str) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(manifest_class) if field.name not in without)
+
+
+_RECORDING_FIELDS = _field_names(Recording, "id")
+_SOURCE_FIELDS = _field_names(AudioSource)
+_TRACK_FIELDS = _field_names(MixTrack, "cut", "tag")
+_FEATURES_FIELDS = _field_names(Features)
+_PADDING_FIELDS = ("duration", "sampling_rate", "feat_value", "num_samples")
+#: The fields that Lhotse knows, in a track and in its cut.
+_KNOWN_FIELDS = {"type", *(name for each in (MixTrack, MixedCut, MonoCut, PaddingCut) for name in _field_names(each))}
+
+
+class MixPolicy(Enum):
+    """What becomes of a mixed cut. One with transforms of its own is always mixed, since they apply to the mix."""
+
+    #: It becomes a ``MonoCut`` with the features of its mixed audio, and no recording.
+    MIX = auto()
+    #: Each track gets features.
+    KEEP_TRACKS = auto()
+    #: The second if some track has features already, and otherwise the first.
+    KEEP_STORED_TRACKS = auto()
+
+
+class CutTiming(NamedTuple):
+    """As a features manifest gives it."""
+
+    start: float
+    duration: float
+    sampling_rate: int
+
+
+class CutFields(NamedTuple):
+    """A cut, or one inside a mix. Whatever reads its fields may raise one of ``MALFORMED``."""
+
+    #: Changing them changes the item.
+    fields: Item
+    #: The track that holds it, and has the last word on its type.
+    track: Item | None = None
+
+    @property
+    def type(self) -> str:
+        found = (self.track or self.fields).get("type")
+        if found not in (*_DATA_CUTS, _MIX, _PADDING):
+            raise ValueError("it is neither a cut nor a recording" if found is None else f"its type is {found!r:.80}")
+        return str(found)
+
+    @property
+    def is_padding(self) -> bool:
+        return self.type == _PADDING
+
+    @property
+    def has_features(self) -> bool:
+        return self.type in _DATA_CUTS and self.fields.get("features") is not None
+
+    @property
+    def has_audio(self) -> bool:
+        return all(leaf.is_padding or leaf.fields.get("recording") for leaf in self.leaves())
+
+    @property
+    def transforms(self) -> list[Item]:
+        """Those of its recording."""
+        return list((self.fields.get("recording") or {}).get("transforms") or [])
+
+    def tracks(self) -> list["CutFields"]:
+        """A muted reference for the SNRs was once kept apart from the tracks."""
+        reference = [self.fields["snr_reference"]] if "snr_reference" in self.fields else []
+        return [CutFields(track["cut"], track) for track in (*self.fields["tracks"], *reference)]
+
+    def leaves(self) -> Iterator["CutFields"]:
+        if self.type == _MIX:
+            for track in self.tracks():
+                yield from track.leaves()
+        else:
+            yield self
+
+    def timing(self) -> CutTiming:
+        fields = self.fields
+        if self.type == _MIX:
+            mix = to_lhotse(self.audio())
+            start, duration, rate = 0, mix.duration, mix.sampling_rate
+        elif self.is_padding:
+            start, duration, rate = 0, fields["duration"], fields["sampling_rate"]
+        else:
+            rate = (fields.get("recording") or fields["features"])["sampling_rate"]
+            start, duration = fields["start"], fields["duration"]
+        are_numbers = type(rate) is int and isinstance(start, (int, float)) and isinstance(duration, (int, float))
+        if not (are_numbers and rate > 0 and math.isfinite(start) and 0 <= duration < _LONGEST_SECONDS):
+            raise ValueError(
+                f"it has start {start!r}, duration {duration!r} and sampling rate {rate!r}. It needs two numbers of "
+                "seconds, and an integer above 0"
+            )
+        return CutTiming(start, round(compute_num_samples(duration, rate) / rate, 8), rate)
+
+    @property
+    def has_several_channels(self) -> bool:
+        return any(isinstance(each := leaf.fields.get("channel"), list) and len(each) > 1 for leaf in self.leaves())
+
+    def audio(self, custom_field: str = "") -> Item:
+        """The cut with only the fields that decide its samples, and one custom field if that is named.
+
+        Lhotse would refuse any that it does not know.
+        """
+        fields = self.fields
+        cut: Item = {"id": "", "type": "MonoCut" if self.type == "Cut" else self.type}
+        if custom_field and self.type != _MIX and (custom := _only(fields.get("custom") or {}, (custom_field,))):
+            cut["custom"] = custom
+        if self.is_padding:
+            return cut | _only(fields, _PADDING_FIELDS)
+        if self.type == _MIX:
+            tracks = [
+                _only(each.track or {}, _TRACK_FIELDS) | {"cut": each.audio(custom_field)} for each in self.tracks()
+            ]
+            if "snr_reference" in fields:
+                cut["snr_reference"] = tracks.pop()
+            return cut | {"tracks": tracks} | _only(fields, ("transforms",))
+        if recording := fields.get("recording"):
+            sources = [_only(source, _SOURCE_FIELDS) for source in recording["sources"]]
+            cut["recording"] = _only(recording, _RECORDING_FIELDS) | {"id": "", "sources": sources}
+        return cut | {name: fields[name] for name in ("start", "duration", "channel")}
+
+    def stored(self) -> Item:
+        """The same with its id, its features and its marks, for one that has features."""
+        cut = self.audio() | {"id": self.fields["id"], "features": _only(self.fields["features"], _FEATURES_FIELDS)}
+        for mark in marks.MARKS:
+            marks.set_mark(cut, mark, marks.mark_of(self.fields, mark))
+        marks.set_mark(cut, marks.SHAR_SEGMENT, marks.is_shar_segment(self.fields))
+        return cut
+
+    def arrays_to_pad(self) -> list[str]:
+        """Returns the custom arrays of a mix that run along time. As one cut, it needs each padded and stored anew.
+
+        It also raises now what ``set_features`` would raise when all the work is done.
+        """
+        if self.type != _MIX:
+            return []
+        custom = self.audible_labels(to_lhotse(self.audio()))[1]
+        for name, value in custom.items():
+            if isinstance(value, dict) and "sources" in value and not custom.get(f"{name}_unaligned"):
+                raise SourceError(
+                    f"as one cut, the mix would not line up with its recording {name!r}. Give --keep-tracks"
+                )
+        return [name for name, value in custom.items() if isinstance(value, dict) and "temporal_dim" in value]
+
+    def set_features(self, features: Item, padded: dict[str, Item]) -> None:
+        """As Lhotse's ``compute_and_store_features`` does. ``padded`` has the new arrays for ``arrays_to_pad``."""
+        if self.type != _MIX:
+            self.fields["features"] = features | {"channels": self.fields["channel"]}
+            return
+        name, mix = self.fields["id"], to_lhotse(self.audio())
+        supervisions, custom = self.audible_labels(mix)
+        for field, array in padded.items():
+            custom[field] = custom[field] | {"array": custom[field]["array"] | array, "start": 0}
+        for leaf in self.leaves():
+            for holder in (leaf.fields, leaf.track or {}):
+                for field in [each for each in holder if each not in _KNOWN_FIELDS]:
+                    self.fields.setdefault(field, holder[field])
+        for field in ("tracks", "transforms", "snr_reference"):
+            self.fields.pop(field, None)
+        self.fields.update(
+            start=0,
+            duration=mix.duration,
+            channel=0,
+            supervisions=[each | {"recording_id": name} for each in supervisions],
+            features=features | {"recording_id": name, "channels": 0},
+            custom={field: value for field, value in custom.items() if field not in marks.MARKS},
+            type="MonoCut",
+        )
+        (self.track or {}).update(type="MonoCut")
+
+    def audible_labels(self, cut: Any) -> tuple[list[Item], Item]:
+        """Its supervisions and custom fields, as Lhotse gathers them from a mix. ``cut`` is its audio, in Lhotse."""
+        if self.is_padding:  # its custom fields are the values to pad the others' arrays with
+            return [], {}
+        if self.type != _MIX:
+            return list(self.fields.get("supervisions") or []), dict(self.fields.get("custom") or {})
+        supervisions: list[Item] = []
+        custom: Item = {}
+        audible = {id(track) for track in audible_tracks(cut.tracks)}
+        for target, track in zip(self.tracks(), cut.tracks, strict=True):
+            if id(track) in audible:
+                own, more = target.audible_labels(track.cut)
+                supervisions += [each | {"start": round(each["start"] + track.offset, 8)} for each in own]
+                custom |= more
+        return supervisions, custom | dict(self.fields.get("custom") or {})
+
+
+def cuts_to_extract(target: CutFields, mixes: MixPolicy) -> Iterator[CutFields]:
+    """In the order of the tracks, padding too."""
+    keeps_tracks = target.type == _MIX and mixes is not MixPolicy.MIX and not target.fields.get("transforms")
+    if keeps_tracks and (mixes is MixPolicy.KEEP_TRACKS or any(leaf.has_features for leaf in target.leaves())):
+        for track in target.tracks():
+            yield from cuts_to_extract(track, MixPolicy.KEEP_TRACKS)
+    else:
+        yield target
+
+
+def to_lhotse(cut: Item) -> Any:
+    """Lhotse takes its argument apart, so it gets a copy. Pickle makes one several times faster than ``deepcopy``."""
+    return deserialize_cut(pickle.loads(pickle.dumps(cut)))
+
+
+def _only(fields: Item, names: tuple[str, ...]) -> Item:
+    return {name: fields[name] for name in names if fields.get(name) is not None}

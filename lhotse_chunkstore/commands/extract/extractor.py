@@ -1,0 +1,194 @@
+"""The extractor of a job: how a user names it, and how it reaches a worker."""
+
+import dataclasses
+import functools
+import os
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from ...archive.names import LARGEST_SETTINGS_FILE
+from ...errors import own_words
+from ...features.extractors import Extractors
+from ...features.kinds import FeatureKind
+from ...features.lhotse_types import Extractor
+from ...features.settings import ExtractorSettings, WrongExtractor, give_the_same_values, is_whole_samples
+from ...jobs.job import JobError, SourceError
+from ...plugin.lhotse_internals import extractor_types, is_lhotses_own
+from ...storage.locations import StrPath
+
+DEFAULT_TYPE = "kaldi-fbank"
+#: Settings that follow the audio are tried out at this rate.
+_USUAL_RATE = 16000
+#: The one extractor of Lhotse's that can resample.
+_RESAMPLES = "opensmile-extractor"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExtractorSpec:
+    """How to get the extractor, in any process."""
+
+    settings: ExtractorSettings
+    #: The extractor itself, if it was given as an object or its class is not Lhotse's.
+    given: "_Parcel | None" = None
+    #: Where workers run it. None leaves it where it is.
+    device: str | None = None
+    _kinds: dict[int, FeatureKind] = dataclasses.field(default_factory=dict, init=False)  # by sampling rate
+
+    @functools.cached_property
+    def type_name(self) -> str:
+        return self.settings.type_name
+
+    @property
+    def uses_a_gpu(self) -> bool:
+        return (self.device or _device_of(self.given and self.given.open())) != "cpu"
+
+    def extractor(self, rate: int) -> Extractor:
+        """Not yet on the ``device``, which the coordinator may not have."""
+        return self.given.open() if self.given else self.settings.build(rate)
+
+    def on_device(self, rate: int) -> Extractor:
+        extractor = self.extractor(rate)
+        if self.device is None or self.device == _device_of(extractor):
+            return extractor
+        return _moved(_ByIdentity(extractor), self.device)
+
+    def kind(self, rate: int) -> FeatureKind:
+        """What it gives for audio at ``rate``. Raises SourceError if it takes no such audio."""
+        if rate not in self._kinds:
+            self._kinds[rate] = self._find_kind(rate)
+        return self._kinds[rate]
+
+    def _find_kind(self, rate: int) -> FeatureKind:
+        try:
+            extractor = self.extractor(rate)
+        except WrongExtractor as wrong:
+            raise SourceError(f"its audio is at {rate} Hz, for which {wrong}. Resample the cut") from None
+        config = getattr(extractor, "config", None)
+        own_rate = getattr(config, "sampling_rate", None) or getattr(extractor, "sampling_rate", rate)
+        if own_rate != rate and is_lhotses_own(type(extractor)) and extractor.name != _RESAMPLES:
+            raise SourceError(
+                f"its audio is at {rate} Hz, and the extractor is for {own_rate} Hz. Resample the cut, or change the "
+                "extractor's sampling_rate"
+            )
+        if not is_whole_samples(extractor.frame_shift, rate):
+            raise SourceError(
+                f"its audio is at {rate} Hz, where the frame shift of {extractor.frame_shift} s is not a whole number "
+                "of samples. Resample the cut, or change the extractor's frame_shift"
+            )
+        try:
+            width = Extractors(extractor).width(extractor, rate)
+        except ImportError as error:
+            raise missing_package(f"The {extractor.name} extractor", error) from error
+        return FeatureKind(extractor.name, width, extractor.frame_shift, rate).at_rate(rate)
+
+
+def _device_of(extractor: object) -> str:
+    """Some extractors keep it only in their config, and say "cpu" themselves whatever that is."""
+    devices = (getattr(each, "device", None) for each in (getattr(extractor, "config", None), extractor))
+    return next((str(device) for device in devices if device and str(device) != "cpu"), "cpu")
+
+
+def missing_package(who: str, error: ImportError) -> JobError:
+    """It says nothing against the cut, so it is never skipped."""
+    return JobError(f"{who} lacks a package: {own_words(error).strip().rstrip('.')}. Install it.")
+
+
+def spec_for(choice: Extractor | StrPath, device: str | None) -> ExtractorSpec:
+    """``choice`` is an extractor, the name of its type or class, or its YAML file."""
+    if not isinstance(choice, (str, os.PathLike)):
+        if isinstance(choice, type) or not hasattr(choice, "extract") or not getattr(choice, "name", None):
+            raise TypeError(
+                f"extractor must be a FeatureExtractor with a name, such as Fbank(), a name or a file, not {choice!r}."
+            )
+        return ExtractorSpec(ExtractorSettings.of_users(choice, _USUAL_RATE), _Parcel(choice), device)
+    name = os.fspath(choice)
+    by_class = {each.__name__: type_name for type_name, each in extractor_types().items()}
+    try:
+        if name in extractor_types() or name in by_class:
+            return spec_from(ExtractorSettings.from_fields({"feature_type": by_class.get(name, name)}), device)
+        with open(name, "rb") as file:
+            return spec_from(ExtractorSettings.from_yaml(file.read(LARGEST_SETTINGS_FILE + 1)), device)
+    except OSError as error:
+        names = ", ".join(sorted(extractor_types()))
+        raise JobError(f"{name}: {error.strerror}. Give an extractor's YAML file, or one of: {names}.") from None
+    except WrongExtractor as wrong:
+        raise JobError(
+            f"{name}: {wrong}. Give settings as `lhotse feat write-default-config` writes them, and --import the "
+            "module of an extractor of your own."
+        ) from None
+
+
+def spec_from(partial: ExtractorSettings, device: str | None) -> ExtractorSpec:
+    """Fills in the defaults, so that equal settings have one spelling. Raises WrongExtractor."""
+    fields = partial.fields()
+    own_device = fields.pop("device", None)
+    device = device or (str(own_device) if own_device else None)
+    extractor = ExtractorSettings.from_fields(fields).build(_USUAL_RATE)
+    settings = ExtractorSettings.of(extractor)
+    if not is_lhotses_own(type(extractor)):
+        return ExtractorSpec(settings, _Parcel(extractor), device)
+    if "sampling_rate" not in fields and settings.at_any_rate().follows_the_audio:
+        own_shift = {"frame_shift": fields["frame_shift"]} if "frame_shift" in fields else {}
+        settings = ExtractorSettings.from_fields(settings.at_any_rate().fields() | own_shift)
+    return ExtractorSpec(settings, None, device)
+
+
+class _Parcel:
+    """Carries an extractor to workers as plain bytes.
+
+    ``multiprocessing`` would send its tensors through torch's shared memory, a descriptor for each, in each task.
+    """
+
+    def __init__(self, extractor: Extractor | None, pickled: bytes = b"") -> None:
+        self._extractor, self._pickled = extractor, pickled
+
+    def open(self) -> Extractor:
+        return self._extractor or _unpickled(self._pickled)
+
+    def pickled(self) -> bytes:
+        try:
+            self._pickled = self._pickled or cloudpickle.dumps(self._extractor)
+        except Exception as error:  # an object may refuse with any
+            raise JobError(
+                f"The extractor cannot be sent to other processes ({error}). Use one job, or give its name or file."
+            ) from error
+        return self._pickled
+
+    def __reduce__(self) -> tuple[type["_Parcel"], tuple[None, bytes]]:
+        return _Parcel, (None, self.pickled())
+
+
+@functools.lru_cache(1)  # every task of a job brings the same bytes
+def _unpickled(pickled: bytes) -> Extractor:
+    extractor: Extractor = cloudpickle.loads(pickled)
+    return extractor
+
+
+class _ByIdentity(NamedTuple):
+    """A key for a cache. An extractor that is a dataclass has no hash."""
+
+    extractor: Any
+
+    def __hash__(self) -> int:
+        return id(self.extractor)
+
+
+@functools.lru_cache(4)  # one for each sampling rate
+def _moved(original: _ByIdentity, device: str) -> Extractor:
+    """A new extractor with another ``device`` in its config. Few of Lhotse's have a ``to``, and not all work."""
+    extractor = original.extractor
+    if not hasattr(getattr(extractor, "config", None), "device"):
+        raise JobError(f"The {extractor.name} extractor has no setting for a device. Leave --device out.")
+    try:
+        torch.empty(1, device=device)
+        moved: Extractor = type(extractor)(dataclasses.replace(extractor.config, device=device))
+    except Exception as error:  # torch has several for a device that is not there
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise JobError(
+            f"The extractor cannot run on device {device!r}: {cause}. Name another with --device."
+        ) from error
+    if not give_the_same_values(extractor, moved, _USUAL_RATE):
+        raise JobError(f"The extractor cannot be built again from its config. Move it to {device!r} yourself.")
+    return moved

@@ -1,0 +1,295 @@
+"""Says whether a cut's stored features can stay. It reads their whole array, and asks the one check.
+
+For a repair: finds the extractor that made a manifest's features, and the files for which it cannot be trusted.
+"""
+
+import contextlib
+import functools
+import pickle
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import xxhash
+from lhotse.features.io import get_reader
+
+from ... import storage_types
+from ...archive.contents import record_at
+from ...backends.base import Format
+from ...backends.check import Contents, check
+from ...backends.files import OpenFile
+from ...backends.formats import BUILT_IN
+from ...backends.kaldi import Kaldi, location_of
+from ...backends.registered import Registered
+from ...backends.sources import Role, SourceArray, SourceGroup, SourceReader
+from ...codec.table import BY_NAME
+from ...errors import ChunkStoreError, forget_traceback
+from ...failures import raise_unless_about_the_data
+from ...features.extractors import Extractors, guess_extractor
+from ...features.kinds import FeatureGroup, FeatureKind, file_of
+from ...features.lhotse_types import Features
+from ...features.precision import EXACT, Precision
+from ...features.proof import Prover
+from ...features.saved_settings import read_settings, usual_settings
+from ...features.settings import ExtractorSettings, WrongExtractor
+from ...features.sources import declared_by
+from ...features.stored import NOTHING_STORED, is_stale, read_samples
+from ...jobs.job import JobError, SourceError
+from ...jobs.scratch import as_blob, from_blob
+from ...manifests.items import Item
+from ...manifests.references import Address, Reference
+from ...plugin.lhotse_internals import is_lhotses_own
+from ...progress import progress_bar
+from ...storage.locations import path_to_read
+from ...storage_types import OURS
+from .cuts import MALFORMED, CutFields, to_lhotse
+from .extractor import DEFAULT_TYPE, ExtractorSpec, spec_for, spec_from
+from .inputs import InputCuts
+
+#: A reader keeps a little for each array that it has opened, so a new one takes over after this many.
+_ARRAYS_PER_READER = 256
+#: The cuts of one long recording can be spread over many tasks.
+_ARRAYS_REMEMBERED = 4096
+
+
+@functools.lru_cache(_ARRAYS_REMEMBERED)
+def _known_contents(run: str, address: Address) -> list[Contents | None]:
+    """Returns the place for what an array holds. It is empty until the array is read, and has None if that failed."""
+    return []
+
+
+def format_of(storage_type: str) -> Format:
+    """Returns how Lhotse would read it. Call it in the coordinator, since a worker may not have the user's readers."""
+    reader = get_reader(storage_type)
+    if storage_type in BUILT_IN and (storage_type in OURS or (reader and is_lhotses_own(reader))):
+        return BUILT_IN[storage_type]
+    form = Registered(storage_type)
+    form.find_reader()
+    return form
+
+
+def as_lhotse_reads(stored: Item) -> Reference | None:
+    """Returns the features of what ``CutFields.stored`` gives, unless they are malformed, a placeholder, or stale."""
+    reference = Reference(stored["features"], stored["features"], stored)
+    try:
+        features = to_lhotse({name: value for name, value in stored.items() if name != "recording"}).features
+        if features.storage_type in NOTHING_STORED or declared_by(reference).frames is None:
+            return None
+        return None if is_stale(features, CutFields(stored).transforms) or not reference.declared_shape else reference
+    except MALFORMED:
+        return None
+
+
+class FeatureChecker(contextlib.ExitStack):
+    """``run`` names the run, within which an array is read once however many cuts share it."""
+
+    def __init__(self, run: str) -> None:
+        super().__init__()
+        self._run = run
+        self._open_file = self.enter_context(OpenFile())
+        self._start_afresh()
+
+    def is_usable(self, stored: Item, form: Format | None) -> bool:
+        """Takes what ``CutFields.stored`` gives, and its ``format_of``. Raises what says nothing against the data."""
+        reference = as_lhotse_reads(stored)
+        if reference is None or form is None:
+            return False
+        storage_type, path, key = reference.address
+        address = Address(storage_type, path_to_read(str(path)), key)
+        known = _known_contents(self._run, address)
+        if not known:
+            known.append(self._read(form, address, reference))
+        contents = known[0]
+        return contents is not None and check(declared_by(reference), contents) is None
+
+    def _read(self, form: Format, address: Address, reference: Reference) -> Contents | None:
+        if len(self._group.arrays) == _ARRAYS_PER_READER:
+            self._start_afresh()
+        _, path, key = address
+        number = len(self._group.arrays)
+        try:
+            path = location_of(path, key) if isinstance(form, Kaldi) else path
+            self._group.arrays[number] = SourceArray(form, path, key)
+            self._group.roles[number] = Role("", declared_by(reference))
+            self._group.largest_keys.setdefault(path, key)
+            return self._reader.open(number).contents()
+        except Exception as error:  # every backend's library has exceptions of its own
+            raise_unless_about_the_data(error)
+            forget_traceback(error)
+            return None
+
+    def _start_afresh(self) -> None:
+        self._group = SourceGroup({}, {}, {})
+        self._reader = SourceReader(self._group, self._open_file, ask_cut=None)
+
+
+#: Tracks to try the extractor on, for each file. Many, since most of them may be what is lost.
+_SAMPLE = 64
+_MOST_KINDS = 32
+#: The tracks of a kind that are asked for its saved settings and its precision.
+_ASKED = 256
+_EXACT_TYPES = (storage_types.LOSSLESS, "numpy_files", "numpy_hdf5")
+_REMEDY = "Give --extractor with the settings that made them, or extract every cut, without --missing-only."
+_SCHEMA = """
+CREATE TABLE samples (
+    kind TEXT, neighbours BLOB, file BLOB, place INTEGER, track BLOB, PRIMARY KEY (kind, neighbours, file, place));
+CREATE TABLE refusals (kind TEXT, file BLOB, reason TEXT, PRIMARY KEY (kind, file)) WITHOUT ROWID;
+"""
+
+
+class Refusals:
+    """Why the extractor may not stand in for the features of each file, where it may not."""
+
+    def __init__(self, scratch: sqlite3.Connection, manifest: str) -> None:
+        self._db, self._manifest = scratch, manifest
+        #: The same for cuts that have no features.
+        self.for_absent: str | None = None
+
+    def add(self, kind: FeatureKind, file: str, reason: str) -> None:
+        row = repr(kind), as_blob(file), f"its {kind}: {reason}".encode(errors="backslashreplace").decode()
+        self._db.execute("INSERT INTO refusals VALUES (?, ?, ?)", row)
+
+    def for_cut(self, name: str, fields: Item) -> str | None:
+        """Returns the whole message of an error. ``fields`` are those of the cut's features, and empty with none."""
+        reason = self.for_absent
+        with contextlib.suppress(*MALFORMED):
+            features = Features(**fields)
+            group = FeatureGroup.of(features)
+            if group.files is not None:
+                query = "SELECT reason FROM refusals WHERE kind = ? AND file = ?"
+                row = self._db.execute(query, (repr(group.kind), as_blob(file_of(features)))).fetchone()
+                reason = row and row[0]
+        return reason and f"{self._manifest}: new features for cut {name!r} may not match {reason}. {_REMEDY}"
+
+
+class Match(NamedTuple):
+    recipe: ExtractorSpec
+    #: That of most of the stored features, if it is known.
+    precision: Precision | None
+    refusals: Refusals
+
+
+def match_stored(
+    cuts: InputCuts, given: ExtractorSpec | None, device: str | None, scratch: sqlite3.Connection, progress: bool
+) -> Match:
+    """The recipe is ``given``, or else the saved settings, or a guess. It is tried on each file's features."""
+    scratch.executescript(_SCHEMA)
+    refusals = Refusals(scratch, cuts.name)
+    kinds = _survey(cuts, scratch, progress)
+    if not kinds:
+        return Match(given or spec_for(DEFAULT_TYPE, device), None, refusals)
+    saved = {kind: settings for kind in kinds if (settings := _saved_for(kind, _tracks_of(kind, scratch)))}
+    kind = next(iter(saved or kinds))
+    try:
+        recipe = given or spec_from((saved.get(kind) or _guess_for(kind)).at_any_rate(), device)
+        objection, is_trusted = None, given is not None
+        for kind in kinds:
+            if not (own := recipe.kind(kind.sampling_rate)).can_share_batch_with(kind):
+                raise WrongExtractor(f"the extractor gives {own}")
+            if _are_the_saved(recipe, kind, saved.get(kind)):
+                is_trusted = True
+                continue
+            # Settings that tell all, and have another id than the stored ones, are no better than a guess.
+            is_given = given is not None and not (kind.settings_id and recipe.settings.tell_all)
+            for is_objection, reason in _prove(recipe, kind, is_given, scratch, refusals):
+                is_trusted |= reason is None
+                objection = objection or (f"its {kind}: {reason}" if is_objection else None)
+    except (WrongExtractor, SourceError) as wrong:
+        remedy = _REMEDY + (" If two extractors made them, repair it in parts." if len(kinds) > 1 else "")
+        raise JobError(f"{cuts.name}: new features would not match its {kind}: {wrong}. {remedy}") from None
+    unproven = "the others: a guess is unproven, since no cut has both intact features and audio"
+    refusals.for_absent = objection or (None if is_trusted else unproven)
+    return Match(recipe, _precision_of(_tracks_of(kinds[0], scratch)), refusals)
+
+
+def _survey(cuts: InputCuts, scratch: sqlite3.Connection, progress: bool) -> list[FeatureKind]:
+    """Keeps a sample of each file's tracks, and returns the kinds of features, the commonest first."""
+    kinds: Counter[FeatureKind] = Counter()
+    with progress_bar("Surveying", " cuts", progress) as bar:
+        for entry in cuts:
+            with contextlib.suppress(*MALFORMED):  # which the listing reports
+                for track in (leaf.stored() for leaf in CutFields(entry.item).leaves() if leaf.has_features):
+                    features = Features(**track["features"])
+                    kind, neighbours = FeatureGroup.of(features)
+                    if neighbours is not None and features.num_frames >= 0 and features.num_features > 0:
+                        kinds[kind] += 1
+                        _offer(scratch, kind, neighbours, file_of(features), track)
+            if len(kinds) > _MOST_KINDS:
+                raise JobError(f"{cuts.name}: it has over {_MOST_KINDS} kinds of features. Repair it in parts.")
+            bar.update()
+    return [kind for kind, _ in kinds.most_common()]
+
+
+def _offer(scratch: sqlite3.Connection, kind: FeatureKind, neighbours: str, file: str, track: Item) -> None:
+    """Each track has one of a file's places, by its id. One with no audio takes none from one that has."""
+    place = xxhash.xxh32_intdigest(as_blob(str(track["id"]))) % _SAMPLE if "recording" in track else _SAMPLE
+    row = repr(kind), as_blob(neighbours), as_blob(file), place, pickle.dumps(track)
+    scratch.execute("INSERT OR IGNORE INTO samples VALUES (?, ?, ?, ?, ?)", row)
+
+
+def _as_cuts(rows: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
+    """The last column of each row is a pickled track."""
+    for row in rows:
+        with contextlib.suppress(*MALFORMED):
+            yield to_lhotse(pickle.loads(row[-1]))
+
+
+def _tracks_of(kind: FeatureKind, scratch: sqlite3.Connection) -> Iterator[Any]:
+    query = "SELECT track FROM samples WHERE kind = ? ORDER BY place, rowid"
+    return islice(_as_cuts(scratch.execute(query, (repr(kind),))), _ASKED)
+
+
+def _prove(
+    recipe: ExtractorSpec, kind: FeatureKind, is_given: bool, scratch: sqlite3.Connection, refusals: Refusals
+) -> Iterator[tuple[bool, str | None]]:
+    """Adds the refusals for one kind. It yields each file's: whether stored features contradict it, and its reason."""
+    extractors = Extractors(recipe.extractor(kind.sampling_rate), is_given)
+    query = "SELECT neighbours, file, track FROM samples WHERE kind = ? ORDER BY neighbours, file, rowid"
+    for neighbours, rows in groupby(scratch.execute(query, (repr(kind),)), key=lambda row: row[0]):
+        group = FeatureGroup(kind, from_blob(neighbours))
+        prover = Prover(extractors, functools.partial(read_samples, extractors, True))
+        files = []
+        for file, of_file in groupby(rows, key=lambda row: row[1]):
+            prover.examine(group, _as_cuts(of_file))
+            files.append(from_blob(file))
+        for file in files:
+            reason = prover.refusal_for_lost(group, file, {})
+            if reason:
+                refusals.add(kind, file, reason)
+            yield bool(reason) and prover.is_contradicted(group), reason
+
+
+def _saved_for(kind: FeatureKind, tracks: Iterator[Any]) -> ExtractorSettings | None:
+    if not kind.settings_id:
+        return None
+    archives = dict.fromkeys(track.features.storage_path for track in tracks)
+    found = (read_settings(kind.settings_id, archive) for archive in archives)
+    return next(filter(None, found), None) or usual_settings(kind)
+
+
+def _are_the_saved(recipe: ExtractorSpec, kind: FeatureKind, saved: ExtractorSettings | None) -> bool:
+    """Whether the recipe has the settings that made this kind, by their file or their id, and those tell all."""
+    settings = recipe.settings
+    spellings = settings, settings.at_any_rate(), ExtractorSettings.of(recipe.extractor(kind.sampling_rate))
+    is_same = saved is not None and saved.at_any_rate() == settings.at_any_rate()
+    return settings.tell_all and (is_same or kind.settings_id in (each.id for each in spellings))
+
+
+def _precision_of(tracks: Iterator[Any]) -> Precision | None:
+    found = None
+    for features in (track.features for track in tracks):
+        if features.storage_type in _EXACT_TYPES:
+            found = found or EXACT
+        elif features.storage_type in storage_types.OURS:
+            codec = next(codec for codec in BY_NAME.values() if codec.storage_type == features.storage_type)
+            with contextlib.suppress(ChunkStoreError):
+                record = record_at(path_to_read(features.storage_path), features.storage_key)
+                if record.tick_power is not None:
+                    return Precision(codec.name, record.tick_power)
+    return found
+
+
+def _guess_for(kind: FeatureKind) -> ExtractorSettings:
+    return ExtractorSettings.of(guess_extractor(kind))

@@ -1,0 +1,194 @@
+"""Makes a task's arrays, on a worker, and decides which earlier ones may be reused."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from lhotse import close_cached_file_handles
+
+from ...backends.base import Format
+from ...backends.check import Declared, check_times
+from ...codec.layout import Array
+from ...codec.precision import largest_magnitude
+from ...errors import own_words
+from ...failures import raise_unless_about_the_data
+from ...features.comparison import Comparison, compare, edge_frames
+from ...features.precision import EXACT
+from ...features.sources import declared_by
+from ...features.types import feature_type
+from ...jobs.job import JobError, MadeArray, Order, SourceError
+from ...jobs.worker import RunArchives, TaskArchive
+from ...manifests.items import Item
+from ...manifests.references import all_references, audio_sources
+from ...storage.locations import locate
+from .clips import Clip, ExtractionOptions, FeaturesOrError, compute
+from .cuts import CutTiming, to_lhotse
+from .repair import FeatureChecker, as_lhotse_reads
+
+
+class Remark(Enum):
+    """Something that the user should know of an array. The value is the report's note on all such arrays."""
+
+    NOT_FINITE = "{count} arrays have NaN or infinite values, which are stored as they are. Check their audio."
+    GONE = "{count} arrays were reused on the manifest's word, because their audio files are gone."
+    REPAIRED = (
+        "{count} arrays were extracted again, because their records were damaged or lost, or the extractor now "
+        "gives other values."
+    )
+
+
+#: The most arrays of one archive that a task computes again, in search of one that is not silence.
+_MOST_SAMPLES = 3
+
+
+class Request(NamedTuple):
+    """What a worker needs to know of one array."""
+
+    record_name: str
+    #: As ``Target.audio`` gives it, or ``Target.stored`` if its features may be kept.
+    cut: Item
+    timing: CutTiming
+    #: The custom array of a mix that is to be padded. With none, it is the features that are wanted.
+    field: str = ""
+
+    def clip(self) -> Clip:
+        """It keeps the features only if the cut is a window that they once served."""
+        reference = as_lhotse_reads(self.cut) if "features" in self.cut else None
+        if reference and not check_times(declared_by(reference)):
+            return Clip(self.cut, self.timing)
+        return Clip({name: value for name, value in self.cut.items() if name != "features"}, self.timing)
+
+
+class Repair(NamedTuple):
+    """What the coordinator knows of a cut under ``missing_only``."""
+
+    #: How to read its features, if it has any.
+    form: Format | None
+    #: The error that stops the job if they have to be computed, when there is no extractor to trust for them.
+    refusal: str | None
+
+
+@dataclass
+class FeatureMaker:
+    """The ``Maker`` for one task."""
+
+    method: ExtractionOptions
+    archives: RunArchives
+    #: By the ids of the task's orders, each a pickled ``Request``.
+    requests: dict[int, bytes]
+    #: By the same ids. It is empty unless the job is a repair.
+    repairs: dict[int, Repair]
+    #: The coordinator's working directory, at which the manifest's relative paths start.
+    start_folder: str
+
+    def unneeded(self, orders: list[Order]) -> Iterator[Order]:
+        with FeatureChecker(self.archives.run_prefix) as checker:
+            for order in orders if self.repairs else ():
+                (form, refusal), cut = self.repairs[order.id], self._request(order).cut
+                if "features" in cut and checker.is_usable(cut, form):
+                    yield order
+                elif refusal:
+                    raise JobError(refusal)
+
+    def reusable(self, orders: list[Order]) -> Iterator[Order]:
+        """Those that are intact, in archives of which a sample agrees with what the extractor gives now.
+
+        One run wrote all of an archive, so one extractor made it.
+        """
+        torch.set_num_threads(1)
+        name = self.method.recipe.type_name
+        declared = Declared(None, name, feature_type(name).largest)
+        by_archive = defaultdict(list)
+        for order in orders:
+            assert order.reusable
+            if self.archives.is_intact(order.reusable, declared):
+                by_archive[order.reusable.file].append(order)
+        for alike in by_archive.values():
+            if self._sample_agrees(alike):
+                yield from alike
+
+    @contextlib.contextmanager
+    def open(self, orders: list[Order]) -> Iterator[Callable[[Order], MadeArray]]:
+        torch.set_num_threads(1)  # more would only fight the other workers, and can hang after a fork
+        requests = {order.id: self._request(order) for order in orders}
+        clips = [request.clip() for request in requests.values() if not request.field]
+        with self.archives.open() as archive, contextlib.closing(compute(self.method, clips)) as outcomes:
+            yield lambda order: self._store(archive, order, requests[order.id], outcomes)
+        if len(clips) < len(orders):
+            close_cached_file_handles()  # Lhotse has loaded custom arrays, and would keep every HDF5 file open
+
+    def _sample_agrees(self, orders: list[Order]) -> bool:
+        """Where all the audio is gone, only settings that tell all can stand in for a sample."""
+        with_audio = [order for order in orders if not order.lost_source]
+        for order in with_audio[:_MOST_SAMPLES]:
+            try:
+                frames, difference = self._compare(order)
+            except SourceError:  # making it will say why
+                return False
+            if difference or frames:
+                return not difference
+        return bool(with_audio) or self.method.recipe.settings.tell_all
+
+    def _compare(self, order: Order) -> Comparison:
+        def values() -> Array:
+            (outcome,) = compute(self.method, [self._request(order).clip()])
+            if isinstance(outcome, SourceError):
+                raise outcome
+            return outcome
+
+        assert order.reusable
+        record = self.archives.open_record(order.reusable)
+        stored = record.rows(0, record.layout.rows)
+        half_tick = record.layout.largest_error
+        for_inside, for_edges = itertools.tee(values() for _ in itertools.count())  # both use the same extractions
+        inside = compare(stored, lambda: next(for_inside), half_tick)
+        if inside.difference or self.method.batch_duration is not None:  # a batch's other cuts change the edges
+            return inside
+        at_the_edges = compare(edge_frames(stored), lambda: edge_frames(next(for_edges)), half_tick)
+        return inside._replace(difference=at_the_edges.difference)
+
+    def _request(self, order: Order) -> Request:
+        request: Request = pickle.loads(self.requests[order.id])
+        if os.getcwd() != self.start_folder:  # as on a cluster
+            _start_paths_at(self.start_folder, request.cut)
+        return request
+
+    def _store(
+        self, archive: TaskArchive, order: Order, request: Request, outcomes: Iterator[FeaturesOrError]
+    ) -> MadeArray:
+        values = _load_padded(request) if request.field else next(outcomes)
+        if isinstance(values, SourceError):
+            raise values
+        layout, slabs = (EXACT if request.field else self.method.precision).encode(values)
+        is_finite = request.field or largest_magnitude(values) < np.inf
+        stored, written_bytes = archive.store(order, request.record_name, layout, slabs)
+        return MadeArray(stored, written_bytes, 0, {}, frozenset([] if is_finite else [Remark.NOT_FINITE]))
+
+
+def _start_paths_at(folder: str, cut: Item) -> None:
+    for source in audio_sources(cut, ("file", "url", "command")):
+        if source["type"] == "command":
+            source["source"] = f"cd {shlex.quote(folder)} || exit; {source['source']}"
+        elif locate(source["source"]).is_relative():
+            source["source"] = os.path.join(folder, source["source"])
+    for reference in all_references(cut):
+        if locate(reference.path_text).is_relative():
+            reference.fields["storage_path"] = os.path.join(folder, reference.path_text)
+
+
+def _load_padded(request: Request) -> FeaturesOrError:
+    try:
+        return np.asarray(to_lhotse(request.cut).load_custom(request.field))
+    except Exception as error:  # from any backend
+        raise_unless_about_the_data(error)
+        cause = own_words(error).partition("\n")[0].partition("Problematic cut")[0].rstrip(". ")
+        return SourceError(f"as one cut it cannot keep its array {request.field!r}: {cause}. Give --keep-tracks")

@@ -1,0 +1,305 @@
+"""Lays out one cut's slot: which track goes in which array, and how those are mixed. It reads no values.
+
+Fills the slots of a batch in stages: lay them out, fetch all their bytes, decode, recompute what failed, mix.
+
+Spreads the filling of a batch's slots over the strategy's workers.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from lhotse.features.io import MemoryRawWriter
+from lhotse.utils import LOG_EPSILON
+
+from ..codec.layout import Array, empty_features
+from ..errors import FeaturesUnavailableError, forget_traceback, own_words
+from ..failures import raise_unless_about_the_data
+from ..features.computation import CannotRecompute, compute_features, load_audio, load_own_audio, tracks_of
+from ..features.extractors import PASS_THE_EXTRACTOR, Extractors
+from ..features.kinds import FeatureKind
+from ..features.lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, fastcopy
+from ..features.settings import WrongExtractor
+from ..features.stored import (
+    Cause,
+    FailedRead,
+    FallbackReason,
+    TrackRead,
+    decode,
+    fetch,
+    reason_not_to_read,
+    start_read,
+)
+from ..features.types import impossible_among
+from ..plugin.lhotse_internals import audible_tracks, copy_frames, trailing_padding_value
+from ..redaction import safe_cause
+from ..storage.outages import OutageBudget
+from .mix import LogMelMix, log_mel_reference
+from .monitor import TrackOutcome
+
+_MIX_IS_TRANSFORMED = FallbackReason(Cause.STALE, "a transform applies to its whole mix")
+
+
+class Computation(NamedTuple):
+    """Fills ``out`` from the audio of ``cut``, with features of the kind that ``features`` describes."""
+
+    cut: DataCut | MixedCut
+    features: Features
+    out: Array
+    reason: FallbackReason
+
+
+#: A cut and its frames, which Lhotse would count anew each time that it is asked.
+CountedCut = tuple[Cut, int]
+
+
+class SlotLayout:
+    """Padding is written at once. Each ``out`` has as many frames as the cut or track that goes in it."""
+
+    def __init__(
+        self, counted: CountedCut, slot: Array, pad_direction: str, recompute_stale: bool, extractors: Extractors
+    ) -> None:
+        cut, frames = counted
+        self.cut_id = cut.id
+        self._extractors = extractors
+        self._recompute_stale = recompute_stale
+        self.sources: list[TrackRead | Computation] = []
+        #: To be called in order, once every source has filled its array. A mix inside another comes first.
+        self.mixes: list[Callable[[], None]] = []
+        if isinstance(cut, (MixedCut, PaddingCut)) or pad_direction != "right":
+            # Padding joins the mix, so Lhotse has to lay it out for the values to be Lhotse's.
+            self._place(cut.pad(num_frames=len(slot), direction=pad_direction), slot)
+        else:
+            self._place_track(cut, slot[:frames])
+            slot[frames:] = LOG_EPSILON
+
+    def _place(self, cut: Cut, out: Array) -> None:
+        if isinstance(cut, PaddingCut):
+            out[:] = cut.feat_value
+        elif not isinstance(cut, MixedCut):
+            self._place_track(cut, out)
+        elif cut.transforms and cut.has_recording:
+            self.sources.append(Computation(cut, tracks_of(cut)[0].features, out, _MIX_IS_TRANSFORMED))
+        else:
+            self._place_mix(cut, out)
+
+    def _place_track(self, track: DataCut, out: Array) -> None:
+        reason = reason_not_to_read(track, self._recompute_stale)
+        source = Computation(track, track.features, out, reason) if reason else start_read(track, out, self._extractors)
+        self.sources.append(source)
+
+    def _place_mix(self, cut: MixedCut, out: Array) -> None:
+        audible = audible_tracks(cut.tracks)
+        padding_value = trailing_padding_value(audible)
+        if padding_value is not None:
+            padded = audible[0].cut
+            frames = padded.num_frames
+            self._place(padded, out[:frames])
+            out[frames:] = padding_value
+        elif (reference := log_mel_reference(cut)) is not None:
+            mix = LogMelMix(cut, reference, out, self._place, self.cut_id)
+            self.mixes.append(mix.run)
+        else:
+            values = [self._place_aside(track.cut) for track in cut.tracks]
+            self.mixes.append(partial(_mix_through_lhotse, cut, values, out))
+
+    def _place_aside(self, cut: Cut) -> Array | None:
+        if isinstance(cut, PaddingCut):
+            return None
+        values = empty_features(cut.num_frames, cut.num_features)
+        self._place(cut, values)
+        return values
+
+
+def _mix_through_lhotse(cut: MixedCut, values: list[Array | None], out: Array) -> None:
+    pairs = zip(cut.tracks, values, strict=True)
+    tracks = [fastcopy(track, cut=_with_features_in_memory(track.cut, each)) for track, each in pairs]
+    out[:] = fastcopy(cut, tracks=tracks).load_features()
+
+
+def _with_features_in_memory(cut: Cut, values: Array | None) -> Cut:
+    """A cut of the same length that holds its features."""
+    tracks = tracks_of(cut)
+    if values is None or not tracks:
+        return cut
+    template = tracks[0]
+    writer = MemoryRawWriter()
+    key = writer.write("", values)
+    features = fastcopy(template.features, storage_type=writer.name, storage_key=key, start=0, duration=cut.duration)
+    return fastcopy(template, features=features, start=0, duration=cut.duration)
+
+
+_Item = TypeVar("_Item")
+_REMEDY = "Restore either, or pass fault_tolerant=True to drop such cuts."
+
+
+class NoFeaturesOrAudio(FeaturesUnavailableError):
+    """A track has neither usable features nor usable audio. Under ``fault_tolerant``, its cut is dropped."""
+
+
+class SlotResult(NamedTuple):
+    #: Where each track came from.
+    outcomes: list[TrackOutcome]
+    #: Why the slot could not be filled. None if it was.
+    failure: NoFeaturesOrAudio | None = None
+
+
+class SlotFiller(NamedTuple):
+    """Serves one batch, on any thread or process."""
+
+    extractors: Extractors
+    strict: bool
+    recompute_stale: bool
+    pad_direction: str
+    patience: OutageBudget
+
+    def fill(self, cuts: Sequence[CountedCut], slots: Array) -> list[SlotResult]:
+        layouts, reads = self._lay_out_and_fetch(cuts, slots)
+        decode(reads)
+        return list(map(self._finish, layouts))
+
+    def fill_on_threads(
+        self, cuts: Sequence[CountedCut], slots: Array, threads: Executor, count: int
+    ) -> list[SlotResult]:
+        layouts, reads = self._lay_out_and_fetch(cuts, slots)
+        list(threads.map(decode, shares_of(reads, count)))
+        return list(threads.map(self._finish_on_thread, layouts))
+
+    def _lay_out_and_fetch(self, cuts: Sequence[CountedCut], slots: Array) -> tuple[list[SlotLayout], list[TrackRead]]:
+        pairs = zip(cuts, slots, strict=True)
+        layouts = [
+            SlotLayout(cut, slot, self.pad_direction, self.recompute_stale, self.extractors) for cut, slot in pairs
+        ]
+        reads = [source for layout in layouts for source in layout.sources if not isinstance(source, Computation)]
+        fetch(reads)
+        return layouts, reads
+
+    def _finish_on_thread(self, layout: SlotLayout) -> SlotResult:
+        with self.patience.shared():
+            return self._finish(layout)
+
+    def _finish(self, layout: SlotLayout) -> SlotResult:
+        outcomes = []
+        for source in layout.sources:
+            computation = source if isinstance(source, Computation) else self._finish_read(source, layout.cut_id)
+            outcomes.append(_outcome_of(computation, layout.cut_id))
+            if computation is not None:
+                try:
+                    self._compute(computation, layout.cut_id)
+                except NoFeaturesOrAudio as error:
+                    return SlotResult(outcomes, error)
+        for mix in layout.mixes:
+            mix()
+        return SlotResult(outcomes)
+
+    def _finish_read(self, read: TrackRead, cut_id: str) -> Computation | None:
+        """Returns what has to stand in for it, if it fails."""
+        try:
+            read.finish()
+        except FailedRead as failure:
+            if self.strict:
+                cause, detail = failure.reason
+                message = f"{_name_in_message(read.track, cut_id)} has {cause.value} features: {detail}"
+                raise failure.strict_class(message) from safe_cause(failure.__cause__)
+            forget_traceback(failure)
+            return Computation(read.track, read.track.features, read.out, failure.reason)
+        return None
+
+    def _compute(self, computation: Computation, cut_id: str) -> None:
+        cut, features, out, reason = computation
+        kind, name = FeatureKind.of(features), _name_in_message(cut, cut_id)
+        lacking = f"{name} has no usable features ({reason.cause.value}: {reason.detail})"
+        try:
+            audio = load_own_audio(cut) if isinstance(cut, MixedCut) or reason.cause is Cause.STALE else load_audio(cut)
+        except CannotRecompute as error:
+            raise NoFeaturesOrAudio(f"{lacking}, and they cannot be computed again: {error}.") from None
+        except Exception as error:  # every audio library has exceptions of its own
+            raise_unless_about_the_data(error)
+            first_line = own_words(error).partition("\n")[0]
+            raise NoFeaturesOrAudio(f"{lacking} and no usable audio ({first_line}). {_REMEDY}") from safe_cause(error)
+        try:
+            extractor = self.extractors.for_kind(kind)
+        except WrongExtractor as wrong:
+            raise fallback_refused(cut_id, kind, str(wrong)) from None
+        values = compute_features(extractor, audio, len(out))
+        if not copy_frames(values, out):
+            raise FeaturesUnavailableError(
+                f"{name} needs features of shape {out.shape}, and the {extractor.name} extractor "
+                f"gave {values.shape}. Pass the extractor that made the stored features, and one that keeps "
+                "Lhotse's frame count (snip_edges=False)."
+            )
+        if impossible := impossible_among(out, kind.type):
+            raise NoFeaturesOrAudio(f"{lacking} and bad audio: it gives {impossible}. {_REMEDY}")
+
+
+def fallback_refused(cut_id: str, kind: FeatureKind, reason: str) -> FeaturesUnavailableError:
+    """The error for a cut that needs the fallback when there is no extractor to trust."""
+    return FeaturesUnavailableError(
+        f"Cut {cut_id!r} needs the fallback, which cannot reproduce the stored {kind}: {reason}. {PASS_THE_EXTRACTOR}"
+    )
+
+
+def shares_of(items: Sequence[_Item], count: int) -> list[Sequence[_Item]]:
+    """At most ``count`` consecutive parts of about one size, none of them empty."""
+    size = max(1, -(-len(items) // count))
+    return [items[first : first + size] for first in range(0, len(items), size)]
+
+
+def _outcome_of(computation: Computation | None, cut_id: str) -> TrackOutcome:
+    if computation is None:
+        return TrackOutcome(Cause.STORED, cut_id)
+    cut, features, _, reason = computation
+    which_track = "" if cut.id == cut_id else f"track {cut.id!r}: "
+    return TrackOutcome(reason.cause, cut_id, which_track + reason.detail, features, cut.id)
+
+
+def _name_in_message(track: Cut, cut_id: str) -> str:
+    return f"Cut {cut_id!r}" if track.id == cut_id else f"Cut {cut_id!r} (track {track.id!r})"
+
+
+#: A class such as ``ThreadPoolExecutor``, or a function that makes an executor. It is called with ``max_workers=``.
+ExecutorType = Callable[..., Executor]  # type: ignore[explicit-any]
+
+
+def fill_slots(
+    filler: SlotFiller, cuts: list[CountedCut], batch: Array, workers: int, executor_type: ExecutorType
+) -> list[SlotResult]:
+    """Fills ``batch[i]`` with ``cuts[i]``."""
+    if workers <= 1:
+        return filler.fill(cuts, batch)
+    if _makes_threads(executor_type):
+        # A pool that outlived the batch would lose its threads in a fork.
+        with executor_type(max_workers=workers) as threads:
+            return filler.fill_on_threads(cuts, batch, threads, workers)
+    pid = os.getpid()
+    processes = _lasting_pool(executor_type, workers, pid)
+    results: list[SlotResult] = []
+    for slots, share in processes.map(partial(_fill_new_slots, filler, batch.shape[1:], pid), shares_of(cuts, workers)):
+        batch[len(results) : len(results) + len(share)] = slots
+        results += share
+    return results
+
+
+def _makes_threads(executor_type: ExecutorType) -> bool:
+    return isinstance(executor_type, type) and issubclass(executor_type, ThreadPoolExecutor)
+
+
+@lru_cache(4)  # bounded, since each pool holds processes
+def _lasting_pool(executor_type: ExecutorType, workers: int, pid: int) -> Executor:
+    """Processes are too slow to start for each batch. ``pid`` gives a forked child a pool of its own."""
+    return executor_type(max_workers=workers)
+
+
+def _fill_new_slots(
+    filler: SlotFiller, shape: tuple[int, ...], parent_pid: int, cuts: Sequence[CountedCut]
+) -> tuple[Array, list[SlotResult]]:
+    """Runs in a process that cannot see the batch."""
+    if os.getpid() != parent_pid:
+        torch.set_num_threads(1)  # OpenMP hangs in a child that was forked after it had been used
+    slots = np.empty((len(cuts), *shape), np.float32)
+    with filler.patience.shared():
+        return slots, filler.fill(cuts, slots)

@@ -1,0 +1,141 @@
+"""Where a track's features came from, and why.
+
+A table of counts that a process shares with its workers.
+
+Counts where features came from, across DataLoader workers. Warns, and enforces the limit on failures.
+"""
+
+import math
+import os
+import threading
+import time
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from ..codec.layout import Array
+from ..errors import FeaturesUnavailableError
+from ..features.lhotse_types import Features
+from ..features.stored import FAILED_READS, Cause
+from ..redaction import LOG
+from ..storage.shared_memory import SharedMemory
+
+
+class TrackOutcome(NamedTuple):
+    """What became of one track, or of a cut that was dropped. Each adds one to the counts."""
+
+    cause: Cause
+    #: The cut of the batch, also for a track inside it.
+    cut_id: str
+    #: The particulars, for a message.
+    detail: str = ""
+    #: The features that computed ones stand in for, and the id of their track. None if nothing was computed.
+    computed_for: Features | None = None
+    track_id: str = ""
+
+
+#: A loader's workers start together and get nearby pids, so with this many rows two of them seldom share one.
+_ROWS = 256
+_COUNT_TYPE = np.dtype(np.int64)
+
+
+class SharedCounters:
+    """Each process adds to the row of its pid, so no lock has to cross processes, or die with one."""
+
+    def __init__(self, width: int) -> None:
+        self._memory = SharedMemory(bytes(_ROWS * width * _COUNT_TYPE.itemsize))
+
+    def own_row(self) -> Array:
+        return np.asarray(self._table()[os.getpid() % _ROWS])
+
+    def totals(self) -> list[int]:
+        return list(self._table().sum(axis=0).tolist())
+
+    def _table(self) -> Array:
+        return np.frombuffer(self._memory.buffer, _COUNT_TYPE).reshape(_ROWS, -1)
+
+
+#: Seconds between a process's warnings for one cause. The warning itself says "a minute".
+WARNING_INTERVAL = 60
+#: ``max_failure_rate`` also applies to this many of a process's latest reads.
+RECENT_READS = 1000
+#: The cause that each of the shared counters counts.
+_CAUSES = tuple(Cause)
+_HOW_TO_STORE = " To store what is computed, run `lhotse-chunkstore extract --missing-only` on the manifest."
+#: A perturbed cut is usually made as it is loaded, and a dropped one has no audio.
+_WITHOUT_REMEDY = (Cause.PERTURBED, Cause.DROPPED)
+
+
+class Monitor:
+    """The counts are shared by all processes. The times of warnings and the recent reads are each process's own."""
+
+    def __init__(self, max_failure_rate: float | None, min_reads: int) -> None:
+        self._max_failure_rate = max_failure_rate
+        self._min_reads = min_reads
+        self._counters = SharedCounters(len(_CAUSES))
+        self._start_in_this_process()
+
+    def _start_in_this_process(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._last_warned: dict[Cause, float] = {}
+        self._recent_reads_failed: deque[bool] = deque(maxlen=max(RECENT_READS, self._min_reads))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: vars(self)[name] for name in ("_max_failure_rate", "_min_reads", "_counters")}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._start_in_this_process()
+
+    def counts(self) -> dict[Cause, int]:
+        return dict(zip(_CAUSES, self._counters.totals(), strict=True))
+
+    def record(self, outcomes: list[TrackOutcome]) -> None:
+        """Counts a batch's outcomes. Raises if a failed read among them is one too many."""
+        if self._pid != os.getpid():
+            self._start_in_this_process()
+        latest_failure = None
+        with self._lock:
+            own_counts = self._counters.own_row()
+            for outcome in outcomes:
+                own_counts[_CAUSES.index(outcome.cause)] += 1
+                if outcome.cause is Cause.STORED:
+                    self._recent_reads_failed.append(False)
+                    continue
+                self._warn(outcome)
+                if outcome.cause in FAILED_READS:
+                    self._recent_reads_failed.append(True)
+                    latest_failure = outcome
+            if latest_failure is not None and self._max_failure_rate is not None:
+                self._check_failure_rate(self._max_failure_rate, latest_failure)
+
+    def _warn(self, outcome: TrackOutcome) -> None:
+        now = time.monotonic()
+        if now - self._last_warned.get(outcome.cause, -math.inf) < WARNING_INTERVAL:
+            return
+        self._last_warned[outcome.cause] = now
+        remedy = "" if outcome.cause in _WITHOUT_REMEDY else _HOW_TO_STORE
+        LOG.warning(
+            "Cut %r %s [%s, %d so far; at most one such warning a minute]: %s",
+            outcome.cut_id,
+            "is left out of its batch" if outcome.cause is Cause.DROPPED else "falls back to its audio",
+            outcome.cause.value,
+            self.counts()[outcome.cause],
+            outcome.detail.rstrip(".") + "." + remedy,
+        )
+
+    def _check_failure_rate(self, limit: float, latest: TrackOutcome) -> None:
+        """The recent reads count too, since a week of good ones would hide a mount lost just now."""
+        counts = self.counts()
+        all_failures = sum(counts[cause] for cause in FAILED_READS)
+        overall = all_failures, all_failures + counts[Cause.STORED]
+        recent = sum(self._recent_reads_failed), len(self._recent_reads_failed)
+        for failures, reads in (recent, overall):
+            if failures > limit * max(reads, self._min_reads):
+                raise FeaturesUnavailableError(
+                    f"{failures} of the last {reads} reads of stored features failed, which is over "
+                    f"max_failure_rate={limit}. Check the storage. "
+                    f"The latest was cut {latest.cut_id!r}: {latest.detail}"
+                )

@@ -1,0 +1,184 @@
+"""Finds the files under a folder, and tells which of them are manifests.
+
+The manifests that a command's input and output stand for: one, a tree of them, or a Shar folder.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import PurePath
+from typing import NamedTuple
+
+from ..errors import ManifestError
+from ..failures import Failure
+from .formats import NotAList, format_of, without_ending
+from .items import Entry
+from .reader import mentions, read_manifest
+from .shar import Shards
+
+
+class ManifestPair(NamedTuple):
+    input: str
+    output: str
+
+
+#: A manifest in a compression that Lhotse may read, and we do not.
+_OTHER_COMPRESSION = re.compile(r"(?i)\.(jsonl?|ya?ml)\.(bz2|xz|zst)$")
+#: Files that hold no manifest. Any other name, such as "train.sp" or "v1.0", may be a folder's.
+_FILE_EXTENSION = re.compile(r"(?i)\.(wav|flac|ogg|opus|mp[34]|m4a|sph|txt|md|log|done|py|pt|npy|llc|lca|h5|ark|scp)$")
+
+
+def walk(top: str, left_out: Collection[str] = ()) -> Iterator[str]:
+    """A folder's files in the order of their names, and then those of its folders, but for the real paths ``left_out``.
+
+    Links are followed, unless they lead back to a folder that they are in.
+    """
+    with os.scandir(top) as entries:
+        names = sorted(
+            (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir(), entry.name) for entry in entries
+        )
+    left_out = {*left_out, os.path.realpath(top)}
+    for is_folder, name in names:
+        path = os.path.join(top, name)
+        if is_folder and os.path.realpath(path) not in left_out:
+            yield from walk(path, left_out)
+        # macOS leaves a "._NAME" of attributes beside each file that it copies to another filesystem.
+        elif not is_folder and not name.startswith("._"):
+            yield path
+
+
+def is_named_as_manifest(path: str) -> bool:
+    return bool(format_of(path) or _OTHER_COMPRESSION.search(path))
+
+
+def is_manifest(path: str) -> bool:
+    """A file with a manifest's name may hold settings, or a list of something else.
+
+    One that names a stored array counts whatever state it is in, so that reading it fails and it is not passed over.
+    """
+    if not is_named_as_manifest(path) or (os.path.exists(path) and not os.path.isfile(path)):
+        return False
+    try:
+        first = next(read_manifest(path), None)
+    except NotAList:
+        return mentions(path, b"storage_key")
+    return not (first and first.problem and first.problem.failure is Failure.NOT_A_CUT) or mentions(
+        path, b"storage_key"
+    )
+
+
+def is_dead_link_to_data(path: str) -> bool:
+    """Whether it leads nowhere, and by its name to an archive, a manifest or a folder, such as "train" or "v1.0"."""
+    may_be_data = path.endswith(".lcs") or is_named_as_manifest(path) or not _FILE_EXTENSION.search(path)
+    return may_be_data and os.path.islink(path) and not os.path.exists(path)
+
+
+#: In bytes. With what a job adds, a file's name stays within 255.
+_LONGEST_LABEL = 120
+#: The journal and the lock of any job.
+_BOOKKEEPING = re.compile(r"\..*\.(sqlite|sqlite-journal|lock)")
+
+
+class Corpus:
+    """``storage`` is the folder for arrays. Its manifests are a part of the input if it lies there."""
+
+    def __init__(self, source: str, output: str, storage: str | None = None) -> None:
+        self.source, self.output = source, output
+        self._shards = Shards()
+        self._left_out = [os.path.realpath(path) for path in (output, storage) if path]
+        self._is_folder = os.path.isdir(source)
+        #: Whether the output is a folder, with a manifest for each under the input.
+        self.is_tree = self._is_folder and not format_of(output)
+        #: The files that hold fields of Shar's cuts.
+        self.shar_fields: set[str] = set()
+        try:
+            self.pairs = self._tree() if self.is_tree else [self._single()]
+        except OSError as error:
+            raise ManifestError(
+                f"{error.filename}: cannot list it: {error.strerror}. Check its permissions."
+            ) from error
+
+    def read(self, manifests: ManifestPair) -> Iterator[Entry]:
+        for manifest in self._files_of(manifests):
+            yield from self._shards.read(manifest)
+
+    def other_files(self) -> Iterator[str]:
+        """What an input folder holds beside its manifests and the fields that go into them."""
+        taken = {file for pair in self.pairs for file in self._files_of(pair)}
+        taken |= {path for path in self.shar_fields if format_of(path)}
+        for path in walk(self.source, self._left_out) if self._is_folder else ():
+            if path not in taken and not _BOOKKEEPING.fullmatch(os.path.basename(path)):
+                yield path
+
+    def label(self, position: int) -> str:
+        """What starts the names of the files that a manifest is the first to need. Only a tree has labels."""
+        return f"{_label_for(self.pairs[position].input, self.source)}-" if self.is_tree else ""
+
+    def _files_of(self, manifests: ManifestPair) -> list[str]:
+        return self._shards.in_folder(self.source) if self._is_folder and not self.is_tree else [manifests.input]
+
+    def _single(self) -> ManifestPair:
+        pair = ManifestPair(self.source, self.output)
+        manifests = self._files_of(pair)
+        if not manifests:
+            raise ManifestError(
+                f"{self.source}: it is a folder, and not Shar's, so the output must be a folder too. Name one "
+                f"instead of {self.output}."
+            )
+        self._note_fields(manifests)
+        return pair
+
+    def _tree(self) -> list[ManifestPair]:
+        if not self.output or os.path.isfile(self.output):
+            raise ManifestError(f"{self.output!r} cannot be a folder, which the output must be. Name another.")
+        if os.path.realpath(self.source) == os.path.realpath(self.output):
+            raise ManifestError(f"{self.output}: it is the input folder. Name a new one for the output.")
+        manifests = self._find_manifests()
+        self._note_fields(manifests)
+        if not manifests:
+            raise ManifestError(f"{self.source}: there is no manifest in this folder. Check the path.")
+        pairs = [
+            ManifestPair(path, os.path.join(self.output, os.path.relpath(path, self.source)))
+            for path in manifests
+            if path not in self.shar_fields
+        ]
+        self._check_none_is_passed_over(pairs)
+        return pairs
+
+    def _find_manifests(self) -> list[str]:
+        manifests, tars = [], []
+        for path in walk(self.source, [os.path.realpath(self.output)]):
+            if is_dead_link_to_data(path) and not path.endswith(".lcs"):  # a cut that needs an archive will say so
+                raise ManifestError(
+                    f"{path}: it is a link to {os.readlink(path)}, which is not there, and may hold manifests. Check "
+                    "the mount, or remove the link."
+                )
+            if is_manifest(path):
+                manifests.append(path)
+            elif path.endswith(".tar"):
+                tars.append(path)
+        return manifests + self._shards.lost_among(tars)
+
+    def _check_none_is_passed_over(self, pairs: list[ManifestPair]) -> None:
+        """An output folder inside the input is not read, so it may hold no manifests but the outputs."""
+        output = PurePath(os.path.realpath(self.output))
+        if not (output.is_relative_to(os.path.realpath(self.source)) and os.path.isdir(output)):
+            return
+        outputs = {os.path.normpath(pair.output) for pair in pairs}
+        for path in walk(self.output):
+            if os.path.normpath(path) not in outputs and is_manifest(path):
+                raise ManifestError(
+                    f"{path}: it is in both the input and the output folder, and would be passed over. Name an output "
+                    f"folder outside {self.source}."
+                )
+
+    def _note_fields(self, manifests: list[str]) -> None:
+        for manifest in manifests:
+            self.shar_fields.update(self._shards.fields_of(manifest).values())
+
+
+def _label_for(manifest: str, top: str) -> str:
+    """A plain name for a manifest under ``top``, such as ``train_cuts`` for ``train/cuts.jsonl.gz``."""
+    stem = without_ending(os.path.relpath(manifest, top))
+    ending = os.fsencode(stem)[-_LONGEST_LABEL:].decode(errors="ignore")
+    return re.sub(r"[^\w.+-]|^[.-]", "_", ending)

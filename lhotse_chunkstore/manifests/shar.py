@@ -1,0 +1,214 @@
+"""Lhotse Shar: ``cuts.N.jsonl.gz`` holds cuts, and each ``FIELD.N.tar`` or ``FIELD.N.jsonl.gz`` one field of them.
+
+A tar file has two members for each cut, in the cuts' order: the data, and its manifest. ``Shards`` reads the cuts with
+references to those members, which ``SharMembers`` can open.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import tarfile
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from ..codec.lilcom_stream import read_header
+from ..errors import ManifestError
+from ..failures import Failure, Problem
+from . import marks
+from .formats import LONGEST_ITEM
+from .items import Entry, Item
+from .reader import read_manifest
+from .references import Address, Reference
+
+#: Journals store it. No manifest on disk has it.
+STORAGE_TYPE = "shar_member"
+
+_FILE_NAME = re.compile(r"(?P<field>[^.]+)(?P<shard>(\..*?)?)\.(?P<kind>tar|jsonl)(\.gz|\.bz2|\.xz)?")
+#: The fields that are not under ``custom``.
+_OWN_FIELDS = ("recording", "features")
+#: More than the header of a lilcom stream.
+_HEADER_BYTES = 256
+_DAMAGE = (OSError, EOFError, tarfile.TarError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+#: For each cut, its id and the field's value, or None if it has none.
+_FieldValues = Generator[tuple[str, Any], None, None]
+
+
+class BrokenShard(ManifestError):
+    """A shard lacks cuts that its fields have. Those that were read before this are whole."""
+
+
+class Shards:
+    """Serves one run, in which it lists a folder once for all its shards."""
+
+    def __init__(self) -> None:
+        self._files_by_shard = functools.lru_cache(4)(_files_by_shard)
+        self._common_fields = functools.lru_cache(4)(self._find_common_fields)
+
+    def in_folder(self, folder: str) -> list[str]:
+        """The files of cuts that have fields, including any that is missing beside its fields."""
+        shards = self._files_by_shard(folder).items()
+        manifests = (files.get("cuts") or os.path.join(folder, f"cuts{shard}.jsonl.gz") for shard, files in shards)
+        return sorted(filter(self.fields_of, manifests))
+
+    def lost_among(self, files: Iterable[str]) -> list[str]:
+        """The files of cuts that are missing beside tar files among these."""
+        folders = dict.fromkeys(os.path.dirname(path) for path in files if _is_tar(path))
+        return [path for folder in folders for path in self.in_folder(folder) if not os.path.lexists(path)]
+
+    def fields_of(self, manifest: str) -> dict[str, str]:
+        """The file of each field, which may be missing. There are none for any other manifest."""
+        folder, name = os.path.dirname(manifest), _FILE_NAME.fullmatch(os.path.basename(manifest))
+        if not name or (name["field"], name["kind"]) != ("cuts", "jsonl") or not os.path.isdir(folder or "."):
+            return {}
+        shard = name["shard"]
+        files = self._files_by_shard(folder).get(shard, {})
+        if not _is_numbered(shard):
+            return {field: path for field, path in files.items() if field != "cuts" and _starts_with(path, manifest)}
+        common = self._common_fields(folder).items()
+        return {field: files.get(field) or os.path.join(folder, field + shard + ending) for field, ending in common}
+
+    def _find_common_fields(self, folder: str) -> dict[str, str]:
+        """Those that any numbered shard has, and so all must, with the endings of their files' names."""
+        endings: dict[str, str | None] = {"cuts": None}
+        for shard, files in self._files_by_shard(folder).items():
+            for field, path in files.items() if _is_numbered(shard) and "cuts" in files else ():
+                if field not in endings:
+                    is_field = _is_tar(path) or _starts_with(path, files["cuts"])
+                    endings[field] = os.path.basename(path).removeprefix(field + shard) if is_field else None
+        return {field: ending for field, ending in endings.items() if ending}
+
+    def read(self, manifest: str) -> Iterator[Entry]:
+        """Any manifest's items. A shard's cuts get their fields, as from ``CutSet.from_shar``.
+
+        Raises BrokenShard for a shard whose fields have cuts that it lacks.
+        """
+        files = self.fields_of(manifest)
+        if files and not os.path.exists(manifest):
+            raise BrokenShard(f"{manifest}: it is missing, and {min(files.values())} is there. Restore the shard.")
+        with contextlib.ExitStack() as stack:
+            fields = [stack.enter_context(contextlib.closing(_Field(name, path))) for name, path in files.items()]
+            for entry in read_manifest(manifest):
+                problems = [field.fill(entry) for field in fields]
+                if fields and "recording" not in files and marks.is_part_of_a_file(entry.item):
+                    marks.set_mark(entry.item, marks.SHAR_SEGMENT)
+                yield entry._replace(problem=entry.problem or next(filter(None, problems), None)) if fields else entry
+            for field in fields:
+                field.check_ended(manifest)
+
+
+def _files_by_shard(folder: str) -> dict[str, dict[str, str]]:
+    files: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in filter(None, map(_FILE_NAME.fullmatch, sorted(os.listdir(folder or ".")))):
+        if os.path.isfile(path := os.path.join(folder, name[0])):
+            files[name["shard"]][name["field"]] = path
+    return dict(files)
+
+
+def _is_tar(path: str) -> bool:
+    return ".tar" in os.path.basename(path)[-len(".tar.bz2") :]
+
+
+def _is_numbered(shard: str) -> bool:
+    return shard[1:].isdigit()
+
+
+def _starts_with(path: str, manifest: str) -> bool:
+    """With the same cut. Other files have a field's name too, as ``backup.tar`` and ``recordings.1.jsonl.gz`` do."""
+    with contextlib.suppress(*_DAMAGE, StopIteration), contextlib.closing(_values_in(path, "")) as values:
+        return next(values)[0] == next(read_manifest(manifest)).label
+    return False
+
+
+class _Field:
+    """One field's file, read in step with the cuts."""
+
+    def __init__(self, name: str, path: str) -> None:
+        self._name, self._path = name, path
+        self._values = _values_in(path, name)
+        self._failure = "it ends before this cut"
+
+    def close(self) -> None:
+        self._values.close()
+
+    def fill(self, entry: Entry) -> Problem | None:
+        """Call it for each line, sound or not."""
+        try:
+            cut_id, value = next(self._values)
+        except StopIteration:
+            return self._problem(self._failure)
+        except _DAMAGE as error:
+            self._failure = f"it cannot be read as far as this cut ({error})"
+            return self._problem(self._failure)
+        if cut_id != entry.label and not entry.problem:
+            return self._problem(f"it has cut {str(cut_id)[:80]!r} in this one's place")
+        if value is None or entry.problem:
+            return None
+        if self._name in _OWN_FIELDS:
+            entry.item[self._name] = value
+        else:
+            custom = entry.item.get("custom")
+            entry.item["custom"] = {**(custom if isinstance(custom, dict) else {}), self._name: value}
+        return None
+
+    def check_ended(self, manifest: str) -> None:
+        """Call it after the last line."""
+        extra = None
+        with contextlib.suppress(*_DAMAGE):  # no cut needs what is damaged there
+            extra = next(self._values, None)
+        if extra:
+            raise BrokenShard(
+                f"{manifest}: it ends before cut {str(extra[0])[:80]!r}, which {self._path} has. Restore the shard."
+            )
+
+    def _problem(self, cause: str) -> Problem:
+        remedy = "Restore the shard" if self._path.endswith((".tar", ".jsonl", ".jsonl.gz")) else "Decompress it"
+        return Problem(Failure.UNREADABLE, f"{self._path}: {cause}. {remedy}")
+
+
+def _values_in(path: str, field: str) -> _FieldValues:
+    if not _is_tar(path):
+        for entry in read_manifest(path):
+            if entry.problem:
+                raise ManifestError(f"line {entry.line}: {entry.problem}")
+            yield entry.item["cut_id"], entry.item.get(field)
+        return
+    with open(path, "rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        while data := tar.next():
+            described = tar.next()
+            tar.members.clear()  # type: ignore[attr-defined]  # it would keep them all
+            if described is None:
+                return
+            value = None if data.name.endswith(".nodata") else _manifest_of(path, file, data, described)
+            yield os.path.splitext(data.name)[0], value
+
+
+def _manifest_of(path: str, file: IO[bytes], data: tarfile.TarInfo, described: tarfile.TarInfo) -> Item:
+    """It points at ``data``. Lhotse reads audio from inside a tar file, given the member's path."""
+    file.seek(described.offset_data)
+    manifest: Item = json.loads(file.read(min(described.size, LONGEST_ITEM)))
+    if "sources" in manifest:
+        manifest["sources"][0].update(type="file", source=f"{path}/{data.name}")
+        return manifest
+    reference = Reference(manifest.get("array", manifest), manifest)
+    reference.point_at(Address(STORAGE_TYPE, path, f"{data.offset_data},{data.size},{data.name}"))
+    file.seek(data.offset_data)
+    with contextlib.suppress(*_DAMAGE):  # reported when the array is read
+        # Shar stores only a cut's own rows, and declares those of the array that it took them from.
+        shape = read_header(file.read(_HEADER_BYTES)).shape if data.name.endswith(".llc") else _npy_shape(file)
+        if not reference.is_features:
+            reference.fields["shape"] = list(shape)
+        elif len(shape) == 2:
+            reference.fields["num_frames"] = shape[0]
+    return manifest
+
+
+def _npy_shape(file: IO[bytes]) -> tuple[int, ...]:
+    npy: Any = np.lib.format
+    npy.read_magic(file)
+    return tuple(npy.read_array_header_1_0(file)[0])

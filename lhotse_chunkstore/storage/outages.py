@@ -1,0 +1,67 @@
+"""Bounds the time that a group of reads, such as a training batch, loses to a store that is down."""
+
+import contextlib
+import contextvars
+import functools
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+#: After losing this long to one bucket's failures, the rest of the group does not ask it.
+#: It is enough for one read that hangs and then all of another's retries.
+BUDGET_SECONDS = 15.0
+
+
+class OutageBudget:
+    """What the reads of one group have learnt of the stores. Safe across threads."""
+
+    def __init__(self, token: bytes = b"") -> None:
+        self._token, self._lock = token, threading.Lock()
+        self._seconds_lost: defaultdict[str, float] = defaultdict(float)
+        self._lost_until: dict[str, float] = {}
+        self._failures: dict[str, Exception] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The parts of a group that are sent to another process share one object there."""
+        self._token = self._token or secrets.token_bytes(8)
+        return _received, (self._token,)
+
+    def lose(self, bucket: str, since: float, until: float, error: Exception) -> None:
+        """The times are from ``time.monotonic``. What several requests lose at the same time counts once."""
+        with self._lock:
+            since = max(since, self._lost_until.get(bucket, since))
+            self._lost_until[bucket] = max(since, until)
+            self._seconds_lost[bucket] += max(0, until - since)
+            if self._seconds_lost[bucket] >= BUDGET_SECONDS:
+                self._failures[bucket] = error
+
+    def give_up(self, url: str, error: Exception) -> None:
+        self._failures[url] = error
+
+    def earlier_failure(self, bucket: str, url: str) -> Exception | None:
+        """The reason not to ask for this object again, if there is one."""
+        return self._failures.get(url) or self._failures.get(bucket)
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        """This thread's reads belong to the group until the block ends."""
+        before = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(before)
+
+
+@functools.lru_cache(4)  # a process serves one group at a time, or a few while they overlap
+def _received(token: bytes) -> OutageBudget:
+    return OutageBudget(token)
+
+
+_CURRENT: contextvars.ContextVar[OutageBudget | None] = contextvars.ContextVar("patience", default=None)
+
+
+def current_budget() -> OutageBudget:
+    """A read outside any group is a group by itself."""
+    return _CURRENT.get() or OutageBudget()
