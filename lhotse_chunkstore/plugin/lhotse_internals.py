@@ -1,6 +1,6 @@
 """What the package relies on in Lhotse that Lhotse does not document.
 
-Each name here has a test against the installed Lhotse, in ``tests/backend/test_lhotse_internals.py``. When one of
+Each name here has a test against the installed Lhotse, in ``tests/plugin/test_lhotse_internals.py``. When one of
 them fails on a new release of Lhotse, this is the module to change.
 """
 
