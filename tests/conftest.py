@@ -1,3 +1,4 @@
+import functools
 import os
 
 # Tests fork, and run side by side. It has to be set before torch is imported.
@@ -10,6 +11,7 @@ from lhotse import Fbank
 from lhotse_chunkstore import ChunkStoreWriter, handle_scope, migrate
 from lhotse_chunkstore.codec.engine import ENGINE, available_kernels
 
+from .support import tuning
 from .support.cuts import audio_cuts, feature_cuts
 from .support.manifests import save
 
@@ -23,6 +25,12 @@ settings.load_profile("long" if os.environ.get("LONG_RUN") else "quick")
 def fresh_handles():
     with handle_scope(64):
         yield
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Changes sizes and delays until the test ends. support/tuning.py lists them."""
+    return functools.partial(tuning.tune, monkeypatch.setattr)
 
 
 @pytest.fixture(params=available_kernels())

@@ -15,7 +15,6 @@ from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import ChunkStoreError, PrecomputedWithFallback, migrate
 from lhotse_chunkstore.redaction import redact
-from lhotse_chunkstore.storage import remote
 
 from .jobs.golden.make import make_sources
 from .support.cuts import audio_cuts, feature_cuts
@@ -28,9 +27,9 @@ QUERY = f"X-Amz-Signature={SECRET}%2Fa%3D&b=%7e+c"
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(tmp_path, monkeypatch, tune):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0,))
+    tune(retry_delays=(0,))
     with serving(tmp_path) as server:
         yield server
 

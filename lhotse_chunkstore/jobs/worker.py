@@ -9,7 +9,7 @@ space but cannot damage anything.
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -77,11 +77,15 @@ def _without(orders: list[Order], ids: list[int]) -> list[Order]:
     return [order for order in orders if order.id not in left_out]
 
 
+def _make_array(make: Callable[[Order], MadeArray], order: Order) -> MadeArray:
+    return make(order)
+
+
 def _make(maker: Maker, orders: list[Order], result: TaskResult) -> None:
     with maker.open(orders) as make, OutageBudget().shared():
         for order in orders:
             try:
-                result.made[order.id] = make(order)
+                result.made[order.id] = _make_array(make, order)
             except SourceError as error:
                 result.failed[order.id] = Problem(Failure.UNREADABLE, str(error))
             except ChunkStoreError as error:  # such as a full disk or a missing package: what was made is kept

@@ -13,7 +13,6 @@ from lhotse_chunkstore import (
     StaleKeyError,
     UnsupportedFormatError,
 )
-from lhotse_chunkstore.archive import contents
 from lhotse_chunkstore.archive.format import MAX_OFFSET, MAX_RECORD_SIZE, Key, parse_key
 from lhotse_chunkstore.archive.reader import read_array
 from lhotse_chunkstore.codec.layout import DTYPES, MAX_ROWS
@@ -152,8 +151,8 @@ print(Archive(sys.argv[1])[0].read().shape, {"lhotse", "torch"} & set(sys.module
     assert python(code, tmp_path / "a.lcs").stdout == "(20, 80) set()\n"
 
 
-def test_reversed_reads_each_header_twice_and_passes_over_damage(tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "_REVERSED_GROUP", 16)
+def test_reversed_reads_each_header_twice_and_passes_over_damage(tmp_path, monkeypatch, tune):
+    tune(reversed_group=16)
     keys = store(tmp_path / "a.lcs", [np.arange(i) for i in range(100)])
     flip(tmp_path / "a.lcs", parse_key(keys.pop(32)).offset)
     reads, pread = [], os.pread

@@ -13,7 +13,6 @@ from lhotse_chunkstore import (
     PrecomputedWithFallback,
     migrate,
 )
-from lhotse_chunkstore.features import computation
 
 from ..loader.batches import batch, counted, lost
 from ..support.cuts import audio_cuts
@@ -141,11 +140,11 @@ class LikeWhisper(Fbank):
         return np.maximum(values, values.max() - 5)
 
 
-def test_a_window_of_features_that_depend_on_distant_audio_is_the_same_or_refused(extract, monkeypatch):
+def test_a_window_of_features_that_depend_on_distant_audio_is_the_same_or_refused(extract, tune):
     (whole,) = extract(count=1, seconds=(4, 4), extractor=LikeWhisper(), writer=LosslessChunkStoreWriter)
     window = whole.truncate(offset=1.234, duration=0.1)
     assert np.array_equal(batch(PrecomputedWithFallback(LikeWhisper()), lost(window))[0][0], window.load_features())
-    monkeypatch.setattr(computation, "_LONGEST_WHOLE_SPAN_SECONDS", 3)
+    tune(longest_whole_span_seconds=3)
     with pytest.raises(FeaturesUnavailableError, match=f"{window.id}.*window of 4 s.*distant audio"):
         batch(PrecomputedWithFallback(LikeWhisper()), lost(window))
 

@@ -14,7 +14,6 @@ from lhotse.utils import fastcopy
 
 import lhotse_chunkstore
 from lhotse_chunkstore import FeaturesUnavailableError, LosslessChunkStoreWriter, PrecomputedWithFallback
-from lhotse_chunkstore.features import proof
 
 from ..loader.batches import batch, broken, counted, lost
 from ..support.cuts import audio_cuts
@@ -179,8 +178,8 @@ def test_a_lost_arrays_own_file_outweighs_its_neighbours(extract):
     assert len(batch(strategy, broken(usual[0]))[0]) == 1
 
 
-def test_past_the_first_groups_tracks_are_kept_for_when_they_are_needed(extract, monkeypatch):
-    monkeypatch.setattr(proof, "_GROUPS_IN_ADVANCE", 0)
+def test_past_the_first_groups_tracks_are_kept_for_when_they_are_needed(extract, tune):
+    tune(groups_in_advance=0)
     cuts, strategy = extract(seconds=(2, 2)), PrecomputedWithFallback()
     batch(strategy, cuts[0])
     assert len(batch(strategy, lost(cuts[1]))[0]) == 1

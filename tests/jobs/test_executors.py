@@ -5,7 +5,6 @@ from multiprocessing import get_context
 import pytest
 
 from lhotse_chunkstore import Archive
-from lhotse_chunkstore.jobs import dispatch, worker
 
 from ..support.clusters import cluster_that_loses_a_worker
 from ..support.cuts import feature_cuts
@@ -13,8 +12,8 @@ from ..support.manifests import assert_migrated, cli, save
 
 
 @pytest.fixture
-def cuts(tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatch, "TASK_ARRAYS", 4)
+def cuts(tmp_path, tune):
+    tune(task_arrays=4)
     kinds = ["lilcom_hdf5", "chunked_lilcom_hdf5", "numpy_files"]
     parts = [feature_cuts(tmp_path / f"old-{i}", kind, [120] * 10, seed=10 * i) for i, kind in enumerate(kinds)]
     cuts = [cut for trio in zip(*parts, strict=True) for cut in trio]
@@ -58,8 +57,8 @@ def test_a_task_that_runs_twice_in_one_process_stores_its_arrays_once(tmp_path, 
     assert len(Archive(archive)) == 30
 
 
-def test_a_full_archive_is_followed_by_another(tmp_path, run, cuts, monkeypatch):
-    monkeypatch.setattr(worker, "ARCHIVE_SIZE", 100_000)
+def test_a_full_archive_is_followed_by_another(tmp_path, run, cuts, tune):
+    tune(archive_size=100_000)
     run()
     assert len(list((tmp_path / "new").glob("*.lcs"))) > 2
     assert_migrated(cuts, tmp_path / "out.jsonl")
@@ -82,5 +81,5 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
             )
     assert_migrated(cuts, tmp_path / "out.jsonl")
     # The dead worker's whole records stay, and its one task ran again.
-    assert 30 <= sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs")) < 30 + dispatch.TASK_ARRAYS
+    assert 30 <= sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs")) < 30 + 4  # a task
     cli("verify", tmp_path / "new")

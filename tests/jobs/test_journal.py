@@ -21,7 +21,6 @@ from lhotse.utils import fastcopy
 from lhotse_chunkstore import MigrationError, migrate
 from lhotse_chunkstore.archive.format import parse_key
 from lhotse_chunkstore.codec.chunks import make_chunk
-from lhotse_chunkstore.jobs import dispatch, recovery
 
 from ..archive.forgery import descriptor, forge
 from ..commands.migrate.folders import stored_arrays
@@ -50,10 +49,9 @@ class Interrupting(ThreadPoolExecutor):
 
 
 @pytest.fixture
-def parts(tmp_path, monkeypatch):
+def parts(tmp_path, tune):
     """Two manifests whose sources have the same keys."""
-    monkeypatch.setattr(dispatch, "TASK_ARRAYS", 4)
-    monkeypatch.setattr(recovery, "_HANDOVER_SECONDS", 0)
+    tune(task_arrays=4, lock_handover_seconds=0)
     train, dev = (
         feature_cuts(tmp_path / name / "f", "numpy_files", [30] * 20, seed=len(name) * 50) for name in ("train", "dev")
     )

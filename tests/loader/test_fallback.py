@@ -22,7 +22,6 @@ from lhotse_chunkstore import (
     UnsupportedFormatError,
 )
 from lhotse_chunkstore.codec.chunks import make_chunk
-from lhotse_chunkstore.loader import monitor
 from lhotse_chunkstore.loader import strategy as precomputed
 from lhotse_chunkstore.storage.pool import POOL
 
@@ -82,8 +81,8 @@ def test_each_cause_is_computed_counted_and_named(extract, caplog, cause, spoil)
     assert cut.id in warning and cause in warning
 
 
-def test_warnings_return_after_a_while(extract, caplog, monkeypatch):
-    monkeypatch.setattr(monitor, "WARNING_INTERVAL", 0)
+def test_warnings_return_after_a_while(extract, caplog, tune):
+    tune(warning_seconds=0)
     batch(PrecomputedWithFallback(Fbank()), *map(lost, extract()))
     assert len(caplog.records) == 3 and "3 so far" in caplog.records[-1].message
 
@@ -171,8 +170,8 @@ def test_strict_raises_at_the_first_failed_read(extract):
         batch(strategy, a, broken(b))
 
 
-def test_the_limit_counts_only_failed_reads_and_notices_a_late_loss(extract, monkeypatch):
-    monkeypatch.setattr(monitor, "RECENT_READS", 20)
+def test_the_limit_counts_only_failed_reads_and_notices_a_late_loss(extract, tune):
+    tune(recent_reads=20)
     cuts, strategy = extract(), PrecomputedWithFallback(Fbank(), max_failure_rate=0.25, min_reads=20)
     batch(strategy, *map(lost, cuts))
     for _ in range(3):

@@ -17,7 +17,7 @@ from lhotse.features import io as lhotse_io
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import FeaturesUnavailableError, PrecomputedWithFallback, handle_stats, set_max_open_files
-from lhotse_chunkstore.backends import hdf5_pool, windows
+from lhotse_chunkstore.backends import windows
 from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.codec.engine import ENGINE
 
@@ -259,10 +259,9 @@ def test_hdf5_files_are_in_our_pool_and_not_in_lhotses_cache(tmp_path, backend):
 
 @pytest.mark.parametrize(("bytes_per_read", "opens"), [(4096, 3), (10, 1)])
 def test_an_hdf5_file_is_closed_to_free_its_caches_but_less_often_if_opening_is_costly(
-    tmp_path, monkeypatch, bytes_per_read, opens
+    tmp_path, tune, bytes_per_read, opens
 ):
-    monkeypatch.setattr(hdf5_pool, "_READS_PER_OPENING", 4)
-    monkeypatch.setattr(hdf5_pool, "_OPENING_BYTES_PER_READ", bytes_per_read)
+    tune(hdf5_reads_per_opening=4, hdf5_opening_bytes_per_read=bytes_per_read)
     cuts, before = feature_cuts(tmp_path / "feats", "lilcom_hdf5", [5] * 12), handle_stats().opens
     batch(PrecomputedWithFallback(), *cuts)
     assert handle_stats().opens - before == opens

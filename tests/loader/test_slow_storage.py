@@ -14,7 +14,7 @@ from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import ArchiveIOError, PrecomputedWithFallback, handle_stats
 from lhotse_chunkstore.backends import single_files
-from lhotse_chunkstore.storage import fetch, outages, remote
+from lhotse_chunkstore.storage import fetch
 from lhotse_chunkstore.storage.fetch import FileRange, fetch_together
 
 from ..support.cuts import feature_cuts
@@ -113,9 +113,9 @@ def test_storage_that_never_sleeps_gets_no_thread_and_no_hint_however_long_it_ta
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="this system takes no hints")
-def test_after_a_short_wait_the_disk_is_told_of_the_other_ranges(tmp_path, before_each_read, monkeypatch):
+def test_after_a_short_wait_the_disk_is_told_of_the_other_ranges(tmp_path, before_each_read, monkeypatch, tune):
     cuts, events = feature_cuts(tmp_path / "feats", "lilcom_chunky", [60] * 4), []
-    monkeypatch.setattr(fetch, "_LONG_WAIT_SECONDS", 999)
+    tune(long_wait_seconds=999)
     monkeypatch.setattr(os, "posix_fadvise", lambda file, offset, count, _: events.append(("hint", offset, count)))
     before_each_read(lambda *span: time.sleep(0.001) or events.append(("read", *span)))
     batch(PrecomputedWithFallback(), *cuts)
@@ -135,14 +135,13 @@ def fetched(ranges):
 
 
 @pytest.mark.parametrize("seed", range(5 * ROUNDS))
-def test_joined_ranges_give_what_each_would_alone(tmp_path, before_each_read, monkeypatch, seed):
+def test_joined_ranges_give_what_each_would_alone(tmp_path, before_each_read, tune, seed):
     rng, reads = np.random.default_rng(seed), []
     files = {str(tmp_path / name): rng.bytes(5000) for name in "ab"}
     for path, data in files.items():
         with open(path, "wb") as file:
             file.write(data)
-    monkeypatch.setattr(fetch, "_LARGEST_GAP", 50)
-    monkeypatch.setattr(fetch, "_LARGEST_JOINED", 1000)
+    tune(largest_gap=50, largest_joined=1000)
     before_each_read(lambda offset, count: time.sleep(0.001) or reads.append(count))
     ranges = [FileRange(str(rng.choice(list(files))), *rng.integers([5200, 300]).tolist()) for _ in range(100)]
     assert fetched(ranges) == [files[path][offset : offset + size] for path, offset, size in ranges]
@@ -173,8 +172,8 @@ def test_a_process_that_can_start_no_thread_reads_one_by_one(tmp_path, before_ea
     assert_loads_as(cuts, expected)
 
 
-def test_no_more_requests_are_under_way_than_the_limit(monkeypatch):
-    monkeypatch.setattr(fetch, "MOST_IN_FLIGHT", 5)
+def test_no_more_requests_are_under_way_than_the_limit(tune):
+    tune(most_in_flight=5)
     rounds, threads = Rounds(1, 5, 5, 5), set()
 
     def read():
@@ -185,9 +184,8 @@ def test_no_more_requests_are_under_way_than_the_limit(monkeypatch):
 
 
 @pytest.mark.slow
-def test_requests_that_are_throttled_at_the_same_time_lose_that_time_once(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0.3, 0.3, 0.3))
-    monkeypatch.setattr(outages, "BUDGET_SECONDS", 8)
+def test_requests_that_are_throttled_at_the_same_time_lose_that_time_once(tmp_path, server, tune):
+    tune(retry_delays=(0.3, 0.3, 0.3), outage_seconds=8)
     cuts, strategy = one_window_from_each_file(tmp_path, "lilcom_chunky", 41), PrecomputedWithFallback()
     server.failures, server.before_answering = [503] * 40 + [200], Rounds(1, 40).wait
     batch(strategy, *at_url(server, cuts))

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lhotse_chunkstore import ManifestError
-from lhotse_chunkstore.manifests import formats, reader
+from lhotse_chunkstore.manifests import formats
 from lhotse_chunkstore.manifests.reader import read_manifest
 
+from ..support import tuning
 from ..support.manifests import cli, lines
 from ..support.processes import program
 
@@ -123,7 +124,7 @@ def test_a_json_list_is_the_same_wherever_its_blocks_end(tmp_path_factory, items
     path = tmp_path_factory.mktemp("json") / "a.json"
     path.write_text(json.dumps(items, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "_BLOCK", block)
+        tuning.tune(patch.setattr, manifest_block=block)
         assert [entry.item for entry in read_manifest(str(path))] == items
         path.write_text(json.dumps(items, indent=indent)[:-1])
         with pytest.raises(ManifestError, match="not a JSON list"):

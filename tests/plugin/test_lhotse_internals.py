@@ -205,8 +205,8 @@ def test_lhotse_keeps_every_resampler_until_the_cache_is_bounded(extracted, resa
         assert len(resamplers()) == internals.MOST_RESAMPLERS
 
 
-def test_a_usual_resampler_outlasts_many_others_and_large_ones(resamplers, monkeypatch):
-    monkeypatch.setattr(internals, "MOST_RESAMPLER_BYTES", 50_000)
+def test_a_usual_resampler_outlasts_many_others_and_large_ones(resamplers, tune):
+    tune(resampler_bytes=50_000)
     internals.bound_the_resampler_cache()
     usual = lhotse_resampling.get_or_create_resampler(17600, 16000)
     for rate in [*range(101, 131), *range(3, 40)]:

@@ -18,7 +18,6 @@ from lhotse_chunkstore import (
     LosslessChunkStoreWriter,
     UnsupportedArrayError,
 )
-from lhotse_chunkstore.archive import writer as writing
 
 from ..support.archives import damage
 from ..support.cuts import feature_cut
@@ -203,8 +202,8 @@ def test_names_may_repeat_or_be_the_data_itself(writer):
     assert [record.name for record in Archive(writer.storage_path)] == ["same", "same", "", "?"]
 
 
-def test_recent_content_is_stored_once_and_the_memory_of_it_is_bounded(writer, monkeypatch):
-    monkeypatch.setattr(writing, "RECENT_ARRAYS", 3)
+def test_recent_content_is_stored_once_and_the_memory_of_it_is_bounded(writer, tune):
+    tune(recent_arrays=3)
     zeros = np.zeros(4, "i4")
     key = writer.write("a", zeros)
     assert writer.write("b", zeros.copy()) == key

@@ -17,7 +17,6 @@ from lhotse_chunkstore import (
     TruncatedArchiveError,
 )
 from lhotse_chunkstore.archive.names import archive_path, sibling_path
-from lhotse_chunkstore.storage import outages, remote
 
 from ..support.archives import store
 from ..support.cuts import audio_cuts
@@ -28,8 +27,8 @@ pytest.importorskip("aiohttp")
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0, 0, 0))
+def server(tmp_path, tune):
+    tune(retry_delays=(0, 0, 0))
     with serving(tmp_path) as server:
         (server.key,) = store(tmp_path / "a.lcs", [np.arange(3)])
         yield server
@@ -61,9 +60,8 @@ def test_a_range_after_the_end_is_a_cut_short_archive(tmp_path, server):
 
 
 @pytest.mark.slow
-def test_a_batch_stops_waiting_for_a_server_that_does_not_answer(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(remote, "REQUEST_SECONDS", 0.3)
-    monkeypatch.setattr(outages, "BUDGET_SECONDS", 0.6)
+def test_a_batch_stops_waiting_for_a_server_that_does_not_answer(tmp_path, server, tune):
+    tune(request_seconds=0.3, outage_seconds=0.6)
     cuts = audio_cuts(tmp_path, 9).compute_and_store_features(Fbank(), tmp_path / "b", storage_type=ChunkStoreWriter)
     cuts = [fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{server.url}/{cut.id}.lcs")) for cut in cuts]
     server.failures, strategy = ["hang"] * 99, PrecomputedWithFallback(Fbank())

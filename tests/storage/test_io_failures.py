@@ -11,8 +11,6 @@ import psutil
 import pytest
 
 from lhotse_chunkstore import ArchiveIOError, ChunkStoreReader, ChunkStoreWriter, close_handles
-from lhotse_chunkstore.archive import writer as staging
-from lhotse_chunkstore.archive import writer as writing
 from lhotse_chunkstore.archive.contents import Record, records_and_gaps
 
 from ..support.data import assert_within_half_tick, logmel
@@ -53,10 +51,9 @@ class Faults:
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["once", "always", "full", "short"])
 @pytest.mark.parametrize("staged_on_disk", [False, True])
-def test_the_nth_call_of_a_resumed_writer_fails(tmp_path, monkeypatch, kind, staged_on_disk):
+def test_the_nth_call_of_a_resumed_writer_fails(tmp_path, monkeypatch, tune, kind, staged_on_disk):
     if staged_on_disk:
-        monkeypatch.setattr(staging, "_MEMORY_LIMIT", 0)
-        monkeypatch.setattr(writing, "_WRITE_SIZE", 1)
+        tune(staging_memory=0, write_size=1)
     path, descriptors = str(tmp_path / "a.lcs"), psutil.Process().num_fds()
     for nth in itertools.count():
         with ChunkStoreWriter(path, mode="w") as writer:

@@ -26,8 +26,8 @@ from lhotse_chunkstore import (
     handle_stats,
     set_max_open_files,
 )
-from lhotse_chunkstore.storage import remote
 
+from ..support import tuning
 from ..support.cuts import audio_cuts, feature_cut
 from ..support.data import assert_within_half_tick, logmel
 from ..support.manifests import cli
@@ -84,7 +84,7 @@ def server():
         }
         for name, value in settings.items():
             patch.setenv(name, value)
-        patch.setattr(remote, "RETRY_DELAYS", (0, 0, 0))
+        tuning.tune(patch.setattr, retry_delays=(0, 0, 0))
         files = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
         assert files.s3.meta.endpoint_url == settings["AWS_ENDPOINT_URL"]
         server.app.files = files
@@ -217,13 +217,12 @@ def test_a_cached_url_is_uploaded_once(server, bucket, wrapper):
 
 
 @pytest.mark.parametrize(("fixed", "fitting"), [(False, 14), (True, 9)])
-def test_parts_grow_and_an_array_that_would_need_too_many_is_refused(server, bucket, monkeypatch, fixed, fitting):
+def test_parts_grow_and_an_array_that_would_need_too_many_is_refused(server, bucket, monkeypatch, tune, fixed, fitting):
     """With two stages of one part, the first of 5 MiB, in place of ten stages of a thousand."""
     import fsspec
 
     monkeypatch.setitem(fsspec.config.conf, "s3", {"default_block_size": 5 << 20, "fixed_upload_size": fixed})
-    monkeypatch.setattr(remote, "STAGES", 2)
-    monkeypatch.setattr(remote, "PARTS_PER_STAGE", 1)
+    tune(upload_stages=2, parts_per_stage=1)
     rng = np.random.default_rng(0)
     with ChunkStoreWriter(f"{bucket}/a") as writer:
         server.requests.clear()

@@ -42,11 +42,9 @@ def many(tmp_path):
 SLOW = """
 import multiprocessing, time
 from lhotse_chunkstore.cli import main
-from lhotse_chunkstore.commands.extract import clips
-from lhotse_chunkstore.commands.extract import job
+from tests.support.tuning import tune
 multiprocessing.set_start_method("fork")
-job._TASK_CUTS, load = 3, clips._load
-clips._load = lambda *given: time.sleep(0.1) or load(*given)
+tune(task_cuts=3, seconds_per_array=0.1)
 main()
 """
 

@@ -9,7 +9,6 @@ from lhotse.features.io import close_cached_file_handles, get_writer
 
 from lhotse_chunkstore import ExtractionError, PrecomputedWithFallback, extract
 from lhotse_chunkstore.backends.single_files import LilcomFiles
-from lhotse_chunkstore.commands.extract import job
 
 from ...support.archives import damage
 from ...support.manifests import cli, lines, save
@@ -115,12 +114,12 @@ def test_a_guess_needs_a_proof_on_the_lost_file_or_its_neighbours(tmp_path, run,
     assert run([*other, *neighbour, *lost], missing_only=True, dry_run=dry_run).extracted == 2
 
 
-def test_one_long_stream_is_read_once_for_all_its_cuts(tmp_path, run, cuts, monkeypatch):
+def test_one_long_stream_is_read_once_for_all_its_cuts(tmp_path, run, cuts, monkeypatch, tune):
     (whole,) = stored(cuts[:1], tmp_path / "old", "lilcom_files")
     windows = [whole.truncate(offset=n / 100, duration=0.1) for n in range(40)]
     openings, open_array = [], LilcomFiles.open
     monkeypatch.setattr(LilcomFiles, "open", lambda *given: openings.append(1) or open_array(*given))
-    monkeypatch.setattr(job, "_TASK_CUTS", 4)
+    tune(task_cuts=4)
     assert run(windows, missing_only=True).kept == 40 and len(openings) == 1
 
 

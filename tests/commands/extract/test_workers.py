@@ -14,7 +14,7 @@ import torch
 from lhotse import Fbank, Features
 
 from lhotse_chunkstore import ExtractionError
-from lhotse_chunkstore.commands.extract import clips, job, worker
+from lhotse_chunkstore.commands.extract import clips, worker
 
 from ...support.clusters import cluster_that_loses_a_worker
 from ...support.cuts import audio_cuts
@@ -27,8 +27,8 @@ from .test_failures_and_reruns import SLOW
 
 
 @pytest.fixture
-def many(tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "_TASK_CUTS", 4)
+def many(tmp_path, tune):
+    tune(task_cuts=4)
     cuts = list(audio_cuts(tmp_path / "audio", 30, seconds=(0.5, 1.0)))
     save(tmp_path / "in.jsonl", cuts)
     return cuts
@@ -118,9 +118,8 @@ def test_an_extractor_that_cannot_be_pickled_needs_one_job(tmp_path, run, cuts):
     assert run(extractor=extractor).cuts == len(cuts)
 
 
-def test_tasks_grow_and_then_shrink(tmp_path, run, many, monkeypatch):
-    monkeypatch.setattr(job, "_TASK_CUTS", 512)
-    monkeypatch.setattr(job, "_TASK_SECONDS", (0.1, 3600))
+def test_tasks_grow_and_then_shrink(tmp_path, run, many, monkeypatch, tune):
+    tune(task_cuts=512, task_seconds=(0.1, 3600))
     sizes, compute = [], worker.compute
     monkeypatch.setattr(worker, "compute", lambda *given: sizes.append(len(given[1])) or compute(*given))
     run()
@@ -145,10 +144,10 @@ def test_batches_differ_from_single_cuts_only_at_their_ends(tmp_path, run, many,
         assert np.abs(new.load_features() - expected)[:-2].max() < 0.02
 
 
-def test_audio_is_loaded_ahead_on_threads_and_no_further_than_two_batches(tmp_path, run, monkeypatch):
+def test_audio_is_loaded_ahead_on_threads_and_no_further_than_two_batches(tmp_path, run, monkeypatch, tune):
     loaders, ahead, load = [], [], clips._load
     monkeypatch.setattr(clips, "_load", lambda *given: loaders.append(threading.current_thread()) or load(*given))
-    monkeypatch.setattr(job, "_TASK_BATCHES", (100, 100))
+    tune(task_batches=(100, 100))
 
     class Slow(Probe):
         def extract_batch(self, samples, sampling_rate):

@@ -10,7 +10,6 @@ from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import MigrationError, migrate
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.jobs import dispatch
 
 from ...support.cuts import feature_cuts
 from ...support.data import assert_same_bits, assert_within_half_tick, logmel, nearest_multiples, shared
@@ -188,11 +187,11 @@ def test_a_long_matrix_is_streamed(tmp_path, run, backend):
     assert_migrated(cuts, tmp_path / "out.jsonl")
 
 
-def test_hdf5_files_are_closed_part_way_through_and_at_the_end(tmp_path, run, monkeypatch):
+def test_hdf5_files_are_closed_part_way_through_and_at_the_end(tmp_path, run, monkeypatch, tune):
     import h5py
 
     cuts, opened, real = feature_cuts(tmp_path / "old", "lilcom_hdf5", [20] * 10), [], h5py.File
-    monkeypatch.setattr(dispatch, "TASK_ARRAYS", 4)
+    tune(task_arrays=4)
     monkeypatch.setattr(
         h5py,
         "File",

@@ -30,11 +30,9 @@ def cuts(tmp_path):
 SLOW = """
 import multiprocessing, time
 from lhotse_chunkstore.cli import main
-from lhotse_chunkstore.jobs import dispatch
-from lhotse_chunkstore.commands import migrate
+from tests.support.tuning import tune
 multiprocessing.set_start_method("fork")
-dispatch.TASK_ARRAYS, copy = 3, migrate.Copier._copy
-migrate.Copier._copy = lambda *given: time.sleep(0.1) or copy(*given)
+tune(task_arrays=3, seconds_per_array=0.1)
 main()
 """
 

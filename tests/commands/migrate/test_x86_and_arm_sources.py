@@ -7,7 +7,6 @@ from lhotse import CutSet, Features, MonoCut
 
 from lhotse_chunkstore import Archive
 from lhotse_chunkstore.codec import lilcom_stream
-from lhotse_chunkstore.jobs import dispatch
 
 from ...support.data import assert_same_bits, assert_within_half_tick, logmel, shared
 from ...support.lilcom_files import SAMPLES, lilcom_files
@@ -49,8 +48,8 @@ def test_files_from_x86_and_from_arm_in_one_source(tmp_path, run, kernel, sample
 
 
 @pytest.mark.parametrize("machine", ["x86", "arm"])
-def test_an_array_too_short_to_tell_follows_its_source(tmp_path, run, monkeypatch, machine):
-    monkeypatch.setattr(dispatch, "TASK_ARRAYS", 1)
+def test_an_array_too_short_to_tell_follows_its_source(tmp_path, run, tune, machine):
+    tune(task_arrays=1)
     folder = lilcom_files()
     shutil.copy(folder / f"written-on-{machine}.llc", tmp_path / "long.llc")
     (tmp_path / "short.llc").write_bytes(lilcom.compress(np.load(folder / "original.npy")[:3], -5))
