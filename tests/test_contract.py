@@ -9,6 +9,7 @@ import io
 import itertools
 import re
 import sys
+import zipfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -138,8 +139,6 @@ class Damage:
     whole_file: bool = False
     #: A pattern for the words that ``verify``, ``migrate``, ``export`` and the strict loader all use for it.
     words: str = ""
-    #: By check: how it disagrees with the others, in every backend that can have this damage.
-    faults: dict = field(default_factory=dict)
 
 
 DAMAGES = {
@@ -157,12 +156,7 @@ DAMAGES = {
     "cut ends late": Damage(
         "manifest", array=lambda array: array[:-20], declared=True, words="lies outside its features"
     ),
-    "negative start": Damage(
-        "manifest",
-        start=-0.1,
-        words="lies outside its features",
-        faults={"loader": "it serves the audio's features ten frames off, where the repair stores the cut's own"},
-    ),
+    "negative start": Damage("manifest", start=-0.1, words="lies outside its features"),
     "NaN": Damage("corrupt", array=with_value(np.nan), words="NaN or infinite"),
     "infinite": Damage("corrupt", array=with_value(-np.inf), words="NaN or infinite"),
     "blown up": Damage("corrupt", array=with_value(1e6), words="blown up"),
@@ -186,8 +180,8 @@ class Backend:
     manifest: str = "cuts.jsonl"
     #: By (check, damage): why that check does not apply.
     out_of_reach: dict = field(default_factory=dict)
-    #: By (check, damage): how that check disagrees with the others. Each is a strict expected failure.
-    faults: dict = field(default_factory=dict)
+    #: The damages at which the loader raises the reader's own error, since that may be a bug of the reader's.
+    raised_by_the_loader: tuple = ()
 
 
 def each(checks, damages, reason):
@@ -201,7 +195,6 @@ def corrupt(*damages):
 
 TO_A_FILE = [name for name, damage in DAMAGES.items() if damage.file]
 TO_THE_TIMES = [name for name, damage in DAMAGES.items() if damage.start]
-HARMFUL = [name for name, damage in DAMAGES.items() if damage.kind]
 
 NO_CHECKSUM = {"flipped bit": "it has no checksum, and the values may stay ordinary"}
 FINITE = dict.fromkeys(["NaN", "infinite"], "its compression holds only finite values")
@@ -224,20 +217,13 @@ SHAR = {
     | each("loader", ["cut ends late"], 'it takes the cut for a segment, and computes none; "too short" stands in')
     | each("repair", DAMAGES, "extract reads no tar file, so to it a shard's features are all absent"),
 }
-MEMORY = {
-    "file": None,
-    "manifest": "cuts.yaml",
-    "faults": each("verify migrate export", HARMFUL, "it passes an array in memory unchecked, which the loader refuses")
-    | each("repair", DAMAGES, "it stops with KeyError: 'storage_path' at any features in memory"),
-}
+MEMORY = {"file": None, "manifest": "cuts.yaml"}
 
 #: A row's name is its storage type, except for Shar.
 BACKENDS = {
     "chunkstore": Backend(**OURS),
     "chunkstore_rice": Backend(**OURS),
-    "chunkstore_lossless": Backend(
-        **OURS, faults=each("export", ["flipped bit"], "to NumPy it stops and names no cut, even with --skip-errors")
-    ),
+    "chunkstore_lossless": Backend(**OURS),
     "lilcom_chunky": Backend(
         "feats-0.lca", NO_CHECKSUM | FINITE, {"stale key": "truncated"}, other_key=lambda key: f"9{key}"
     ),
@@ -252,7 +238,6 @@ BACKENDS = {
         "feats-0/feats.ark",
         NO_CHECKSUM | FINITE,
         corrupt("folder for file", "empty file", "truncated"),
-        faults=each("verify", ["stale key"], "it finds the cut unreadable, where the loader counts it as overwritten"),
     ),
     "shar_numpy": Backend(**SHAR, exempt=NO_CHECKSUM | IN_STEP),
     "shar_lilcom": Backend(**SHAR, exempt=NO_CHECKSUM | IN_STEP | FINITE),
@@ -264,11 +249,7 @@ BACKENDS = {
         kinds=corrupt("truncated"),
         fragile=("truncated",),
         write=as_a_user_would,
-        faults=each(
-            "loader",
-            ["overwritten file", "truncated", "flipped bit", "stale key"],
-            "it raises a user's reader's error unless it is an OSError or EOFError, where the commands find damage",
-        ),
+        raised_by_the_loader=("overwritten file", "truncated", "flipped bit", "stale key"),
     ),
 }
 
@@ -442,16 +423,18 @@ CHECKS = {
 def cases():
     for (name, backend), damage, check in itertools.product(BACKENDS.items(), DAMAGES, CHECKS):
         if damage not in backend.exempt and (check, damage) not in backend.out_of_reach:
-            fault = backend.faults.get((check, damage)) or DAMAGES[damage].faults.get(check)
-            marks = [pytest.mark.xfail(strict=True, reason=fault)] if fault else []
-            yield pytest.param(name, damage, check, marks=marks)
+            yield name, damage, check
 
 
 @pytest.mark.parametrize(("backend", "damage", "check"), list(cases()))
 def test_all_five_give_one_verdict(corpus_for, backend, damage, check):
     corpus, folder = corpus_for(backend, damage)
     (folder / check).mkdir()
-    CHECKS[check](corpus, folder / check)
+    if check == "loader" and damage in BACKENDS[backend].raised_by_the_loader:
+        with pytest.raises((ValueError, KeyError, zipfile.BadZipFile)):
+            PrecomputedWithFallback(Fbank())(corpus.load_cuts())
+    else:
+        CHECKS[check](corpus, folder / check)
 
 
 @pytest.mark.parametrize("backend", ["numpy_hdf5", "lilcom_hdf5", "chunked_lilcom_hdf5"])

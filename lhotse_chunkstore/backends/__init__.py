@@ -1,1 +1,4 @@
-"""The files of every backend, one class each, and the one check of whether an array in any of them is damaged."""
+"""The one door to a stored array, in any of Lhotse's storage types or ours.
+
+``base.py`` says what a backend can do, ``table.py`` lists the backends, and ``check.py`` says what damage is.
+"""

@@ -17,11 +17,11 @@ from ..manifests.timing import MOST_FRAMES_MENDED
 class Declared(NamedTuple):
     """What a manifest says of an array."""
 
-    #: None if it gives none that could be a shape.
+    #: Its shape, or None if the manifest gives none that could be one.
     shape: tuple[int, ...] | None
     #: The type of features. None for a custom array.
     type: str | None = None
-    #: Every value is finite, and of a smaller magnitude than this. None allows any value.
+    #: A magnitude that every value must be finite and under. None allows any value.
     largest: float | None = None
     #: The frames that the cut loads. They start below 0 if it starts before its features.
     frames: range | None = None
@@ -36,6 +36,7 @@ class Contents(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, ...], blocks: Iterable[Array]) -> "Contents":
+        """Reads the blocks of an array through."""
         return cls(shape, max(map(largest_magnitude, blocks), default=0.0))
 
 
@@ -61,12 +62,13 @@ def check_times(declared: Declared) -> Problem | None:
 
 
 def describe_peak(peak: float, type_name: str | None) -> str:
+    """Describes values that features of a type cannot have, for a message."""
     values = "NaN or infinite values" if peak == math.inf else f"values that have blown up to {peak:.3g}"
     return f"{values}, which {type_name} features cannot have"
 
 
 def _is_mended_to_fit(declared: Declared, shape: tuple[int, ...]) -> bool:
-    """Lhotse mends features that are one frame off. Those with channels declare two of their three axes."""
+    """Returns whether Lhotse loads it all the same: one frame off, or with a third axis of channels."""
     if declared.type is None or declared.shape is None or len(shape) not in (2, 3):
         return False
     frames, width = declared.shape

@@ -1,26 +1,38 @@
-"""TODO"""
+"""The members of Shar's tar files. ``manifests/shar.py`` gives cuts their references to these."""
 
 import io
 import os
 
 import numpy as np
 
-from .base import Format, HeldStreams, LilcomStreams, Values
-from .files import OpenFile
+from .arrays import OpenArray, PlainArray
+from .base import ArrayReader, Backend, SourceArray
+from .lilcom_array import LilcomStreams
+from .lilcom_backend import open_streams
 
 
-class SharMembers(Format):
-    """The path is a tar file, and a key ``OFFSET,SIZE,NAME``."""
+class SharMembers(Backend):
+    """A path is a tar file, and a key is ``OFFSET,SIZE,NAME``. A member is a lilcom stream or a ``.npy`` file."""
 
-    def open(self, path: str, key: str, open_file: OpenFile) -> LilcomStreams | Values:
-        offset, size, name = key.split(",", 2)
-        file = open_file.get(path, lambda: open(path, "rb"))  # noqa: SIM115
-        file.seek(int(offset))
-        data = file.read(int(size))
-        return HeldStreams([data]) if name.endswith(".llc") else Values.of(np.load(io.BytesIO(data)))
+    may_hold_lilcom = True
 
-    def chunk_rows(self, path: str, key: str, open_file: OpenFile) -> int | None:
-        return None if key.endswith(".llc") else 1
+    def open(self, source: SourceArray, reader: ArrayReader) -> OpenArray:
+        def streams_at(key: str) -> LilcomStreams:
+            return LilcomStreams([_read_member(source.path, key, reader)])
+
+        if source.key.endswith(".llc"):
+            return open_streams(source, reader, streams_at)
+        return PlainArray.of(np.load(io.BytesIO(_read_member(source.path, source.key, reader))))
 
     def name_in(self, key: str) -> str:
         return os.path.splitext(key.split(",", 2)[-1])[0]
+
+    def chunk_rows(self, path: str, key: str, reader: ArrayReader) -> int | None:
+        return None if key.endswith(".llc") else 1
+
+
+def _read_member(path: str, key: str, reader: ArrayReader) -> bytes:
+    offset, size, _ = key.split(",", 2)
+    file = reader.file(path, lambda: open(path, "rb"))  # noqa: SIM115
+    file.seek(int(offset))
+    return bytes(file.read(int(size)))

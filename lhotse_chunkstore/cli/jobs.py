@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from ..backends.table import BACKENDS, exportable_types
 from ..codec.table import BY_NAME
-from ..commands.export import TARGETS, ExportReport, export
-from ..commands.migrate import MigrationReport, migrate
+from ..commands.copy_job import CopyReport
+from ..commands.export import export
+from ..commands.migrate import migrate
 from ..manifests.formats import format_of
 from . import options
 from .output import finish_job, size_text
@@ -170,7 +172,7 @@ def migrate_command(
 @click.argument("input_manifest", metavar="INPUT")
 @click.argument("output_manifest", metavar="OUTPUT")
 @click.argument("storage_dir", required=False)
-@click.option("--to", type=click.Choice(list(TARGETS)), required=True, help="The backend to write.")
+@click.option("--to", type=click.Choice(exportable_types()), required=True, help="The backend to write.")
 @click.option(
     "--tick-power",
     type=click.IntRange(-20, 20),
@@ -196,7 +198,7 @@ def export_command(quiet: bool, **arguments: Any) -> None:
     Example:
       lhotse-chunkstore export cuts.jsonl.gz plain.jsonl.gz data/plain --to lilcom_chunky -j 8
     """
-    if arguments["tick_power"] is not None and not TARGETS[arguments["to"]].is_lilcom:
+    if arguments["tick_power"] is not None and not BACKENDS[arguments["to"]].takes_a_tick:
         raise click.UsageError(f"--tick-power goes with a lilcom backend. {arguments['to']} keeps every bit.")
     report = export(progress=not quiet, **arguments)
     finish_copy(report, report.exported, Verbs("export", "exported", "exported"), arguments)
@@ -210,7 +212,7 @@ class Verbs(NamedTuple):
     of_cuts: str
 
 
-def finish_copy(report: MigrationReport | ExportReport, made: int, verbs: Verbs, arguments: dict[str, Any]) -> None:
+def finish_copy(report: CopyReport, made: int, verbs: Verbs, arguments: dict[str, Any]) -> None:
     """``arguments`` are the function's."""
     dry_run, output = arguments["dry_run"], arguments["output_manifest"]
     is_tree = not format_of(output)
@@ -227,13 +229,13 @@ def finish_copy(report: MigrationReport | ExportReport, made: int, verbs: Verbs,
     finish_job(report, lines + report.notes, None if dry_run else output)
 
 
-def _sizes(report: MigrationReport | ExportReport) -> Iterator[str]:
+def _sizes(report: CopyReport) -> Iterator[str]:
     before, after = report.source_bytes, report.stored_bytes
     if before:
         yield f"{size_text(before)} became {size_text(after)} ({after / before:.2f}x) in {report.seconds:.1f} s."
 
 
-def _dry_sizes(report: MigrationReport | ExportReport, verbs: Verbs) -> Iterator[str]:
+def _dry_sizes(report: CopyReport, verbs: Verbs) -> Iterator[str]:
     before, after = report.source_bytes, report.stored_bytes
     yield f"The sources to {verbs.plain} take {size_text(before)}. Nothing was written."
     if after:

@@ -1,38 +1,54 @@
 """What ``migrate`` and ``export`` share: each needs the arrays that cuts refer to, and puts them somewhere else."""
 
-import contextlib
 import functools
 import os
-import sqlite3
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from ..backends.base import ArrayReader, Backend, SourceArray
 from ..backends.check import check_times
-from ..backends.files import FileState
-from ..backends.finder import Finder
-from ..backends.sources import Role, SourceArray, SourceGroup
-from ..errors import ChunkStoreError, own_words
-from ..failures import Damage, Failure, Problem, raise_unless_about_the_data
-from ..features.sources import declared_by, role_of
-from ..jobs.job import ArrayId, Job, Need, Order, SourceError
-from ..jobs.run import Options, Totals
+from ..backends.file_state import FileState
+from ..backends.table import Finder
+from ..errors import ChunkStoreError
+from ..failures import Problem
+from ..features.sources import ask_cut, declared_by, source_array, with_memory_checked
+from ..jobs.arrays import ManifestLine, Need, WorkItem
+from ..jobs.databases import DiskDict
+from ..jobs.job import Job, Options
+from ..jobs.report import JobReport, Totals
 from ..jobs.runner import run_job
+from ..jobs.worklist import WorkList
 from ..manifests.corpus import Corpus, ManifestPair
 from ..manifests.items import Entry, Item
-from ..manifests.references import Reference, array_references
+from ..manifests.references import array_references
 from ..manifests.writer import file_identity, replacing
-from ..redaction import redact
 from ..storage.locations import StrPath, locate
 
-_T = TypeVar("_T")
+_Report = TypeVar("_Report", bound="CopyReport")
 
-#: A report keeps this many names of files. If there are more, a file in the storage folder has them all.
+#: The names of files that a report keeps. If there are more, a file in the storage folder has them all.
 _MOST_LEFT_BEHIND = 100
 
 
+@dataclass
+class CopyReport(JobReport):
+    """What both commands tell their caller."""
+
+    #: The arrays that could not be read.
+    unreadable: int = 0
+    #: The bytes that the arrays took before.
+    source_bytes: int = 0
+    #: The manifests that were written.
+    manifests: int = 0
+    #: The first 100 other files of an input folder, and how many there are.
+    left_behind: list[str] = field(default_factory=list)
+    left_behind_count: int = 0
+
+
 def corpus_and_folder(source: StrPath, output: StrPath, storage: StrPath | None) -> tuple[Corpus, str]:
-    """With no ``storage``, a tree's arrays go into its output folder."""
+    """Returns the manifests to copy, and the folder for their arrays. With no ``storage`` that is a tree's output."""
     folder = None if storage is None else os.fspath(storage)
     corpus = Corpus(os.fspath(source), os.fspath(output), folder)
     if folder is None and not corpus.is_tree:
@@ -40,129 +56,116 @@ def corpus_and_folder(source: StrPath, output: StrPath, storage: StrPath | None)
     return corpus, corpus.output if folder is None else folder
 
 
+class TaskSources(NamedTuple):
+    """What a worker needs, beside the items' payloads, to open the sources of one task."""
+
+    #: The backend for each storage type.
+    backends: dict[str, Backend]
+    #: The key of the largest array at each path, which shows best in which arithmetic lilcom wrote them all.
+    largest_keys: dict[str, str]
+
+    def source_of(self, item: WorkItem) -> SourceArray:
+        return SourceArray(self.backends[item.source.storage_type], *item.payload())
+
+    def reader(self, sources: Iterable[SourceArray], fused: bool | None = None) -> ArrayReader:
+        """Returns a reader for these sources, which are to be opened in this order."""
+        return ArrayReader(list(sources), self.largest_keys, ask_cut, fused)
+
+
 class CopyJob(Job):
-    """``folder`` goes into the outputs as it is spelt, so that a relative path stays relative."""
+    """A job whose sources are stored arrays. A payload is a ``SourceArray`` without its backend.
+
+    ``folder`` goes into the outputs as it is spelt, so that a relative path stays relative.
+    """
 
     def __init__(self, corpus: Corpus, folder: str, options: Options) -> None:
         self.corpus = corpus
         self.folder = folder
         self.real_folder = locate(folder).canonical()
         self.options = options
-        #: For the report, once the job has finished.
-        self.notes: list[str] = []
+        self.finder = Finder()
         self._left_behind: list[str] = []
         self._left_behind_count = 0
 
     def run(self) -> Totals:
         return run_job(self, self.corpus.pairs, self.folder, self.options)
 
-    def common_fields(self, totals: Totals) -> dict[str, Any]:
-        """Those that both jobs' reports have."""
-        names = "cuts", "arrays", "reused", "skipped", "source_bytes", "stored_bytes", "problems", "skipped_list"
-        return {name: getattr(totals, name) for name in names} | {
-            "manifests": len(self.corpus.pairs) - totals.unwritten,
-            "unreadable": totals.failed,
-            "left_behind": self._left_behind,
-            "left_behind_count": self._left_behind_count,
-        }
+    def report(self, totals: Totals, report_class: type[_Report], **own_fields: Any) -> _Report:
+        """Returns a command's public report, given the fields that only that command has."""
+        return totals.report(
+            report_class,
+            unreadable=totals.failed,
+            source_bytes=totals.source_bytes,
+            manifests=len(self.corpus.pairs) - totals.unwritten_manifests,
+            left_behind=self._left_behind,
+            left_behind_count=self._left_behind_count,
+            **own_fields,
+        )
 
     def read(self, manifests: ManifestPair) -> Iterator[Entry]:
-        return self.corpus.read(manifests)
+        return with_memory_checked(manifests.input, self.corpus.read(manifests))
 
-    def begin(self, scratch: sqlite3.Connection) -> None:
-        self.db = scratch
-        self.finder = Finder(scratch)
-        self.db.execute("CREATE TABLE carried (identity TEXT PRIMARY KEY) WITHOUT ROWID")
-        self._note_identity = functools.lru_cache(256)(self._add_identity)
+    def begin(self, work: WorkList) -> None:
+        self.work = work
+        #: The identities of the files whose contents go into the new folder.
+        self._carried: DiskDict[None] = DiskDict(work.database)
+        self._note_carried = functools.lru_cache(256)(self._carried.add)
 
     def needs(self, item: Item) -> Iterable[Need | Problem]:
-        self._cut_id = Entry(0, item).label  # for `inspect`, which follows
+        """Also makes the part of the check that differs between the cuts of one array. A worker makes the rest."""
         for reference in array_references(item):
-            if problem := reference.problem or _problem_with_times(reference):
+            if problem := reference.problem or check_times(declared_by(reference)):
                 yield problem
             else:
-                array = ArrayId(self.finder.canonical(reference.address))
-                yield Need(array, reference.declared_values, reference.description, reference)
+                source = self.finder.canonical(reference.address)
+                yield Need(source, reference.declared_values, reference.description, reference)
 
-    def inspect(self, need: Need) -> FileState:
-        source = need.array.source
-        state = self.finder.state(source)
+    def inspect(self, need: Need, line: ManifestLine) -> tuple[FileState, object]:
         assert need.reference
+        state = self.finder.state(need.source)
         if not state.problem:
-            self._note_identity(state.identity)
-        self.finder.note(source, self.role_of(need.reference), need.reference.declared_values)
-        return state
-
-    def role_of(self, reference: Reference) -> Role:
-        """For a reference of the cut that is being listed."""
-        return role_of(reference, self._cut_id)
-
-    def sources_of(self, orders: list[Order]) -> SourceGroup:
-        return self.finder.group({order.id: order.array.source for order in orders})
+            self._note_carried(state.identity)
+        return state, source_array(need.reference, need.source, self.finder)[1:]
 
     def note_carried(self, path: str) -> None:
-        """For a file that holds no array, and is not left behind either."""
-        self._note_identity(file_identity(path))
+        """Notes a file that holds no array, and is not left behind either."""
+        self._note_carried(file_identity(path))
+
+    def sources_of(self, items: list[WorkItem]) -> TaskSources:
+        backends, largest_keys = {}, {}
+        for source in (item.source for item in items):
+            backends[source.storage_type] = backend = self.finder.backend(source.storage_type)
+            if backend.may_hold_lilcom and source.path not in largest_keys:
+                largest_keys[source.path] = self.work.largest_key_beside(source)
+        return TaskSources(backends, largest_keys)
 
     def finish(self, totals: Totals) -> None:
-        if totals.unwritten:
-            self.notes.append(f"{totals.unwritten:,} manifests have no cut left, and were not written.")
-        if len(totals.skipped_lists) > 1:
-            self.notes.append(f"{len(totals.skipped_lists):,} manifests lost cuts. Each has a .skipped.txt beside it.")
+        notes = totals.notes
+        if totals.unwritten_manifests:
+            notes.append(f"{totals.unwritten_manifests:,} manifests have no cut left, and were not written.")
+        if totals.incomplete_manifests > 1:
+            notes.append(f"{totals.incomplete_manifests:,} manifests lost cuts. Each has a .skipped.txt beside it.")
         if self.corpus.shar_fields:
-            self.notes.append("Read the cuts with CutSet.from_file. Audio in Shar's tar files stays there: keep those.")
-        self._list_left_behind(filter(self._is_left_behind, self.corpus.other_files()))
+            notes.append("Read the cuts with CutSet.from_file. Audio in Shar's tar files stays there: keep those.")
+        if listing := self._list_left_behind():
+            notes.append(f"{listing} lists all the files that were left behind.")
         if self.corpus.is_tree and not self.options.dry_run:
-            self.notes.append(
+            notes.append(
                 f"To switch a recipe over, point it at {self.corpus.output} (in icefall, with --manifest-dir). "
                 "If its paths are fixed, see docs/migration.md#a-whole-folder."
             )
 
-    def _list_left_behind(self, paths: Iterator[str]) -> None:
+    def _list_left_behind(self) -> str | None:
+        """Counts the input's other files. If they are too many for the report, it returns a file that lists them."""
+        paths = (path for path in self.corpus.other_files() if file_identity(path) not in self._carried)
         self._left_behind = list(islice(paths, _MOST_LEFT_BEHIND))
         more = list(islice(paths, 1))
         if not more or self.options.dry_run:
             self._left_behind_count = len(self._left_behind) + len(more) + sum(1 for _ in paths)
-            return
+            return None
         listing = os.path.join(self.folder, "left-behind.txt")
         with replacing(listing) as write:
             for path in chain(self._left_behind, more, paths):
                 write(os.fsencode(path) + b"\n")
                 self._left_behind_count += 1
-        self.notes.append(f"{listing} lists all the files that were left behind.")
-
-    def _is_left_behind(self, path: str) -> bool:
-        return not self.db.execute("SELECT 1 FROM carried WHERE identity = ?", (ascii(file_identity(path)),)).fetchone()
-
-    def _add_identity(self, identity: object) -> None:
-        self.db.execute("INSERT OR IGNORE INTO carried VALUES (?)", (ascii(identity),))
-
-
-def _problem_with_times(reference: Reference) -> Problem | None:
-    """The part of the check that differs between the cuts of one array. A worker makes the rest."""
-    damage = check_times(declared_by(reference))
-    return Problem(Failure.UNREADABLE, str(damage)) if damage else None
-
-
-@contextlib.contextmanager
-def blaming(source: SourceArray, passing: type[Exception] = MemoryError) -> Iterator[None]:
-    """Around reading, and never around writing, whose failure stops the job. ``passing`` is no fault of the source."""
-    try:
-        yield
-    except passing:
-        raise
-    except Exception as error:  # every backend's library has exceptions of its own
-        raise_unless_about_the_data(error)
-        cause = " ".join(own_words(error).split()).rstrip(".") or type(error).__name__
-        if isinstance(error, ChunkStoreError) and cause.startswith(redact(source.path)):
-            raise SourceError(cause) from error
-        if not isinstance(error, (Damage, ChunkStoreError)):  # those give their own remedy
-            cause += ". Restore the file, or extract the cut again"
-        name = source.format.name_in(source.key)
-        raise SourceError(f"{source.file}: cannot use array {name[:80]!r}: {cause}") from error
-
-
-def blamed(source: SourceArray, parts: Iterator[_T], passing: type[Exception] = MemoryError) -> Iterator[_T]:
-    """For what is read as it is written."""
-    with blaming(source, passing):
-        yield from parts
+        return listing

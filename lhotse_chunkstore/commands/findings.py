@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ..errors import ChunkStoreError, UpgradeNeededError
 from ..failures import Failure, failure_of
-from ..jobs.scratch import as_blob, scratch_database
+from ..jobs.databases import as_blob, scratch_database
 from ..manifests.items import Entry, name_line
 
 #: Enough to start looking, and few enough for one line.

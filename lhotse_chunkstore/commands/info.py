@@ -14,7 +14,7 @@ from ..archive.contents import LaterRecord, Record, Stretch, record_at, records_
 from ..archive.format import FILE_HEADER_SIZE, parse_key
 from ..backends.check import Contents
 from ..errors import ChunkStoreError, ManifestError
-from ..jobs.scratch import scratch_database
+from ..jobs.databases import scratch_database
 from ..manifests.corpus import is_manifest
 from ..manifests.formats import CutOff
 from ..manifests.items import Entry, digest

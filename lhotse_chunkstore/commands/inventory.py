@@ -23,10 +23,10 @@ from ..archive.format import SUFFIX, Malformed, parse_key
 from ..archive.names import archive_path, existing_archive, is_settings_file
 from ..archive.reader import bad_record, checked_key, open_bounded
 from ..backends.check import Contents
-from ..backends.files import file_on_disk
-from ..backends.formats import BUILT_IN
+from ..backends.file_state import file_on_disk
+from ..backends.table import backend_for
 from ..errors import ChunkStoreError, MissingArchiveError
-from ..jobs.scratch import as_blob, from_blob
+from ..jobs.databases import as_blob, from_blob
 from ..manifests.corpus import is_dead_link_to_data, is_named_as_manifest, walk
 from ..manifests.formats import format_of
 from ..manifests.references import Address
@@ -117,10 +117,10 @@ class FolderFiles:
 
     def resolve(self, manifest: str, address: Address) -> Address | None:
         """Returns where the folder has the array that ``manifest`` refers to, or None if it lacks the file."""
-        form = BUILT_IN.get(address.storage_type)
-        is_folder = form is not None and not form.shares_files
+        backend = backend_for(address.storage_type)
+        is_folder = not backend.shares_files
         # What follows the file's name, as in Kaldi's "a.ark:12", stays.
-        file = address.path if form is None or is_folder else form.file_of(address.path, address.key)
+        file = address.path if is_folder else backend.file_of(address.path, address.key)
         found = self._find(manifest, file, is_folder)
         return None if found is None else address._replace(path=found + address.path.removeprefix(file))
 

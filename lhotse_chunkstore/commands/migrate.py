@@ -1,96 +1,68 @@
-"""What a migration did, or in a dry run would do.
+"""``migrate``: copies the arrays of some manifests, from any backend, into archives.
 
-The ``migrate`` function.
-
-Decides how each kind of source is stored.
-
-Copies one array, on a worker.
-
-Migration as a job: it needs every array that a cut refers to, or with trimming a span of it.
-
-For a dry run: the bytes that a value will take, from copying the start of a few arrays.
+1. ``migrate`` checks its arguments, and runs a ``_Migration``.
+2. That job needs every array that a cut refers to, or with trimming the span of it that ``spans.py`` finds.
+3. On a worker, a ``_Copier`` opens each source, and ``_encode`` takes its chunks as they are, or encodes its values.
+4. The job points each cut at its copy.
 """
 
 import contextlib
 import functools
 import os
-import sqlite3
-import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from enum import Enum
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from .. import storage_types
-from ..archive.contents import record_at
 from ..archive.format import pack_name
-from ..archive.names import LARGEST_SETTINGS_FILE, settings_file_name, settings_id_in
+from ..archive.names import LARGEST_SETTINGS_FILE, settings_file_name
 from ..archive.reader import checked_key
-from ..backends.files import FileState, OpenFile
-from ..backends.finder import Finder
-from ..backends.formats import format_for
-from ..backends.sources import (
-    ArchivedArray,
-    ChunkedArray,
-    OpenArray,
-    PlainArray,
-    Role,
-    SourceGroup,
-    SourceReader,
-    StreamedArray,
-)
+from ..backends.arrays import ChunkedArray, OpenArray
+from ..backends.base import ArrayReader, SourceArray
+from ..backends.check import Declared
+from ..backends.file_state import FileState
 from ..codec.chunks import INDEX_ENTRY, Slab
 from ..codec.encoding import encode_array
 from ..codec.layout import DEFAULT_TICK_POWER, CodecId, Layout, check_tick_power, is_lossy_dtype
-from ..codec.lilcom_stream import machine_is_fused
 from ..codec.table import CODECS, LOSSLESS, codec_named, plan
 from ..errors import ChunkStoreError, MigrationError
 from ..failures import Problem
 from ..features.precision import choose_tick
-from ..features.sources import ask_cut
-from ..jobs.job import WHOLE, ArrayId, FileNames, JobError, JobSettings, MadeArray, Need, Order, Span, Stored, Wording
-from ..jobs.run import Options, Totals
-from ..jobs.scratch import Sample
-from ..jobs.worker import RunArchives, TaskArchive
+from ..jobs.arrays import WHOLE, MadeArray, ManifestLine, Need, Span, WorkItem
+from ..jobs.job import FileNames, JobSettings, Maker, Options, Wording, restated_as
+from ..jobs.report import Totals
+from ..jobs.worker import RunArchives, TaskArchive, blamed, blaming
+from ..jobs.worklist import WorkList
 from ..manifests import marks
 from ..manifests.corpus import Corpus
 from ..manifests.items import Item
 from ..manifests.references import Address
-from ..manifests.timing import uses_in
+from ..manifests.timing import ArrayUse, uses_in
 from ..manifests.writer import replacing
 from ..progress import progress_bar
-from ..redaction import safe_cause
 from ..storage.locations import FileByPath, StrPath, locate
-from .copy_job import CopyJob, blamed, blaming, corpus_and_folder
-from .spans import Trimming, values_in
+from .copy_job import CopyJob, CopyReport, TaskSources, corpus_and_folder
+from .spans import UsedSpans, values_in
 
-_OTHER_MACHINE = (
-    "{count} arrays were written with lilcom's {name} arithmetic, as on {machines}, which is not this machine's. "
-    "Stock Lhotse misreads them here; their copies read right on any machine. --arithmetic overrides this."
+_IS_FUSED = {"auto": None, "plain": False, "fused": True}
+_LONGEST_MARGIN = 1_000_000
+
+# The report's notes on arrays.
+_FROM_ARM = "{count} arrays were written with lilcom's fused arithmetic, as on ARM,"
+_FROM_X86 = "{count} arrays were written with lilcom's plain arithmetic, as on x86,"
+_NOT_THIS_MACHINES = (
+    "which is not this machine's. Stock Lhotse misreads them here; their copies read right on any machine. "
+    "--arithmetic overrides this."
 )
-
-
-class Remark(Enum):
-    """Something that the user should know of an array. The value is the report's note on all such arrays."""
-
-    FUSED = _OTHER_MACHINE.format(count="{count}", name="fused", machines="ARM")
-    PLAIN = _OTHER_MACHINE.format(count="{count}", name="plain", machines="x86")
-    DOUBTFUL = (
-        "{count} arrays read differently in lilcom's two arithmetics, and neither values nor audio show which "
-        "wrote them. If any came from the other architecture (x86 or ARM), migrate those with --arithmetic."
-    )
-    GONE = "{count} arrays were reused on the manifest's word, because their source files are gone."
-    REPAIRED = (
-        "{count} arrays were copied again, because their earlier copies were damaged or lost. Run the command of any "
-        "other manifest that shares them again too."
-    )
-    GREW = "{count} compressed Kaldi matrices grew, as an exact copy of them must. --recompress makes them small."
-    RECOMPRESSED = "{count} arrays were encoded again, which adds an error of at most {error:.6g} to each value."
-    EXACT = "{count} arrays are stored exactly: custom arrays that were exact, and those that no tick suits."
+_DOUBTFUL = (
+    "{count} arrays read differently in lilcom's two arithmetics, and neither values nor audio show which "
+    "wrote them. If any came from the other architecture (x86 or ARM), migrate those with --arithmetic."
+)
+_GREW = "{count} compressed Kaldi matrices grew, as an exact copy of them must. --recompress makes them small."
+_EXACT = "{count} arrays are stored exactly: custom arrays that were exact, and those that no tick suits."
 
 
 @dataclass
-class MigrationReport:
+class MigrationReport(CopyReport):
     """What ``migrate`` did.
 
     ``arrays`` counts distinct arrays: those ``copied`` now, ``reused`` from the folder, and ``unreadable``.
@@ -100,25 +72,7 @@ class MigrationReport:
     the file with all of them. ``left_behind`` holds the first 100 other files of an input folder.
     """
 
-    cuts: int = 0
-    arrays: int = 0
     copied: int = 0
-    reused: int = 0
-    unreadable: int = 0
-    skipped: int = 0
-    source_bytes: int = 0
-    stored_bytes: int = 0
-    seconds: float = 0.0
-    notes: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    skipped_list: str | None = None
-    manifests: int = 0
-    left_behind: list[str] = field(default_factory=list)
-    left_behind_count: int = 0
-
-
-_IS_FUSED = {"auto": None, "plain": False, "fused": True}
-_LONGEST_MARGIN = 1_000_000
 
 
 def migrate(
@@ -152,7 +106,6 @@ def migrate(
     ``concurrent.futures`` executor). After any interruption the same call carries on, and after damage it repairs. A
     manifest that it did not write is replaced only with ``overwrite``. docs/migration.md has the rest.
     """
-    started = time.monotonic()
     options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
     if arithmetic not in tuple(_IS_FUSED):
         raise ValueError(f"arithmetic must be auto, plain or fused, not {arithmetic!r}.")
@@ -162,275 +115,270 @@ def migrate(
     tick_power = None if tick_power is None else check_tick_power(tick_power)
     if margin and not (trim and 0 <= margin <= _LONGEST_MARGIN):
         raise ValueError(f"margin goes with trim=True, and is from 0 to {_LONGEST_MARGIN:,} seconds, not {margin!r}.")
-    copy = CopyOptions(new_codec.id if recompress else None, tick_power, _IS_FUSED[arithmetic])
+    copy = _CopyOptions(new_codec.id if recompress else None, tick_power, _IS_FUSED[arithmetic])
+
     corpus, folder = corpus_and_folder(input_manifest, output_manifest, storage_dir)
-    job = Migration(corpus, folder, options, copy, trim, margin)
-    try:
+    job = _Migration(corpus, folder, options, copy, trim, margin)
+    with restated_as(MigrationError):
         totals = job.run()
-    except JobError as error:
-        raise MigrationError(str(error)) from safe_cause(error.__cause__)
-    largest_error = 2.0 ** (DEFAULT_TICK_POWER if tick_power is None else tick_power) / 2
-    return MigrationReport(
-        **job.common_fields(totals),
-        copied=totals.made,
-        seconds=time.monotonic() - started,
-        notes=totals.notes(Remark, error=largest_error) + job.notes,
-    )
+    return job.report(totals, MigrationReport, copied=totals.made)
 
 
-class CopyOptions(NamedTuple):
-    #: The codec in which to encode floats again, at ``tick_power``. None copies exactly.
+class _CopyOptions(NamedTuple):
+    """How every array of a migration is stored."""
+
+    #: The codec in which to encode floats again. None copies exactly.
     recompress: CodecId | None
-    #: None chooses one for each array.
+    #: The tick power for that. None chooses one for each array.
     tick_power: int | None
-    #: The arithmetic of the lilcom sources. None finds it for each.
+    #: Whether the lilcom sources have the fused arithmetic. None finds that out for each.
     fused: bool | None
 
     def text(self) -> str:
-        """Journals store this, so it never changes for the same options."""
+        """Returns the options as journals store them, so it must never change for the same options."""
         precisions = {
             None: "exact",
             CodecId.LILCOM: f"tick {self.tick_power}",
             CodecId.RICE: f"rice tick {self.tick_power}",
             CodecId.LOSSLESS: "lossless",
         }
-        return precisions[self.recompress] + {None: "", False: " plain", True: " fused"}[self.fused]
+        arithmetics = {None: "", False: " plain", True: " fused"}
+        return precisions[self.recompress] + arithmetics[self.fused]
 
     def encodes_again(self, array: OpenArray) -> bool:
         return self.recompress is not None and is_lossy_dtype(array.dtype)
 
 
-class NewRecord(NamedTuple):
-    """How an array is to be stored. Its source is read as ``slabs`` are taken."""
-
-    layout: Layout
-    slabs: Iterator[Slab]
-    #: The rows of the source that it holds, which include those asked for.
-    span: Span
-    remarks: frozenset[Remark]
-
-
-def new_record(array: OpenArray, span: Span, role: Role, options: CopyOptions) -> NewRecord:
-    rows = range(array.rows)[slice(*span)] or range(array.rows)  # a manifest can declare rows that are not there
-    remarks = set(_on_arithmetic(array))
-    if isinstance(array, ChunkedArray) and not options.encodes_again(array):
-        layout, step = array.layout, array.layout.chunk_rows
-        if layout.codec.lossy or len(rows) == array.rows:
-            chunks = array.chunks_with(rows.start, rows.stop)
-            rows = range(array.rows)[chunks.start * step : chunks.stop * step] or rows
-            layout = replace(layout, shape=_shape_of(array, rows))
-            return NewRecord(
-                layout, array.checked(array.slabs(chunks), role.declared), _span_of(array, rows), frozenset(remarks)
-            )
-
-    codec = LOSSLESS if options.recompress is None else CODECS[options.recompress]
-    tick_power = None
-    if codec.lossy and options.encodes_again(array):
-        blocks_of_span = functools.partial(array.blocks, rows=rows)
-        tick_power = choose_tick(options.tick_power, role.declared.type, blocks_of_span, array.tick_power)
-        remarks.add(Remark.EXACT if tick_power is None else Remark.RECOMPRESSED)
-    elif isinstance(array, PlainArray) and array.values.compressed and options.recompress is None:
-        remarks.add(Remark.GREW)
-    layout = plan(array.dtype, _shape_of(array, rows), codec, tick_power)
-    slabs = encode_array(layout, array.reader(rows.start, rows.stop))
-    return NewRecord(layout, array.checked(slabs, role.declared), _span_of(array, rows), frozenset(remarks))
-
-
-def _shape_of(array: OpenArray, rows: range) -> tuple[int, ...]:
-    return (len(rows), *array.shape[1:]) if array.shape else ()
-
-
-def _span_of(array: OpenArray, rows: range) -> Span:
-    return WHOLE if len(rows) == array.rows else Span(rows.start, None if rows.stop == array.rows else rows.stop)
-
-
-def _on_arithmetic(array: OpenArray) -> Iterator[Remark]:
-    if isinstance(array, StreamedArray):
-        if array.arithmetic.doubtful:
-            yield Remark.DOUBTFUL
-        if array.arithmetic.fused != machine_is_fused():
-            yield Remark.FUSED if array.arithmetic.fused else Remark.PLAIN
-
-
-def settings_id_of(source: Address) -> str:
-    """Of the extractor that made an array, if ``extract`` saved its settings."""
-    return settings_id_in(source.path) if source.storage_type in storage_types.OURS else ""
-
-
-@dataclass
-class Copier:
-    """The ``Maker`` for one task."""
-
-    options: CopyOptions
-    archives: RunArchives
-    sources: SourceGroup
-    #: The ids of the orders whose sources have their size counted with another span.
-    later_spans: set[int]
-
-    def unneeded(self, orders: list[Order]) -> Iterable[Order]:
-        return ()
-
-    def reusable(self, orders: list[Order]) -> Iterable[Order]:
-        return filter(self._is_copy_intact, orders)
-
-    def _is_copy_intact(self, order: Order) -> bool:
-        assert order.reusable
-        declared = self.sources.roles[order.id].declared._replace(frames=None)
-        is_whole = order.reusable.span == WHOLE
-        return self.archives.is_intact(order.reusable, declared if is_whole else declared._replace(shape=None))
-
-    @contextlib.contextmanager
-    def open(self, orders: list[Order]) -> Iterator[Callable[[Order], MadeArray]]:
-        settings_ids = {settings_id_of(order.array.source) for order in orders}
-        with contextlib.ExitStack() as stack:
-            archives = {each: stack.enter_context(self._archives_for(each).open()) for each in settings_ids}
-            reader = SourceReader(self.sources, stack.enter_context(OpenFile()), ask_cut, self.options.fused)
-            yield functools.partial(self._copy, reader, archives)
-
-    def _archives_for(self, settings_id: str) -> RunArchives:
-        """An archive's name tells the fallback which settings made its features."""
-        return self.archives._replace(run_prefix=self.archives.run_prefix + (settings_id and f"{settings_id}-"))
-
-    def _copy(self, reader: SourceReader, archives: dict[str, TaskArchive], order: Order) -> MadeArray:
-        source, role = self.sources.arrays[order.id], self.sources.roles[order.id]
-        with blaming(source):
-            array = reader.open(order.id)
-            is_in_folder = os.path.dirname(source.path) == self.archives.folder
-            if isinstance(array, ArchivedArray) and is_in_folder and not self.options.encodes_again(array):
-                array.contents()  # reads it through
-                array.raise_if_damaged(role.declared)
-                stored = Stored(array.layout.codec.storage_type, os.path.basename(source.path), source.key)
-                return MadeArray(stored, written_bytes=None, source_bytes=0, links=array.links)
-            record = new_record(array, order.array.span, role, self.options)
-        archive = archives[settings_id_of(order.array.source)]
-        stored, written_bytes = archive.store(order, array.name, record.layout, blamed(source, record.slabs))
-        with blaming(source):
-            source_bytes = 0 if order.id in self.later_spans else array.size()
-        return MadeArray(stored._replace(span=record.span), written_bytes, source_bytes, array.links, record.remarks)
-
-
-class Migration(CopyJob):
-    """``margin`` goes with ``trim``. With none, a few frames are kept around each cut."""
+class _Migration(CopyJob):
+    """The coordinator's side. ``margin`` goes with ``trim``, and with none a few frames are kept around each cut."""
 
     wording = Wording(
         noun="migration",
         participle="migrated",
         activity="Copying",
         busy="another migration is writing here. Wait, or use another folder.",
+        repaired="{count} arrays were copied again, because their earlier copies were damaged or lost. Run the command "
+        "of any other manifest that shares them again too.",
     )
-    #: The first release used these names too.
+    #: The names that every release has used.
     files = FileNames(journal=".migration.sqlite", lock=".migration.lock", mark="migrated-")
 
     def __init__(
-        self, corpus: Corpus, folder: str, options: Options, copy: CopyOptions, trim: bool, margin: float | None
+        self, corpus: Corpus, folder: str, options: Options, copy: _CopyOptions, trim: bool, margin: float | None
     ) -> None:
         super().__init__(corpus, folder, options)
         self.settings = JobSettings("migrate", copy.text())
         self._copy = copy
         self._trim, self._margin = trim, margin
-        self._trimming: Trimming | None = None
-        self._sample: Sample[ArrayId] = Sample(SAMPLED_ARRAYS)
+        self._spans: UsedSpans | None = None
         self._kept_longer = False
         self._carry_settings = functools.lru_cache(256)(self._copy_settings)
 
-    def begin(self, scratch: sqlite3.Connection) -> None:
-        super().begin(scratch)
+    def begin(self, work: WorkList) -> None:
+        """Reads the manifests once beforehand if it is to trim, since an array's spans depend on all its cuts."""
+        super().begin(work)
         if not self._trim:
             return
-        self._trimming = Trimming(scratch, self.finder, self._margin, to_the_row=self._copy.recompress is not None)
+        self._spans = UsedSpans(work.database, self.finder, self._margin, to_the_row=self._copy.recompress is not None)
         with progress_bar("Finding spans", " cuts", self.options.progress) as bar:
             for manifests in self.corpus.pairs:
                 for entry in self.read(manifests):
-                    self._trimming.add(entry.item)
+                    self._spans.add(entry.item)
                     bar.update()
-            self._trimming.join()
+            self._spans.join()
 
-    def needs(self, item: Item) -> Iterator[Need | Problem]:
-        windows = uses_in(item) if self._trimming else {}
-        for need in super().needs(item):
-            if self._trimming and isinstance(need, Need) and need.reference:
-                span = self._trimming.span_for(need.array.source, windows.get(id(need.reference.fields)))
-                values = values_in(span, need.reference.declared_rows, need.values)
-                need = need._replace(array=need.array._replace(span=span), values=values)
-            yield need
+    def needs(self, item: Item) -> Iterable[Need | Problem]:
+        needs = super().needs(item)
+        if self._spans is None:
+            return needs
+        uses = uses_in(item)
+        return [self._trimmed(need, self._spans, uses) if isinstance(need, Need) else need for need in needs]
 
-    def inspect(self, need: Need) -> FileState:
-        state = super().inspect(need)
+    @staticmethod
+    def _trimmed(need: Need, spans: UsedSpans, uses: dict[int, ArrayUse]) -> Need:
+        assert need.reference
+        span = spans.span_for(need.source, uses.get(id(need.reference.fields)))
+        return need._replace(span=span, values=values_in(span, need.reference.declared_rows, need.values))
+
+    def inspect(self, need: Need, line: ManifestLine) -> tuple[FileState, object]:
+        state, payload = super().inspect(need, line)
         if state.problem:
-            return state
-        if settings_id := settings_id_of(need.array.source):
-            self._carry_settings(os.path.dirname(need.array.source.path), settings_id)
-        if self._trimming and self.options.dry_run:
-            self._sample.offer(lambda: need.array)
-        return state if state.shared or self._is_first_span(need.array) else state._replace(size=0)
+            return state, payload
+        storage_type, path, _ = need.source
+        if settings_id := self.finder.backend(storage_type).settings_id(path):
+            self._carry_settings(os.path.dirname(path), settings_id)
+        if not (state.shared or self._is_first_span(need.source, need.span)):
+            state = state._replace(size=0)
+        return state, payload
 
-    def record_name(self, array: ArrayId) -> str:
-        """The source's own, or for a record of ours the name that it has. That is not worth a request to a store."""
-        storage_type, path, key = array.source
-        if storage_type in storage_types.OURS and locate(path).is_file():
-            with contextlib.suppress(ChunkStoreError):
-                return record_at(path, key).name
-        return pack_name(format_for(storage_type).name_in(key)).decode()
+    def estimate_bytes(self, sample: list[WorkItem], values: int) -> int:
+        """Estimates a trimmed copy, by encoding the start of each array of the sample."""
+        if self._spans is None:
+            return 0
+        task = self.sources_of(sample)
+        sources = [task.source_of(item) for item in sample]
+        sample_bytes = sample_values = 0
+        with ArrayReader(sources, task.largest_keys, fused=self._copy.fused) as reader:
+            for item, source in zip(sample, sources, strict=True):
+                with contextlib.suppress(Exception):  # the real run reports it
+                    layout, slabs, _ = _encode(reader.open(source), item.span, source.declared, self._copy)
+                    slab = next(slabs)
+                    sample_bytes += len(slab.data) + INDEX_ENTRY * len(slab.sizes)
+                    sample_values += min(layout.rows, len(slab.sizes) * layout.chunk_rows) * layout.cols
+        return round(values * sample_bytes / sample_values) if sample_values else 0
 
-    def maker(self, orders: list[Order], run_prefix: str) -> Copier:
-        archives = RunArchives(self.real_folder, self.corpus.label(orders[0].manifest) + run_prefix)
-        later_spans = {order.id for order in orders if not self._is_first_span(order.array)}
-        return Copier(self._copy, archives, self.sources_of(orders), later_spans)
+    def record_name(self, item: WorkItem) -> str:
+        """Returns the name that the source has, if its backend stores one. That is not worth a request to a store."""
+        storage_type, path, key = item.source
+        backend = self.finder.backend(storage_type)
+        name = backend.stored_name(path, key) if locate(path).is_file() else None
+        return pack_name(backend.name_in(key)).decode() if name is None else name
 
-    def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
-        windows = uses_in(item) if self._trimming else {}
-        for need, stored in results:
-            assert need.reference and stored
-            need.reference.point_at(Address(stored.storage_type, os.path.join(self.folder, stored.file), stored.key))
-            self._kept_longer |= stored.span == WHOLE != need.array.span
-            if stored.span != WHOLE:
-                rows = checked_key(stored.file, stored.key).rows
-                window = windows[id(need.reference.fields)]
-                if self._trimming and self._trimming.loses_context(window):
-                    assert need.reference.cut
-                    marks.set_mark(need.reference.cut, marks.TRIMMED, marks.whole_span(need.reference.cut))
-                window.narrow(stored.span.start, rows, stored.span.stop is None)
+    def maker(self, items: list[WorkItem], run_prefix: str) -> Maker:
+        archives = RunArchives(self.real_folder, self.corpus.label(items[0].line.manifest) + run_prefix)
+        later_spans = {item.id for item in items if not self._is_first_span(item.source, item.span)}
+        return _Copier(self._copy, archives, self.sources_of(items), later_spans)
+
+    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> None:
+        uses = uses_in(item) if self._spans else {}
+        for need, copy in results:
+            assert need.reference and copy
+            reference = need.reference
+            reference.point_at(Address(copy.storage_type, os.path.join(self.folder, copy.file), copy.key))
+            if copy.span == WHOLE:
+                self._kept_longer |= need.span != WHOLE
+                continue
+            use = uses[id(reference.fields)]
+            if self._spans and self._spans.loses_context(use):
+                assert reference.cut
+                marks.set_mark(reference.cut, marks.TRIMMED, marks.whole_span(reference.cut))
+            use.narrow(copy.span.start, checked_key(copy.file, copy.key).rows, copy.span.stop is None)
 
     def finish(self, totals: Totals) -> None:
-        if self._trimming:
-            self.notes += self._trimming.notes()
+        if self._spans:
+            totals.notes += self._spans.notes()
         if self._kept_longer:
-            self.notes.append("Some arrays were in the folder already, and stay whole. Trim into a new folder.")
-        if sample := self._sample.members:
-            totals.stored_bytes = round(totals.made_values * bytes_per_value(sample, self.finder, self._copy))
+            totals.notes.append("Some arrays were in the folder already, and stay whole. Trim into a new folder.")
         super().finish(totals)
 
-    def _is_first_span(self, array: ArrayId) -> bool:
-        return self._trimming is None or self._trimming.is_first_span(array)
+    def _is_first_span(self, source: Address, span: Span) -> bool:
+        return self._spans is None or self._spans.is_first(source, span)
 
     def _copy_settings(self, source_folder: str, settings_id: str) -> None:
-        """The fallback looks for them beside the archives. It also says so if they are missing, and needed."""
+        """Copies an extractor's settings, which the fallback looks for beside the archives, if they are there."""
         name = settings_file_name(settings_id)
-        source, copy = FileByPath(os.path.join(source_folder, name)), os.path.join(self.real_folder, name)
-        self.note_carried(source.path)
+        original, copy = FileByPath(os.path.join(source_folder, name)), os.path.join(self.real_folder, name)
+        self.note_carried(original.path)
         if self.options.dry_run or os.path.exists(copy):
             return
         try:
-            content = source.read(0, min(source.size(), LARGEST_SETTINGS_FILE))
-        except ChunkStoreError:
+            content = original.read(0, min(original.size(), LARGEST_SETTINGS_FILE))
+        except ChunkStoreError:  # the fallback says so if it needs them
             return
         with replacing(copy) as write:
             write(content)
 
 
-#: Enough that features are among them, also where each cut has several small arrays beside its own.
-SAMPLED_ARRAYS = 64
+@dataclass
+class _Copier(Maker):
+    """The worker's side, for one task."""
+
+    options: _CopyOptions
+    archives: RunArchives
+    sources: TaskSources
+    #: The ids of the items whose sources have their size counted with another span.
+    later_spans: set[int]
+
+    def reusable(self, items: list[WorkItem]) -> Iterator[WorkItem]:
+        for item in items:
+            assert item.result
+            declared = self.sources.source_of(item).declared._replace(frames=None)
+            if item.result.span != WHOLE:
+                declared = declared._replace(shape=None)
+            if self.archives.is_intact(item.result, declared):
+                yield item
+
+    @contextlib.contextmanager
+    def open(self, items: list[WorkItem]) -> Iterator[Callable[[WorkItem], MadeArray]]:
+        sources = {item.id: self.sources.source_of(item) for item in items}
+        settings_ids = {each.path: each.backend.settings_id(each.path) for each in sources.values()}
+        with contextlib.ExitStack() as stack:
+            archives = {each: stack.enter_context(self._open_archive(each)) for each in set(settings_ids.values())}
+            reader = stack.enter_context(self.sources.reader(sources.values(), self.options.fused))
+
+            def copy(item: WorkItem) -> MadeArray:
+                source = sources[item.id]
+                return self._copy(item, source, reader, archives[settings_ids[source.path]])
+
+            yield copy
+
+    def _open_archive(self, settings_id: str) -> contextlib.AbstractContextManager[TaskArchive]:
+        """Opens an archive whose name tells the fallback which settings made its features, if any are known."""
+        prefix = self.archives.run_prefix + (f"{settings_id}-" if settings_id else "")
+        return self.archives._replace(run_prefix=prefix).open()
+
+    def _copy(self, item: WorkItem, source: SourceArray, reader: ArrayReader, archive: TaskArchive) -> MadeArray:
+        with blaming(source):
+            array = reader.open(source)
+            is_in_folder = source.backend.is_ours and os.path.dirname(source.path) == self.archives.folder
+            if is_in_folder and isinstance(array, ChunkedArray) and not self.options.encodes_again(array):
+                array.contents()  # reads it through
+                array.raise_if_damaged(source.declared)
+                return MadeArray(array.layout.codec.storage_type, os.path.basename(source.path), source.key)
+            layout, slabs, span = _encode(array, item.span, source.declared, self.options)
+
+        made = archive.store(item, array.name or "", layout, blamed(source, slabs))
+        with blaming(source):
+            source_bytes = 0 if item.id in self.later_spans else array.size()
+        notes = frozenset(_notes_on(array, layout, self.options))
+        return made._replace(span=span, links=array.links, source_bytes=source_bytes, notes=notes)
 
 
-def bytes_per_value(sample: list[ArrayId], finder: Finder, options: CopyOptions) -> float:
-    size = values = 0
-    with OpenFile() as open_file:
-        group = finder.group({number: array.source for number, array in enumerate(sample)})
-        reader = SourceReader(group, open_file, None, options.fused)
-        for number, array in enumerate(sample):
-            with contextlib.suppress(Exception):  # the real run reports it
-                layout, slabs, *_ = new_record(reader.open(number), array.span, group.roles[number], options)
-                slab = next(slabs)
-                size += len(slab.data) + INDEX_ENTRY * len(slab.sizes)
-                values += min(layout.rows, len(slab.sizes) * layout.chunk_rows) * layout.cols
-    return size / values if values else 0
+def _encode(
+    array: OpenArray, span: Span, declared: Declared, options: _CopyOptions
+) -> tuple[Layout, Iterator[Slab], Span]:
+    """Returns the layout and the chunks of an array's copy, and the rows that it holds, which include ``span``.
+
+    The array is read, and checked, as the chunks are taken.
+    """
+    every_row = range(array.rows)
+    rows = every_row[span.start : span.stop] or every_row  # a manifest can declare rows that are not there
+
+    # A part of a lossless record is encoded again, exactly, so that it can start at any row.
+    is_whole = len(rows) == array.rows
+    if isinstance(array, ChunkedArray) and (array.layout.codec.lossy or is_whole) and not options.encodes_again(array):
+        chunks, chunk_rows = array.chunks_with(rows.start, rows.stop), array.layout.chunk_rows
+        rows = every_row[chunks.start * chunk_rows : chunks.stop * chunk_rows] or rows
+        layout = replace(array.layout, shape=_shape_of(array, rows))
+        slabs = array.slabs(chunks)
+    else:
+        codec = LOSSLESS if options.recompress is None else CODECS[options.recompress]
+        tick_power = None
+        if codec.lossy and options.encodes_again(array):
+            blocks = functools.partial(array.blocks, rows=rows)
+            tick_power = choose_tick(options.tick_power, declared.type, blocks, array.tick_power)
+        layout = plan(array.dtype, _shape_of(array, rows), codec, tick_power)
+        slabs = encode_array(layout, array.reader(rows.start, rows.stop))
+
+    held = Span(rows.start, None if rows.stop == array.rows else rows.stop)
+    return layout, array.checked(slabs, declared), held
+
+
+def _shape_of(array: OpenArray, rows: range) -> tuple[int, ...]:
+    return (len(rows), *array.shape[1:]) if array.shape else ()
+
+
+def _notes_on(array: OpenArray, layout: Layout, options: _CopyOptions) -> Iterator[str]:
+    """Yields the notes that apply to an array whose copy has this layout."""
+    if arithmetic := array.arithmetic:
+        if arithmetic.doubtful:
+            yield _DOUBTFUL
+        if arithmetic.is_foreign:
+            yield f"{_FROM_ARM if arithmetic.fused else _FROM_X86} {_NOT_THIS_MACHINES}"
+    if options.recompress is None:
+        if array.grows_when_copied:
+            yield _GREW
+    elif CODECS[options.recompress].lossy and options.encodes_again(array):
+        error = 2.0 ** (DEFAULT_TICK_POWER if options.tick_power is None else options.tick_power) / 2
+        recompressed = f"{{count}} arrays were encoded again, which adds an error of at most {error:.6g} to each value."
+        yield recompressed if layout.codec.lossy else _EXACT

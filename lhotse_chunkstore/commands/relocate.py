@@ -3,7 +3,6 @@
 Looks for arrays and audio at their new paths, without reading them.
 """
 
-import contextlib
 import functools
 import os
 import re
@@ -14,12 +13,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-from .. import storage_types
-from ..archive.reader import StoredArray, checked_key
-from ..backends import kaldi
-from ..backends.files import file_on_disk, look_at
-from ..backends.formats import BUILT_IN, format_for
-from ..errors import ChunkStoreError, ManifestError
+from ..backends.file_state import file_on_disk, look_at
+from ..backends.table import Finder
+from ..errors import ManifestError
 from ..failures import Failure, Problem
 from ..jobs.executors import open_workers
 from ..manifests.corpus import Corpus, ManifestPair
@@ -28,7 +24,7 @@ from ..manifests.reader import read_manifest
 from ..manifests.references import Address, all_references, audio_sources
 from ..manifests.writer import OutputGuard, check_outputs, could_come_from, write_manifest
 from ..progress import ProgressBar, progress_bar
-from ..storage.locations import locate, open_for_reading, with_new_prefix
+from ..storage.locations import locate, with_new_prefix
 
 #: A word of a shell command, which may be in quotes. An option that names a format counts as one, with its value.
 _WORD = re.compile(
@@ -233,38 +229,13 @@ class PathChecker:
 
     def __init__(self) -> None:
         self._look_at = functools.lru_cache(256)(look_at)
-        self._script_problem = functools.lru_cache(64)(self._check_script)
+        self._finder = Finder()
 
     def problem(self, address: Address) -> Problem | None:
-        storage_type, path, key = address
-        if storage_type in storage_types.OURS:
-            return _check_record(path, key)
-        if storage_type not in BUILT_IN and locate(path).mounted_path is not None and not os.path.exists(path):
-            return Problem(Failure.MISSING, f"{path}: nothing is there")
-        problem = format_for(storage_type).state(path, key, self._look_at).problem
-        return problem or (self._script_problem(path) if kaldi.is_script(address) else None)
+        return self._finder.look_for(address)
 
     def audio_problem(self, path: str) -> Problem | None:
         """A URL is taken on trust."""
         if locate(path).mounted_path is None or not self._look_at(file_on_disk(path)).problem:
             return None
         return Problem(Failure.MISSING, f"{path}: nothing is there")
-
-    def _check_script(self, script: str) -> Problem | None:
-        """A Kaldi script file holds paths of its own, which move with the data too. Its first line is tried."""
-        with contextlib.closing(kaldi.script_lines(script)) as lines:
-            location = "".join(next(lines, [])[1:])
-        if kaldi.Kaldi().state(location, "", self._look_at).problem:
-            text = f"{script} points at {location}, which is not there. Edit the paths in it too"
-            return Problem(Failure.MISSING, text)
-        return None
-
-
-def _check_record(path: str, key: str) -> Problem | None:
-    try:
-        with open_for_reading(path) as source:
-            if not StoredArray(source, checked_key(path, key)).has_sound_footer():
-                return Problem(Failure.UNREADABLE, f"{path}: the record with key {key} is damaged")
-    except ChunkStoreError as error:
-        return Problem(Failure.UNREADABLE, str(error).rstrip("."))
-    return None

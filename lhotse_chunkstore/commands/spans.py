@@ -1,16 +1,15 @@
-"""Finds the spans of each array that any cut uses, before the arrays are listed."""
+"""The spans of each array that any cut uses, which ``migrate --trim`` finds before the arrays are listed."""
 
 import math
 import sqlite3
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from ..backends.files import OpenFile
-from ..backends.finder import Finder
+from ..backends.base import ArrayReader
+from ..backends.table import Finder
 from ..codec.layout import divide_up
 from ..features.types import depends_on_distant_audio
-from ..jobs.job import WHOLE, ArrayId, Span
-from ..jobs.journal import span_columns, span_from
+from ..jobs.arrays import NO_STOP, WHOLE, Span
 from ..manifests.items import Item
 from ..manifests.references import Address, array_references
 from ..manifests.timing import ArrayUse, uses_in
@@ -24,11 +23,13 @@ CREATE TABLE spans (
 #: The rows kept on each side with no margin given. A frame at the end of a span cannot be computed again from the
 #: span's audio, since its window reaches outside. These cover a window of 80 ms, and the rounding of later windows.
 _USUAL_MARGIN_ROWS = 4
-_TO_THE_END = span_columns(WHOLE)[1]
 
 
-class Trimming:
-    """``margin`` is in seconds. Unless ``to_the_row``, spans are made of whole chunks, which can be copied."""
+class UsedSpans:
+    """Takes every cut with ``add``, merges their rows with ``join``, and then gives each cut its span.
+
+    ``margin`` is in seconds. Unless ``to_the_row``, spans are made of whole chunks, which can be copied.
+    """
 
     def __init__(self, scratch: sqlite3.Connection, finder: Finder, margin: float | None, to_the_row: bool) -> None:
         self._db = scratch
@@ -41,38 +42,41 @@ class Trimming:
         self._uncuttable = self._also_whole = self._unclear = 0
 
     def add(self, item: Item) -> None:
-        windows = uses_in(item)
+        """Notes the rows that a cut uses of each of its arrays."""
+        uses = uses_in(item)
         for reference in array_references(item):
             if not reference.problem:
-                window = windows.get(id(reference.fields))
-                self._unclear += window is None and reference.fields is item.get("features")
+                use = uses.get(id(reference.fields))
+                self._unclear += use is None and reference.fields is item.get("features")
                 rows = reference.declared_rows
-                start, stop = self._with_margin(window) if window else (0, rows)
+                start, stop = self._with_margin(use) if use else (0, rows)
                 row = *self._finder.canonical(reference.address), start, stop, rows, reference.declared_values
                 self._db.execute("INSERT INTO uses VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def join(self) -> None:
-        """Call it once all items are added."""
+        """Merges the rows that were noted into spans, once all the cuts are added."""
         uses = self._db.execute("SELECT * FROM uses ORDER BY type, path, key, start, stop >= row_count DESC")
-        with OpenFile() as open_file:
+        with ArrayReader() as reader:
             for source, group in groupby(uses, key=lambda row: Address(*row[:3])):
-                self._join_uses(source, (row[3:] for row in group), open_file)
+                self._join_uses(source, (row[3:] for row in group), reader)
 
-    def span_for(self, source: Address, window: ArrayUse | None) -> Span:
+    def span_for(self, source: Address, use: ArrayUse | None) -> Span:
+        """Returns the span that holds the rows of a use. With no use, the whole array may be loaded."""
         query = (
             "SELECT start, stop FROM spans WHERE type = ? AND path = ? AND key = ? AND start <= ? ORDER BY start DESC"
         )
-        rows = window.rows() if window else range(_TO_THE_END)
+        rows = use.rows() if use else range(NO_STOP)
         found = self._db.execute(query, (*source, rows.start)).fetchone()
-        return span_from(*found) if found and rows.stop <= found[1] else WHOLE
+        return Span.from_columns(*found) if found and rows.stop <= found[1] else WHOLE
 
-    def is_first_span(self, array: ArrayId) -> bool:
-        """Only that one counts its source's size."""
+    def is_first(self, source: Address, span: Span) -> bool:
+        """Returns whether a span is its array's first. Only that one counts its source's size."""
         query = "SELECT is_first FROM spans WHERE type = ? AND path = ? AND key = ? AND start = ?"
-        found = self._db.execute(query, (*array.source, array.span.start)).fetchone()
+        found = self._db.execute(query, (*source, span.start)).fetchone()
         return found is None or bool(found[0])
 
     def notes(self) -> Iterator[str]:
+        """Yields the report's notes on how much is kept, and on what could not be trimmed."""
         if self._values:
             yield f"Trimming keeps {self._kept_values / self._values:.1%} of the values."
         if self._unclear:
@@ -88,28 +92,28 @@ class Trimming:
                 "--recompress trims them."
             )
 
-    def loses_context(self, window: ArrayUse) -> bool:
-        """Whether the audio of the span that is kept would not give the cut's features again."""
-        reference = window.reference
+    def loses_context(self, use: ArrayUse) -> bool:
+        """Returns whether the audio of the span that is kept would not give the cut's features again."""
+        reference = use.reference
         recording = (reference.cut or {}).get("recording")
         if not (reference.is_features and isinstance(recording, dict)):
             return False
         transforms = recording.get("transforms") if type(recording.get("transforms")) is list else None
         is_local = not depends_on_distant_audio(str(reference.fields.get("type")), transforms)
-        return not is_local or self._margin_rows(window) < _USUAL_MARGIN_ROWS
+        return not is_local or self._margin_rows(use) < _USUAL_MARGIN_ROWS
 
-    def _margin_rows(self, window: ArrayUse) -> int:
-        return _USUAL_MARGIN_ROWS if self._margin is None else math.ceil(round(self._margin / window.row_seconds, 6))
+    def _margin_rows(self, use: ArrayUse) -> int:
+        return _USUAL_MARGIN_ROWS if self._margin is None else math.ceil(round(self._margin / use.row_seconds, 6))
 
-    def _with_margin(self, window: ArrayUse) -> tuple[int, int]:
-        rows, margin = window.rows(), self._margin_rows(window)
-        return max(0, rows.start - margin), min(rows.stop + margin, _TO_THE_END)
+    def _with_margin(self, use: ArrayUse) -> tuple[int, int]:
+        rows, margin = use.rows(), self._margin_rows(use)
+        return max(0, rows.start - margin), min(rows.stop + margin, NO_STOP)
 
-    def _join_uses(self, source: Address, uses: Iterator[tuple[int, int, int, int]], open_file: OpenFile) -> None:
+    def _join_uses(self, source: Address, uses: Iterator[tuple[int, int, int, int]], reader: ArrayReader) -> None:
         start, stop, rows, values = next(uses)
         self._values += values
         is_whole = start == 0 and stop >= rows
-        step = 1 if is_whole or self._to_the_row else self._chunk_rows(source, open_file)
+        step = 1 if is_whole or self._to_the_row else self._chunk_rows(source, reader)
         if is_whole or step is None or step >= rows:
             self._kept_values += values
             self._uncuttable += not is_whole and step is None
@@ -118,24 +122,24 @@ class Trimming:
 
         def widened(start: int, stop: int, rows: int, *_: int) -> tuple[int, int]:
             stop = divide_up(stop, step) * step
-            return start - start % step, stop if stop < rows else _TO_THE_END
+            return start - start % step, stop if stop < rows else NO_STOP
 
         joined = _joined(widened(start, stop, rows), (widened(*use) for use in uses))
         for number, (start, stop) in enumerate(joined):
             self._db.execute("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?)", (*source, start, stop, number == 0))
-            self._kept_values += values_in(span_from(start, stop), rows, values)
+            self._kept_values += values_in(Span.from_columns(start, stop), rows, values)
 
-    def _chunk_rows(self, source: Address, open_file: OpenFile) -> int | None:
-        form, path, key = self._finder.source_array(source)
+    def _chunk_rows(self, source: Address, reader: ArrayReader) -> int | None:
+        storage_type, path, key = source
         try:
-            rows = form.chunk_rows(path, key, open_file)
+            rows = self._finder.backend(storage_type).chunk_rows(path, key, reader)
         except Exception:  # reported when the array is listed or read, unless an earlier copy stands in
             return 1
         return None if rows is None else max(1, rows)
 
 
 def _joined(first: tuple[int, int], others: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Takes starts and stops, in the order of the starts. Those that overlap or touch become one."""
+    """Merges the spans that overlap or touch. They are starts and stops, in the order of the starts."""
     start, stop = first
     for next_start, next_stop in others:
         if next_start > stop:
@@ -146,5 +150,5 @@ def _joined(first: tuple[int, int], others: Iterable[tuple[int, int]]) -> Iterat
 
 
 def values_in(span: Span, rows: int, values: int) -> int:
-    """Of an array that has so many ``rows`` and ``values``."""
+    """Returns the values in a span of an array that has so many ``rows`` and ``values``."""
     return values if span == WHOLE or not rows else values * len(range(rows)[slice(*span)]) // rows

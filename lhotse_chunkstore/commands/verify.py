@@ -19,18 +19,15 @@ from typing import NamedTuple, TypeVar
 
 from ..archive.contents import Record, Stretch, records_and_gaps
 from ..archive.format import parse_key
-from ..backends import kaldi
+from ..backends.base import ArrayReader, SourceArray
 from ..backends.check import check
-from ..backends.files import OpenFile
-from ..backends.finder import Finder
-from ..backends.sources import Role, SourceArray, SourceGroup, SourceReader, StreamedArray
-from ..codec.lilcom_stream import machine_is_fused
+from ..backends.table import Finder
 from ..errors import ArchiveIOError, ChunkStoreError, ManifestError, UnsupportedFormatError
-from ..failures import failure_of
-from ..features.sources import ask_cut, declared_by, role_of
+from ..features.sources import ask_cut, declared_by, source_array, with_memory_checked
+from ..jobs.databases import scratch_database
 from ..jobs.executors import Workers, open_workers
 from ..jobs.job import SourceError
-from ..jobs.scratch import scratch_database
+from ..jobs.worker import blaming
 from ..manifests.corpus import is_manifest
 from ..manifests.formats import CutOff
 from ..manifests.items import Entry, Item, name_line
@@ -40,7 +37,6 @@ from ..manifests.shar import BrokenShard, Shards
 from ..manifests.writer import OutputGuard, check_outputs, could_come_from, write_manifest
 from ..progress import ProgressBar, progress_bar
 from ..storage.locations import FileByPath, path_to_read
-from .copy_job import blaming
 from .findings import KIND_OF, Finding, FindingKind, Tally, dead_link, finding_for
 from .inventory import (
     TASK_ARRAYS,
@@ -56,8 +52,9 @@ from .inventory import (
 )
 
 _SCHEMA = """
-CREATE TABLE others (id INTEGER PRIMARY KEY, type TEXT, path TEXT, key TEXT, UNIQUE (type, path, key));
-CREATE TABLE other_verdicts (id INTEGER PRIMARY KEY, verdict BLOB);
+CREATE TABLE others (
+    id INTEGER PRIMARY KEY, type TEXT, path TEXT, key TEXT, size INTEGER, payload BLOB, verdict BLOB,
+    UNIQUE (type, path, key));
 """
 
 
@@ -67,16 +64,19 @@ class OtherArrays:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._db = database
         self._db.executescript(_SCHEMA)
-        self._finder = Finder(database)
+        self._finder = Finder()
         self._last_checked = 0
 
-    def add(self, address: Address, role: Role, values: int) -> bool:
+    def add(self, address: Address, reference: Reference) -> bool:
         """True the first time."""
         address = self._finder.canonical(address)
-        is_new = self._db.execute("INSERT OR IGNORE INTO others VALUES (NULL, ?, ?, ?)", address).rowcount == 1
-        if is_new:
-            self._finder.note(address, role, values)
-        return is_new
+        if self._db.execute("SELECT 1 FROM others WHERE type = ? AND path = ? AND key = ?", address).fetchone():
+            return False
+        payload = pickle.dumps(source_array(reference, address, self._finder)[1:])
+        self._db.execute(
+            "INSERT INTO others VALUES (NULL, ?, ?, ?, ?, ?, NULL)", (*address, reference.declared_values, payload)
+        )
+        return True
 
     def check_new(self, workers: Workers) -> Iterator[int]:
         """Gives each array that was added since the last call its verdict, and yields their sizes in bytes."""
@@ -87,58 +87,66 @@ class OtherArrays:
         self._last_checked = self._db.execute("SELECT max(id) FROM others").fetchone()[0] or 0
 
     def verdict(self, address: Address) -> Verdict | None:
-        query = "SELECT verdict FROM others JOIN other_verdicts USING (id) WHERE type = ? AND path = ? AND key = ?"
+        query = "SELECT verdict FROM others WHERE type = ? AND path = ? AND key = ?"
         row = self._db.execute(query, self._finder.canonical(address)).fetchone()
-        return pickle.loads(row[0]) if row else None
+        return pickle.loads(row[0]) if row and row[0] else None
 
     def without_script(self, address: Address) -> Address:
         """Returns the address that a Kaldi script file gives for the key, and any other as it is."""
-        if not kaldi.is_script(address):
-            return address
-        return address._replace(path=self._finder.script_location(self._finder.canonical(address)) or address.path)
+        canonical = self._finder.canonical(address)
+        location = self._finder.location(canonical)
+        return address if location is canonical else location
 
     def subject(self, address: Address) -> str:
-        return _subject(self._finder.source_array(self._finder.canonical(address)))
+        address = self._finder.canonical(address)
+        backend = self._finder.backend(address.storage_type)
+        return _subject(SourceArray(backend, self._finder.path_to_open(address), address.key))
 
-    def _groups(self) -> Iterator[SourceGroup]:
-        present = self._present()
-        while addresses := dict(islice(present, TASK_ARRAYS)):
-            yield self._finder.group(addresses)
+    def _groups(self) -> Iterator[tuple[dict[int, SourceArray], dict[str, str]]]:
+        present, largest = self._present(), functools.lru_cache(1024)(self._largest_key)
+        while sources := dict(islice(present, TASK_ARRAYS)):
+            lilcom = (each for each in sources.values() if each.backend.may_hold_lilcom)
+            yield sources, {each.path: largest(each.backend.storage_type, each.path) for each in lilcom}
 
-    def _present(self) -> Iterator[tuple[int, Address]]:
+    def _largest_key(self, storage_type: str, path: str) -> str:
+        query = "SELECT key FROM others WHERE type = ? AND path = ? ORDER BY size DESC, id LIMIT 1"
+        return str(self._db.execute(query, (storage_type, path)).fetchone()[0])
+
+    def _present(self) -> Iterator[tuple[int, SourceArray]]:
         """Those whose files are not there get their verdicts at once."""
-        query = "SELECT * FROM others WHERE id > ? ORDER BY +path, id"  # the plus keeps it from walking the index
-        for number, *fields in self._db.execute(query, (self._last_checked,)):
-            address = Address(*fields)
-            state, source = self._finder.state(address), self._finder.source_array(address)
+        # The plus keeps it from walking the index.
+        query = "SELECT id, type, path, key, payload FROM others WHERE id > ? ORDER BY +path, id"
+        for number, storage_type, path, key, payload in self._db.execute(query, (self._last_checked,)):
+            state = self._finder.state(Address(storage_type, path, key))
+            source = SourceArray(self._finder.backend(storage_type), *pickle.loads(payload))
             if not state.problem:
-                yield number, address
+                yield number, source
             else:
-                kind = FindingKind.MISSING if state.is_gone else FindingKind.UNREADABLE
-                self._store(number, Verdict(None, _finding(kind, f"{state.problem}.", source)))
+                self._store(
+                    number, Verdict(None, _finding(KIND_OF[state.problem.failure], f"{state.problem}.", source))
+                )
 
     def _store(self, number: int, verdict: Verdict) -> None:
-        self._db.execute("INSERT INTO other_verdicts VALUES (?, ?)", (number, pickle.dumps(verdict)))
+        self._db.execute("UPDATE others SET verdict = ? WHERE id = ?", (pickle.dumps(verdict), number))
 
 
-def _check_group(group: SourceGroup) -> list[tuple[int, Verdict, int]]:
+def _check_group(group: tuple[dict[int, SourceArray], dict[str, str]]) -> list[tuple[int, Verdict, int]]:
     """Runs on a worker."""
-    with OpenFile() as open_file:
-        reader = SourceReader(group, open_file, ask_cut)
-        return [(number, *_check(reader, number, source)) for number, source in group.arrays.items()]
+    sources, largest_keys = group
+    with ArrayReader(list(sources.values()), largest_keys, ask_cut) as reader:
+        return [(number, *_check(reader, source)) for number, source in sources.items()]
 
 
-def _check(reader: SourceReader, number: int, source: SourceArray) -> tuple[Verdict, int]:
+def _check(reader: ArrayReader, source: SourceArray) -> tuple[Verdict, int]:
     try:
         with blaming(source):
-            array = reader.open(number)
+            array = reader.open(source)
             verdict, size = Verdict(array.contents()), array.size()
     except SourceError as error:
-        assert isinstance(error.__cause__, Exception)
-        return Verdict(None, _finding(KIND_OF[failure_of(error.__cause__)], f"{error}.", source)), 0
-    if not isinstance(array, StreamedArray):
+        return Verdict(None, _finding(KIND_OF[error.problem.failure], f"{error}.", source)), 0
+    if array.arithmetic is None:
         return verdict, size
-    if array.arithmetic.fused != machine_is_fused() and not array.head.stable:
+    if array.arithmetic.is_foreign and not array.arithmetic.stable:
         message = (
             f"{_subject(source)}: it comes from the other architecture, {'ARM' if array.arithmetic.fused else 'x86'}, "
             "and stock Lhotse misreads it here. It is not damaged: `lhotse-chunkstore migrate` makes a copy that "
@@ -150,7 +158,7 @@ def _check(reader: SourceReader, number: int, source: SourceArray) -> tuple[Verd
 
 def _subject(source: SourceArray) -> str:
     """The file that holds it, or the folder where each array has a file."""
-    return source.file if source.format.shares_files else source.path
+    return source.file if source.backend.shares_files else source.path
 
 
 def _finding(kind: FindingKind, message: str, source: SourceArray) -> Finding:
@@ -269,7 +277,8 @@ class Verifier:
                 self.bar.update(parsed.size if (parsed := parse_key(key)) else 0)
         for size in self.others.check_new(self.workers) if self.all_backends else ():
             self.bar.update(size)
-        for entry in self._entries(manifest):
+        entries = self._entries(manifest)
+        for entry in with_memory_checked(manifest.path, entries) if self.all_backends else entries:
             self._judge_entry(manifest, entry)
 
     def _entries(self, manifest: Input) -> Iterator[Entry]:
@@ -292,16 +301,16 @@ class Verifier:
     def _queue_array(self, manifest: Input, reference: Reference, cut_id: str) -> None:
         is_other = reference.is_in_other_backend
         if is_other and not self.all_backends:
-            self.totals.unchecked_arrays += self.others.add(reference.address, role_of(reference, cut_id), 0)
+            self.totals.unchecked_arrays += self.others.add(reference.address, reference)
             return
         address = self._address_to_read(manifest, reference.address)
         if address is None:
             return
         if is_other:
-            self.totals.arrays += self.others.add(address, role_of(reference, cut_id), reference.declared_values)
+            self.totals.arrays += self.others.add(address, reference)
         else:
             self.ledger.queue(self.ledger.archive_id(address.path), address.key)
-        if address.path != reference.address.path and not kaldi.is_script(reference.address):
+        if address.path != reference.address.path and not reference.address.path.endswith(".scp"):
             subject = self.others.subject(address) if is_other else address.path
             if self.ledger.first_sight(self.ledger.archive_id(subject)):
                 self._notes[_Note.COPIED if manifest.folder else _Note.MAPPED].add(subject)
@@ -322,8 +331,10 @@ class Verifier:
         references = array_references(entry.item)
         if manifest.folder and not references and not str(entry.item.get("type")).endswith("Cut"):
             return  # a folder also holds recordings and supervisions
-        if entry.problem:  # with a field of Shar's
-            verdicts = [Verdict(None, Finding(FindingKind.CORRUPT, f"{entry.problem}.", archive=manifest.path))]
+        if entry.problem:  # with a field of Shar's, or an array in memory
+            verdicts = [
+                Verdict(None, Finding(KIND_OF[entry.problem.failure], f"{entry.problem}.", archive=manifest.path))
+            ]
         else:
             verdicts = [self._judge_reference(manifest, reference) for reference in references]
         findings = [verdict.finding for verdict in verdicts if verdict.finding]

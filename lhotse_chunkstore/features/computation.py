@@ -57,6 +57,8 @@ def load_audio(cut: DataCut) -> Audio:
     features, recording = cut.features, cut.recording
     if recording is None or features.storage_type == NOT_STORED or starts_too_early(features, cut.start):
         return load_own_audio(cut)
+    if features.start < 0:  # no audio lies on the grid of such frames
+        return load_own_audio(cut)
     first = first_frame(features, cut.start)
     if span := marks.mark_of({"custom": cut.custom}, marks.TRIMMED):
         whole = fastcopy(features, start=span[0], duration=span[1])

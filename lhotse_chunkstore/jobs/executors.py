@@ -18,7 +18,7 @@ from .job import JobError
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 
-#: One that is running and one that waits, so that a worker is never idle and memory stays flat.
+#: The tasks that a worker has: one that is running and one that waits, so that it is never idle.
 _TASKS_PER_WORKER = 2
 _GUARD = (
     "Worker processes start by importing the main script here, so it must not start the job again as it is imported. "
@@ -29,13 +29,17 @@ USER_MODULES: list[str] = []
 
 
 class Workers(NamedTuple):
+    """The places where tasks run."""
+
+    #: None runs them in this process.
     executor: Executor | None
-    #: Asked each time, since a cluster grows and shrinks.
+    #: A function that counts the workers. It is asked each time, since a cluster grows and shrinks.
     count_now: Callable[[], int]
 
     def map(
         self, function: Callable[[_Task], _Result], tasks: Iterable[_Task], ordered: bool
     ) -> Generator[_Result, None, None]:
+        """Yields the result of each task, and takes new tasks only as the workers have room for them."""
         if self.executor is None:
             yield from map(function, tasks)
             return
@@ -62,7 +66,7 @@ class Workers(NamedTuple):
 def open_workers(
     jobs: int, executor: Any = None, scheduler: str | None = None, spawn: bool = False
 ) -> Iterator[Workers]:
-    """``executor`` is a Dask client or a ``concurrent.futures`` executor, and is left running."""
+    """Gives the workers that the options ask for. A caller's ``executor``, which may be Dask's, is left running."""
     if scheduler is not None:
         with contextlib.closing(_connect(scheduler)) as client, open_workers(jobs, client) as workers:
             if not client.nthreads():

@@ -1,49 +1,87 @@
-"""What a job tells the runner: what to list, how to make one array, and how to rewrite a cut."""
+"""What a job tells the runner: which arrays a cut needs, how to make one, and how to rewrite the cut."""
 
+import contextlib
 import os
-import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..backends.files import FileState, Links
+from ..backends.file_state import FileState
 from ..errors import ChunkStoreError
-from ..failures import Problem
+from ..failures import Failure, Problem
 from ..manifests.corpus import ManifestPair
 from ..manifests.items import Entry, Item
-from ..manifests.references import Address, Reference
-from ..redaction import redact
-
-if TYPE_CHECKING:
-    from .run import Totals
+from ..redaction import redact, safe_cause
+from .arrays import MadeArray, ManifestLine, Need, WorkItem
+from .report import Totals
+from .worklist import WorkList
 
 CARRY_ON = "Finished work is kept: run the same command again to carry on."
+#: The most arrays of a usual task. A task is the most work that a crash loses.
+TASK_ARRAYS = 256
+#: The values at which long arrays end a usual task sooner: about 70 minutes of 80-bin features.
+TASK_VALUES = 1 << 25
 
 
 class JobError(ChunkStoreError):
-    """A job stopped. Private: each public function restates it as its own error."""
+    """A job has stopped. It is private: each public function restates it as its own error."""
 
 
 class SourceError(Exception):
-    """One array cannot be made, and the fault is its source's, so the others still can. The message says why."""
+    """One array cannot be made. The fault is its source's, so the others still can be."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, failure: Failure = Failure.UNREADABLE) -> None:
         super().__init__(redact(message))
+        self.problem = Problem(failure, str(self))
+
+
+@contextlib.contextmanager
+def restated_as(public_error: type[ChunkStoreError]) -> Iterator[None]:
+    """Turns a ``JobError`` into the error that a public function promises."""
+    try:
+        yield
+    except JobError as error:
+        raise public_error(str(error)) from safe_cause(error.__cause__)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user of any job can choose."""
+
+    jobs: int = 1
+    #: A Dask client or a ``concurrent.futures`` executor.
+    executor: object = None
+    #: The address of a Dask cluster.
+    scheduler: str | None = None
+    skip_errors: bool = False
+    dry_run: bool = False
+    overwrite: bool = False
+    progress: bool = True
+    #: Whether local processes start afresh and are not forked, as CUDA needs.
+    spawn: bool = False
+
+    def __post_init__(self) -> None:
+        if self.jobs < 1 or (self.scheduler and self.executor is not None):
+            raise ValueError("Give jobs of 1 or more, and one scheduler or executor.")
 
 
 class Wording(NamedTuple):
     """A job's words, for messages."""
 
-    #: As in "it changed during the migration".
+    #: The job, as in "it changed during the migration".
     noun: str
-    #: As in "none of its cuts can be migrated".
+    #: What it does to cuts, as in "none of its cuts can be migrated".
     participle: str
     #: The label of the progress bar, as in "Copying".
     activity: str
     #: Why a second run is refused, and what to do.
     busy: str
+    #: The notes on arrays that were made again, and on those that were reused with their sources gone.
+    repaired: str
+    reused_without_source: str = (
+        "{count} arrays were reused on the manifest's word, because their source files are gone."
+    )
 
 
 class FileNames(NamedTuple):
@@ -55,163 +93,106 @@ class FileNames(NamedTuple):
     mark: str
 
 
-class TaskSizes(NamedTuple):
-    """For a job whose arrays are slow to make: how it is dealt into tasks, and shown.
-
-    Its tasks start small, so that an early crash loses little, and end small, so that the workers finish together.
-    """
-
-    #: Progress is shown in hours of audio, of this many values each, or with None in arrays.
-    values_per_hour: int | None
-    #: The values of the smallest task and of the largest.
-    least_values: int
-    most_values: int
-    most_arrays: int
-
-
 class JobSettings(NamedTuple):
     """Everything, apart from the source, that decides what an array holds. Only equal settings share arrays."""
 
     job: str
-    #: Journals store it, so the same options must give the same text in every release.
+    #: The options as text. Journals store it, so the same options must give the same text in every release.
     text: str
 
 
-class Span(NamedTuple):
-    """Rows [start, stop) of a source. With no ``stop``, they run to its end."""
+class TaskSizes(NamedTuple):
+    """How a job's arrays are dealt into tasks.
 
-    start: int = 0
-    stop: int | None = None
+    Tasks start at the smallest size, so that an early crash loses little, and end at it, so that the workers finish
+    together. In between they grow to the largest.
+    """
 
-
-WHOLE = Span()
-
-
-class ArrayId(NamedTuple):
-    """An array to make, named by what it is made from. Each source has one spelling."""
-
-    source: Address
-    span: Span = WHOLE
+    #: The values of the smallest task and of the largest.
+    least_values: int
+    most_values: int
+    most_arrays: int
+    #: The values that even the smallest array counts for.
+    least_per_array: int = 0
 
 
-class Need(NamedTuple):
-    """A cut's need for an array."""
-
-    array: ArrayId
-    #: About how many values it has, which decides how many arrays go into a task.
-    values: int
-    #: What the cut says of it, as plain data. If the source is deleted, the same words still get the array.
-    description: Item
-    #: Where the cut refers to the source, if that is a stored array.
-    reference: Reference | None = None
-
-
-class RecordId(NamedTuple):
-    """A record in the storage folder. ``file`` is a name in that folder."""
-
-    file: str
-    key: str
-
-
-class Stored(NamedTuple):
-    """Where in the storage folder a made array is, and which rows of its source it holds."""
-
-    storage_type: str
-    file: str
-    key: str
-    span: Span = WHOLE
-
-
-class Order(NamedTuple):
-    """What a worker is told of one array."""
-
-    #: In the work list.
-    id: int
-    array: ArrayId
-    #: The position of the first manifest that needs it, which is the same for a whole task.
-    manifest: int
-    #: An earlier result from the same source, unchanged. It only has to be found right.
-    reusable: Stored | None
-    #: Records that may turn out to hold the same values.
-    candidates: list[RecordId]
-    #: Why the source cannot be read, if it is gone and only ``reusable`` is left.
-    lost_source: Problem | None
-
-
-class MadeArray(NamedTuple):
-    stored: Stored
-    #: The bytes that were added to the folder. None if it held the array already.
-    written_bytes: int | None
-    source_bytes: int
-    links: Links
-    #: Whatever the job wants counted for its report.
-    remarks: frozenset[Enum] = frozenset()
-
-
-class Maker(Protocol):
+class Maker(ABC):
     """The part of a job that runs on a worker, for one task. It is pickled on its way there."""
 
-    def unneeded(self, orders: list[Order]) -> Iterable[Order]:
-        """Those whose cuts can keep what they have. It is asked first, on every run."""
+    def unneeded(self, items: list[WorkItem]) -> Iterable[WorkItem]:
+        """Returns the items whose cuts can keep what they have. It is asked first, on every run."""
+        return ()
 
-    def reusable(self, orders: list[Order]) -> Iterable[Order]:
-        """Of orders that have earlier results, those whose results are right. Nothing else may lead to their reuse."""
+    @abstractmethod
+    def reusable(self, items: list[WorkItem]) -> Iterable[WorkItem]:
+        """Returns the items whose earlier ``result`` is right. Nothing else may lead to the reuse of one."""
 
-    def open(self, orders: list[Order]) -> AbstractContextManager[Callable[[Order], MadeArray]]:
-        """Gives a function that is called with each order in turn, and makes its array or raises SourceError.
+    @abstractmethod
+    def open(self, items: list[WorkItem]) -> contextlib.AbstractContextManager[Callable[[WorkItem], MadeArray]]:
+        """Gives a function that is called with each item in turn, and makes its array or raises SourceError.
 
-        All are durable when the block ends.
+        All the arrays are durable when the block ends.
         """
 
 
 class Job(ABC):
-    """The part of a job that runs in the coordinator."""
+    """The part of a job that runs in the coordinator. Its methods stand in the order in which they are called."""
 
     wording: Wording
     files: FileNames
     settings: JobSettings
-    #: None deals tasks of the usual size, and shows progress in arrays.
-    pace: TaskSizes | None = None
+    #: The values of an hour of audio, if progress is to be shown in hours and not in arrays.
+    values_per_hour: int | None = None
 
     @abstractmethod
     def read(self, manifests: ManifestPair) -> Iterator[Entry]:
-        """The input's cuts. They must be the same each time."""
+        """Yields the input's cuts. They must be the same each time."""
 
     def input_name(self, manifests: ManifestPair) -> str:
-        """What tells this input from others, in any run. Journals store it."""
+        """Returns what tells this input from others, in any run. Journals store it."""
         return os.path.realpath(manifests.input)
 
     def companion(self, manifests: ManifestPair) -> str | None:
-        """The path of a second file that goes with the output, if there is one."""
+        """Returns the path of a second file that goes with the output, if there is one."""
         return None
 
-    @abstractmethod
-    def begin(self, scratch: sqlite3.Connection) -> None:
-        """Comes before the methods below. Whatever grows with the dataset belongs in tables of ``scratch``."""
+    def begin(self, work: WorkList) -> None:  # noqa: B027
+        """Prepares for a run. Whatever grows with the dataset belongs in a payload, or else in ``work.database``."""
 
     @abstractmethod
     def needs(self, item: Item) -> Iterable[Need | Problem]:
-        """Asked once to list a cut's arrays, and once more to rewrite it."""
+        """Returns a cut's needs. It is asked once to list them, and once more to rewrite the cut."""
 
     @abstractmethod
-    def inspect(self, need: Need) -> FileState:
-        """Looks at an array's source without reading it. Asked at the array's first mention."""
+    def inspect(self, need: Need, line: ManifestLine) -> tuple[FileState, object]:
+        """Returns the state of an array's source, without reading it, and the *payload* for its worker.
 
-    def record_name(self, array: ArrayId) -> str:
-        """The name that the array's record gets. A record that a killed worker left is found by it."""
-        return array.source.key
+        It is asked only at an array's first need. The payload is anything that can be pickled.
+        """
+
+    def estimate_bytes(self, sample: list[WorkItem], values: int) -> int:
+        """Returns, for a dry run, the bytes that arrays of so many values would take, or 0 if it does not tell."""
+        return 0
+
+    def task_sizes(self) -> TaskSizes:
+        """Returns how to deal its arrays. These tasks suit arrays that are quick to make, and all have one size."""
+        return TaskSizes(TASK_VALUES, TASK_VALUES, TASK_ARRAYS)
+
+    def record_name(self, item: WorkItem) -> str:
+        """Returns the name that the array's record gets. A record that a killed worker left is found by it."""
+        return item.source.key
 
     @abstractmethod
-    def maker(self, orders: list[Order], run_prefix: str) -> Maker:
-        """The names of the files that it writes contain ``run_prefix``, which no other run has."""
+    def maker(self, items: list[WorkItem], run_prefix: str) -> Maker:
+        """Returns the maker for one task. Its files' names must contain ``run_prefix``, which no other run has."""
 
     @abstractmethod
-    def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
+    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> None:
         """Points the cut at its arrays. Those that were not needed are None."""
 
     def companion_lines(self, is_there: bool) -> Iterable[bytes] | None:
-        """Comes after each output, whose cuts are those rewritten since the last. None writes no companion."""
+        """Returns the lines of the companion of the output that was just written, or None to write none."""
         return None
 
-    def finish(self, totals: "Totals") -> None:  # noqa: B027
-        """Comes last, also in a dry run."""
+    def finish(self, totals: Totals) -> None:  # noqa: B027
+        """Adds the job's own notes. It comes last, also in a dry run."""

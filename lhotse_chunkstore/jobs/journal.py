@@ -1,8 +1,4 @@
-"""What the journal and the work list share: how SQLite is opened, and how a span and an entry become columns.
-
-The journal's tables, as the steps that made them. A released step never changes: add another.
-
-What a storage folder holds, as far as earlier runs knew. Only the coordinator opens it.
+"""The journal: what a storage folder holds, as far as earlier runs knew. Only the coordinator opens it.
 
 It is a cache, and may be old, copied or missing. What it offers is checked before it goes into a manifest.
 """
@@ -18,67 +14,24 @@ import socket
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
-from .. import storage_types
+from ..archive.format import SUFFIX
 from ..archive.reader import checked_key
-from ..backends.files import Links, look_at
+from ..backends.file_state import look_at
 from ..manifests.items import digest
 from ..manifests.references import Address
 from ..redaction import journal_key, journal_name
-from .job import ArrayId, JobError, JobSettings, RecordId, Span, Stored
+from .arrays import MadeArray, Span
+from .databases import connect
+from .job import JobError, JobSettings
 
-#: Stands for the end of a source. It is SQLite's largest integer, so it compares as the end should.
-_NO_STOP = (1 << 63) - 1
-#: Bounds a row. An array that manifests describe in more ways than this needs its source for the others.
-_MOST_DESCRIPTIONS = 64
+#: The most strays that are offered for a name. Names repeat between sources, as "0.npy" does.
+_MOST_STRAYS = 32
+#: The runs that this process has under way.
+_RUNNING: set[str] = set()
 
-
-def connect(path: str) -> sqlite3.Connection:
-    """Without SQLite's locks, which some network filesystems lack. The folder's lock stands in."""
-    os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))  # SQLite would make it 644, whatever the umask allows
-    database = sqlite3.connect(f"file:{quote(os.fsencode(path))}?nolock=1", uri=True)
-    database.execute("PRAGMA locking_mode = EXCLUSIVE")  # saves a look at the file before each query
-    return database
-
-
-def span_columns(span: Span) -> tuple[int, int]:
-    return span.start, _NO_STOP if span.stop is None else span.stop
-
-
-def span_from(start: int, stop: int) -> Span:
-    return Span(start, None if stop == _NO_STOP else stop)
-
-
-def join_descriptions(first: Sequence[str], more: Sequence[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys([*first, *more]))[:_MOST_DESCRIPTIONS]
-
-
-class JournalEntry(NamedTuple):
-    """An array that was made, and what its source was like then."""
-
-    stored: Stored
-    #: Of the source's file.
-    stamp: str
-    links: Links
-    #: Digests of what manifests have said of the array. Version 1 kept none.
-    descriptions: tuple[str, ...]
-
-    def columns(self) -> tuple[Any, ...]:
-        storage_type, file, key, span = self.stored
-        links = None
-        if self.links is not None:
-            links = json.dumps(self.links) if self.links else ""
-        return *span_columns(span), storage_type, file, key, self.stamp, links, " ".join(self.descriptions)
-
-    @classmethod
-    def from_columns(cls, columns: Sequence[Any]) -> "JournalEntry":
-        start, stop, storage_type, file, key, stamp, links, descriptions = columns
-        stored = Stored(storage_type, file, key, span_from(start, stop))
-        return cls(stored, stamp, None if links is None else json.loads(links or "{}"), tuple(descriptions.split()))
-
-
-#: The script at position N brings a journal from version N to the next.
+#: The tables, as the steps that made them: the script at position N brings a journal from version N to the next.
+#: A released step never changes. Add another.
 _UPGRADES = [
     """
     CREATE TABLE sources (
@@ -125,7 +78,7 @@ _UPGRADES = [
 _DIGEST = re.compile(r'(custom_extractor\\": \\"\S+) [0-9a-f]{16}')
 
 
-def upgrade(database: sqlite3.Connection, path: str) -> None:
+def _upgrade(database: sqlite3.Connection, path: str) -> None:
     """Brings a journal, or a new file, to the latest version. It happens whole or not at all."""
     version = database.execute("PRAGMA user_version").fetchone()[0]
     if version > len(_UPGRADES):
@@ -139,10 +92,6 @@ def upgrade(database: sqlite3.Connection, path: str) -> None:
             database.execute("VACUUM")  # or the secrets would stay in the file's free pages
 
 
-#: Names repeat between sources, as "0.npy" does. Past this many of a name, an array is stored again.
-_MOST_STRAYS = 32
-
-
 class RunOwner(NamedTuple):
     """A run and its coordinator, which a journal of version 1 does not name."""
 
@@ -151,7 +100,7 @@ class RunOwner(NamedTuple):
     pid: int | None
 
     def has_ended(self) -> bool:
-        """True only if that is certain. Nothing that its workers write after that can reach a manifest."""
+        """Returns True if it is certain to have ended. Nothing that its workers write then can reach a manifest."""
         if self.host != socket.gethostname() or self.pid is None:
             return False
         if self.pid == os.getpid():
@@ -163,8 +112,19 @@ class RunOwner(NamedTuple):
         return False
 
 
+@contextlib.contextmanager
+def new_run() -> Iterator[RunOwner]:
+    """Gives a new run of this process, which ends with the block."""
+    owner = RunOwner(secrets.token_hex(4), socket.gethostname(), os.getpid())
+    _RUNNING.add(owner.run)
+    try:
+        yield owner
+    finally:
+        _RUNNING.remove(owner.run)
+
+
 class Journal:
-    """It offers only the arrays that were made with ``settings``.
+    """An open journal. It offers only the arrays that were made with ``settings``.
 
     Once ``is_latest`` is false, another run has the file. This one then leaves it alone, and goes on without it.
     """
@@ -178,7 +138,7 @@ class Journal:
         self._db = sqlite3.connect(":memory:") if self._given_up else connect(path)
         self._source_id = functools.lru_cache(1024)(self._find_source)
         try:
-            upgrade(self._db, path)
+            _upgrade(self._db, path)
             self._settings_id = self._find_settings()
         except BaseException:
             self._db.close()
@@ -189,60 +149,61 @@ class Journal:
 
     # Arrays.
 
-    def find(self, array: ArrayId) -> JournalEntry | None:
-        """The shortest array that holds all the rows asked for."""
-        storage_type, path, key = _without_secrets(array.source)
+    def find(self, address: Address, span: Span) -> MadeArray | None:
+        """Returns the shortest array that was made from this source, and holds all the rows of the span."""
+        storage_type, path, key = _without_secrets(address)
         source = self._source_id(storage_type, path)
         if source is None:
             return None
         rows = self._read(
             "SELECT start, stop, storage_type, file, new_key, stamp, links, descriptions FROM arrays "
             "WHERE source = ? AND key = ? AND settings = ? AND start <= ? AND stop >= ? ORDER BY stop - start LIMIT 1",
-            (source, key, self._settings_id, *span_columns(array.span)),
+            (source, key, self._settings_id, *span.columns()),
         )
-        return JournalEntry.from_columns(rows[0]) if rows else None
+        return _from_columns(rows[0]) if rows else None
 
-    def add(self, entries: list[tuple[Address, JournalEntry]]) -> None:
-        """Each entry comes after its source. They are one commit."""
+    def add(self, entries: list[tuple[Address, MadeArray]]) -> None:
+        """Adds arrays, each given after its source, in one commit."""
         if not entries or not self._is_ours():
             return
-        entries = [(_without_secrets(source), entry) for source, entry in entries]
+        entries = [(_without_secrets(source), made) for source, made in entries]
         with self._db:
             self._db.execute("INSERT OR IGNORE INTO settings (job, text) VALUES (?, ?)", self._settings)
             self._settings_id = self._find_settings()
             files = {(source.storage_type, source.path) for source, _ in entries}
             self._db.executemany("INSERT OR IGNORE INTO sources (type, path) VALUES (?, ?)", files)
             self._source_id.cache_clear()
-            for source, entry in entries:
-                row = self._source_id(source.storage_type, source.path), source.key, self._settings_id, *entry.columns()
+            for source, made in entries:
+                row = self._source_id(source.storage_type, source.path), source.key, self._settings_id, *_columns(made)
                 self._db.execute("INSERT OR REPLACE INTO arrays VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-                if entry.stored.storage_type in storage_types.OURS:
-                    self._account_for(RecordId(entry.stored.file, entry.stored.key))
+            for archive, key in _last_records(made for _, made in entries):
+                self._account_for(archive, key)
 
     # Archives, and their strays: the records that no run reported.
 
     def known_end(self, archive: str) -> tuple[int, str]:
-        """How far the archive is accounted for, and the key of the record that ends there."""
+        """Returns how far the archive is accounted for, and the key of the record that ends there."""
         rows = self._read("SELECT size, last_key FROM archives WHERE name = ?", (archive,))
         return (rows[0][0], rows[0][1]) if rows else (0, "")
 
     def add_strays(self, archive: str, records: list[tuple[str, str]]) -> None:
-        """Takes their names and keys, in the archive's order."""
+        """Adds records that no run reported, given as names and keys in the archive's order."""
         if records and self._is_ours():
             with self._db:
                 rows = ((name, archive, key) for name, key in records)
                 self._db.executemany("INSERT OR IGNORE INTO strays VALUES (?, ?, ?)", rows)
-                self._account_for(RecordId(archive, records[-1][1]))
+                self._account_for(archive, records[-1][1])
 
     def has_strays(self) -> bool:
         return bool(self._read("SELECT 1 FROM strays LIMIT 1", ()))
 
-    def strays(self, name: str) -> list[RecordId]:
+    def strays(self, name: str) -> tuple[tuple[str, str], ...]:
+        """Returns the files and keys of the strays with this name."""
         rows = self._read("SELECT archive, key FROM strays WHERE name = ? LIMIT ?", (name, _MOST_STRAYS))
-        return list(map(RecordId._make, rows))
+        return tuple(rows)
 
     def forget_archive(self, archive: str) -> None:
-        """For one that is not as it was. Its arrays stay on offer, since each is checked."""
+        """Forgets how far a changed archive is accounted for. Its arrays stay on offer, since each is checked."""
         self._write("DELETE FROM archives WHERE name = ?", (archive,))
 
     # Runs that may have left unfinished records.
@@ -259,12 +220,12 @@ class Journal:
     # Files that were written.
 
     def add_output(self, path: str, input_name: str, content: str) -> None:
-        """``content`` is the file's digest."""
+        """Notes that a file was written from an input. ``content`` is the file's digest."""
         row = _real(path), os.fsencode(input_name), f"{content} {secrets.token_hex(4)}"
         self._write("INSERT OR REPLACE INTO outputs VALUES (?, ?, ?)", row)
 
     def has_output(self, path: str, input_name: str, content: str) -> bool:
-        """Whether the file, as it is now, was written from this input. Before version 4, its stamp was kept."""
+        """Returns whether the file, as it is now, was written from this input. Versions before 4 kept its stamp."""
         query = "SELECT stamp FROM outputs WHERE output = ? AND input = ?"
         rows = self._read(query, (_real(path), os.fsencode(input_name)))
         return any(stamp.startswith(f"{content} ") or stamp == look_at(path).stamp for (stamp,) in rows)
@@ -281,12 +242,12 @@ class Journal:
         rows = self._read("SELECT id FROM sources WHERE type = ? AND path = ?", (storage_type, path))
         return int(rows[0][0]) if rows else None
 
-    def _account_for(self, record: RecordId) -> None:
-        key = checked_key(*record)
+    def _account_for(self, archive: str, key: str) -> None:
+        parsed = checked_key(archive, key)
         self._db.execute(
             "INSERT INTO archives VALUES (?, ?, ?) ON CONFLICT (name) DO UPDATE "
             "SET size = excluded.size, last_key = excluded.last_key WHERE excluded.size > size",
-            (record.file, key.offset + key.size, record.key),
+            (archive, parsed.offset + parsed.size, key),
         )
 
     def _is_ours(self) -> bool:
@@ -307,6 +268,30 @@ class Journal:
                 self._db.execute(statement, tuple(values))
 
 
+def _columns(made: MadeArray) -> tuple[Any, ...]:
+    """Returns the end of a row of ``arrays``. Links that are not known are NULL, and no links are an empty text."""
+    links = None
+    if made.links is not None:
+        links = json.dumps(made.links) if made.links else ""
+    return *made.span.columns(), made.storage_type, made.file, made.key, made.stamp, links, " ".join(made.descriptions)
+
+
+def _from_columns(columns: Sequence[Any]) -> MadeArray:
+    start, stop, storage_type, file, key, stamp, links_text, descriptions = columns
+    links = None if links_text is None else json.loads(links_text or "{}")
+    return MadeArray(storage_type, file, key, Span.from_columns(start, stop), links, stamp, tuple(descriptions.split()))
+
+
+def _last_records(arrays: Iterable[MadeArray]) -> Iterable[tuple[str, str]]:
+    """Returns each archive that these arrays are in, with the key of the one that lies last there."""
+    last: dict[str, tuple[int, str]] = {}
+    for made in arrays:
+        if made.file.endswith(SUFFIX):
+            record = checked_key(made.file, made.key).offset, made.key
+            last[made.file] = max(record, last.get(made.file, record))
+    return [(archive, key) for archive, (_, key) in last.items()]
+
+
 def _without_secrets(source: Address) -> Address:
     return Address(source.storage_type, journal_name(source.path), journal_key(source.path, source.key))
 
@@ -320,16 +305,3 @@ def _take_over(path: str) -> None:
     copy = f"{path}.{secrets.token_hex(4)}"
     shutil.copyfile(path, copy)
     os.replace(copy, path)
-
-
-_RUNNING: set[str] = set()
-
-
-@contextlib.contextmanager
-def new_run() -> Iterator[RunOwner]:
-    owner = RunOwner(secrets.token_hex(4), socket.gethostname(), os.getpid())
-    _RUNNING.add(owner.run)
-    try:
-        yield owner
-    finally:
-        _RUNNING.remove(owner.run)

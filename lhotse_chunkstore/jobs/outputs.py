@@ -12,13 +12,13 @@ from ..manifests.references import array_references
 from ..manifests.writer import OutputGuard, could_come_from, replacing, write_manifest
 from ..progress import ProgressBar, progress_bar
 from ..storage.locations import locate
-from .job import CARRY_ON, Job, JobError, Need, Stored
+from .arrays import MadeArray, ManifestLine, Need
+from .job import CARRY_ON, Job, JobError, Options
 from .journal import Journal
 from .plan import Plan
-from .run import Options, Run
-from .worklist import ManifestLine
+from .run import Run
 
-#: More than a line of a companion file.
+#: A length in bytes that no line of a companion file reaches.
 _LONGEST_LINE = 1 << 14
 
 
@@ -32,7 +32,9 @@ def check_replaceable(
         return locate(os.path.dirname(path)).canonical() == folder
 
     def could_become(old: Entry, new: Entry) -> bool:
-        before, after = ({each.path_text for each in array_references(entry.item)} for entry in (old, new))
+        """Returns whether this job could turn the one cut into the other, by the paths that they refer to."""
+        before = {each.path_text for each in array_references(old.item)}
+        after = {each.path_text for each in array_references(new.item)}
         if old.item == new.item or not after:
             return after == before
         may_stay = any(map(is_in_folder, before))  # an archive that is in the folder already is not copied
@@ -61,12 +63,13 @@ def _guard(
 
 
 def write_outputs(run: Run, plan: Plan) -> None:
+    """Reads the manifests again, and writes each with its new references, and with its companion."""
     with progress_bar("Writing", " cuts", run.options.progress, total=run.totals.cuts) as bar:
         for position, manifests in enumerate(run.manifests):
             name = run.job.input_name(manifests)
             output = _guard(manifests.output, run.job, manifests, run.folder, run.options, run.journal)
             if not _write_output(run, output, position, plan.cuts[position], bar):
-                run.totals.unwritten += 1
+                run.totals.unwritten_manifests += 1
                 continue
             run.journal.add_output(output.path, name, output.content)
             path = run.job.companion(manifests)
@@ -79,7 +82,7 @@ def write_outputs(run: Run, plan: Plan) -> None:
 
 
 def _write_output(run: Run, output: OutputGuard, position: int, listed_cuts: int, bar: ProgressBar) -> bool:
-    """False for one of several manifests that has no cut left."""
+    """Writes one manifest, and its list of skipped cuts. Returns False for one of several that has no cut left."""
     manifests = run.manifests[position]
     skipped_list = manifests.output + ".skipped.txt"
     cuts = kept = 0
@@ -105,7 +108,8 @@ def _write_output(run: Run, output: OutputGuard, position: int, listed_cuts: int
                 f"{manifests.output} was not written. The first: {first_message}"
             )
     if kept < cuts:
-        run.totals.skipped_lists.append(skipped_list)
+        run.totals.incomplete_manifests += 1
+        run.totals.skipped_list = run.totals.skipped_list or skipped_list
     else:
         with contextlib.suppress(FileNotFoundError):
             os.remove(skipped_list)
@@ -114,16 +118,16 @@ def _write_output(run: Run, output: OutputGuard, position: int, listed_cuts: int
 
 def _rewrite(run: Run, entry: Entry, manifests: ManifestPair) -> Problem | None:
     """Points the entry at its arrays, or says why it cannot."""
-    results: list[tuple[Need, Stored | None]] = []
+    results: list[tuple[Need, MadeArray | None]] = []
     for need in run.job.needs(entry.item):
         if isinstance(need, Problem):
             return need
-        item = run.work.find(need.array)
+        item = run.work.find(need.source, need.span)
         if item is None:
             raise _input_changed(run, manifests)
         if item.problem:
             return item.problem
-        results.append((need, item.entry.stored if item.entry else None))
+        results.append((need, item.result))
     run.job.rewrite(entry.item, results)
     return None
 

@@ -1,6 +1,8 @@
-"""Keeps a second run of a job out of its folder, or where locks cannot do that, tells which runs are alive.
+"""What a run does about other runs in its folder: those that are alive, and those that were killed.
 
-Brings the journal up to date with the folder's archives. It never removes a whole record.
+1. It takes the folder's lock, which keeps a second run of the job out.
+2. It notes in the journal the whole records that no run reported, the *strays*, so that they can be reused.
+3. It drops the unfinished records and files of runs that have certainly ended. It never removes a whole record.
 """
 
 import contextlib
@@ -21,13 +23,19 @@ from .job import JobError
 from .journal import Journal, RunOwner
 from .run import Run
 
-#: Long enough for a run that has just been overtaken to finish its commit to the journal.
+#: The end of the name of a file or folder that takes another when it is complete, so that no manifest refers to it.
+PARTIAL = ".partial"
+#: The time that a run which has just been overtaken gets to finish its commit to the journal.
 _HANDOVER_SECONDS = 0.5
+#: The strays that go into one commit. It bounds the memory for an archive that the journal knows nothing of.
+_RECORDS_PER_COMMIT = 4096
+#: The time after which a run on another host is taken for dead, if its unfinished record has not grown.
+_ABANDONED_SECONDS = 3600
 
 
 @contextlib.contextmanager
 def take_lock(path: str, refusal: str) -> Iterator[Callable[[], bool]]:
-    """Gives a function that says whether this run is still the latest to have come.
+    """Takes the lock, and gives a function that says whether this run is still the latest to have come.
 
     It stops being so only where locks are absent, or local to a host.
     """
@@ -57,20 +65,12 @@ def take_lock(path: str, refusal: str) -> Iterator[Callable[[], bool]]:
         lock.discard()
 
 
-#: Bounds the memory for an archive that the journal knows nothing of.
-_RECORDS_PER_COMMIT = 4096
-#: A run on another host is taken for dead when its unfinished record has not grown for this long.
-_ABANDONED_SECONDS = 3600
-#: Ends the name of a file or folder that takes another when it is complete, so that no manifest refers to it.
-PARTIAL = ".partial"
-
-
 def run_prefix(run: Run, owner: RunOwner) -> str:
-    """What the names of the files that ``owner`` wrote contain."""
+    """Returns what the names of the files that ``owner`` wrote contain."""
     return f"{run.job.files.mark}{owner.run}-"
 
 
-def tidy(run: Run, only: RunOwner | None = None) -> None:
+def recover(run: Run, only: RunOwner | None = None) -> None:
     """Notes the records that no run reported, and drops the unfinished ones that killed workers left."""
     owners = [only] if only else run.journal.unfinished_runs()
     mark = run_prefix(run, only) if only else run.job.files.mark
@@ -100,6 +100,7 @@ def tidy(run: Run, only: RunOwner | None = None) -> None:
 
 
 def _drop_leftover(file: os.DirEntry[str], owner: RunOwner) -> bool:
+    """Removes a file that holds no finished array, if its run has ended. Returns whether it is gone."""
     if owner.has_ended():
         with contextlib.suppress(OSError):  # another user's
             (shutil.rmtree if file.is_dir(follow_symlinks=False) else os.remove)(file.path)
@@ -107,12 +108,12 @@ def _drop_leftover(file: os.DirEntry[str], owner: RunOwner) -> bool:
 
 
 def _catch_up(journal: Journal, path: str, name: str) -> Gap | None:
-    """Returns the unfinished record that the archive ends in, if it could be dropped."""
-    source = FileByPath(path)
+    """Notes an archive's strays. Returns the unfinished record that it ends in, if that could be dropped."""
+    archive = FileByPath(path)
     start, last_key = journal.known_end(name)
-    if source.size() == start > 0:
+    if archive.size() == start > 0:
         return None
-    has_changed = start > 0 and not is_present(source, checked_key(path, last_key))
+    has_changed = start > 0 and not is_present(archive, checked_key(path, last_key))
     if has_changed:
         journal.forget_archive(name)
         start = 0
@@ -133,24 +134,27 @@ def _catch_up(journal: Journal, path: str, name: str) -> Gap | None:
 
 
 def _add_strays(journal: Journal, path: str, strays: list[tuple[str, str]]) -> None:
-    """Syncs first: a killed worker did not, and a manifest may soon refer to its records."""
+    """Syncs the archive, which a killed worker did not, and then notes the strays, which a manifest may soon use."""
     with open(path, "rb") as file:
         os.fsync(file.fileno())
     journal.add_strays(os.path.basename(path), strays)
 
 
 def _drop_unfinished(path: str, ending: Gap, owner: RunOwner) -> bool:
-    """A record that is being written now looks the same. The lock alone does not tell: it may be local to a host."""
-    sink = LocalWritableFile(path)
+    """Cuts an unfinished record off, unless its run may be alive, and returns whether it has.
+
+    A record that is being written now looks the same. The lock alone does not tell, since it may be local to a host.
+    """
+    archive = LocalWritableFile(path)
     try:
-        status = os.fstat(sink.descriptor)
-        abandoned = sink.locked and time.time() - status.st_mtime > _ABANDONED_SECONDS
+        status = os.fstat(archive.descriptor)
+        abandoned = archive.locked and time.time() - status.st_mtime > _ABANDONED_SECONDS
         if not (owner.has_ended() or abandoned) or status.st_size != ending.offset + ending.size:
             return False
         if ending.offset:
-            sink.truncate(ending.offset)
+            archive.truncate(ending.offset)
         else:  # not even the file's header is whole
             os.remove(path)
         return True
     finally:
-        sink.discard()
+        archive.discard()

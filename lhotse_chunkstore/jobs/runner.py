@@ -1,29 +1,46 @@
-"""Runs a job: opens its folder and its workers, then lists the arrays, makes them, and writes the manifests."""
+"""Runs a job from its start to its end.
+
+1. It checks the paths, and that the outputs may be replaced, so that a slip leaves nothing behind.
+2. It locks the storage folder, and opens the journal and a new work list.
+3. ``plan`` reads the manifests, and lists each array once: to be made, or to be checked and reused.
+4. ``recovery`` takes over what killed runs have left.
+5. ``dispatch`` has the workers make or check the arrays, and journals each task as it ends.
+6. ``outputs`` reads the manifests again, and writes each with its new references.
+
+A dry run stops after the third step.
+"""
 
 import contextlib
 import os
 import shutil
 import sqlite3
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 
 from ..errors import ChunkStoreError
 from ..manifests.corpus import ManifestPair
 from ..manifests.writer import check_outputs
 from ..storage.locations import locate
+from .arrays import Step
 from .dispatch import make_arrays
 from .executors import check_not_being_imported, open_workers
-from .job import CARRY_ON, Job, JobError
+from .job import CARRY_ON, Job, JobError, Options
 from .journal import Journal, new_run
 from .outputs import check_replaceable, write_outputs
-from .plan import list_arrays
-from .recovery import run_prefix, take_lock, tidy
-from .run import Options, Run, Totals
-from .worklist import Step, WorkList
+from .plan import Plan, make_plan
+from .recovery import recover, run_prefix, take_lock
+from .report import Totals
+from .run import Run
+from .worklist import WorkList
+
+#: The arrays from which a dry run estimates a size. Features are among them even beside several small arrays a cut.
+_SAMPLE = 64
 
 
 def run_job(job: Job, manifests: Sequence[ManifestPair], folder: str, options: Options) -> Totals:
-    """Raises JobError, or ManifestError for a fault of a manifest."""
+    """Runs a job into a storage folder. It raises JobError, or ManifestError for a fault of a manifest."""
+    started = time.monotonic()
     check_paths(manifests, folder)
     for each in manifests:
         next(job.read(each), None)  # a wrong path must not leave a folder behind
@@ -36,24 +53,23 @@ def run_job(job: Job, manifests: Sequence[ManifestPair], folder: str, options: O
         for each in manifests if has_journal else ():
             check_replaceable(job, each, real_folder, options, journal)
         run = Run(job, manifests, real_folder, options, journal, work)
-        job.begin(work.database)
-        plan = list_arrays(run)
+        job.begin(work)
+        plan = make_plan(run)
         if options.dry_run:
-            run.totals.made, run.totals.made_values = work.amount(Step.MAKE)
-            run.totals.reused = work.amount(Step.CHECK).arrays
-            run.totals.source_bytes = plan.source_bytes
+            _estimate(run, plan)
         else:
-            tidy(run)
+            recover(run)
             if run.totals.arrays > run.totals.failed:
                 _make_on_workers(run)
             write_outputs(run, plan)
-        run.totals.without_source = work.count_without_source()
+        run.totals.notes = _notes(run)
         job.finish(run.totals)
+    run.totals.seconds = time.monotonic() - started
     return run.totals
 
 
 def check_paths(manifests: Sequence[ManifestPair], folder: str) -> None:
-    """What can be told without reading a manifest."""
+    """Raises for the slips that show without reading a manifest."""
     check_not_being_imported()
     if not folder:
         raise JobError("The storage folder's name is empty. Name a folder, or '.' for this one.")
@@ -67,12 +83,29 @@ def _make_on_workers(run: Run) -> None:
     with new_run() as owner, open_workers(options.jobs, options.executor, options.scheduler, options.spawn) as workers:
         run.journal.add_run(owner)
         make_arrays(run, workers, run_prefix(run, owner))
-    tidy(run, only=owner)
+    recover(run, only=owner)
+
+
+def _estimate(run: Run, plan: Plan) -> None:
+    """Counts what a real run would do."""
+    totals = run.totals
+    totals.made, totals.made_values = run.work.amount(Step.MAKE)
+    totals.reused = run.work.amount(Step.CHECK).arrays
+    totals.source_bytes = plan.source_bytes
+    totals.stored_bytes = run.job.estimate_bytes(run.work.sample(Step.MAKE, _SAMPLE), totals.made_values)
+
+
+def _notes(run: Run) -> list[str]:
+    """Returns the notes that apply to some arrays, each with its count filled in."""
+    counts = dict(sorted(run.totals.note_counts.items()))
+    counts[run.job.wording.reused_without_source] = run.work.count_without_source()
+    counts[run.job.wording.repaired] = run.totals.repaired
+    return [note.format(count=f"{count:,}") for note, count in counts.items() if count]
 
 
 @contextlib.contextmanager
 def _open_folder(job: Job, folder: str, dry_run: bool) -> Iterator[tuple[Journal, WorkList]]:
-    """A dry run works on a copy of the journal, somewhere else."""
+    """Locks the folder, and gives its journal and a work list. A dry run has a copy of the journal, somewhere else."""
     files = job.files
     with contextlib.ExitStack() as stack:
         home = folder
@@ -90,6 +123,7 @@ def _open_folder(job: Job, folder: str, dry_run: bool) -> Iterator[tuple[Journal
 
 @contextlib.contextmanager
 def _restating_errors(job: Job, folder: str) -> Iterator[None]:
+    """Turns a failure of the folder, the journal or a missing package into a JobError with a remedy."""
     try:
         yield
     except ChunkStoreError as error:

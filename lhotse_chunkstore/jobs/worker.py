@@ -1,6 +1,4 @@
-"""A task, which is what a worker does in one go, and its result.
-
-Where a task stores its arrays, for the jobs that write archives.
+"""A worker's side of a job: how it runs a task, the archives that it stores in, and whom it blames for a failure.
 
 Each process appends to archives that no other opens. So a task that runs twice, even at the same moment, can waste
 space but cannot damage anything.
@@ -11,120 +9,122 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..archive.format import SUFFIX
 from ..archive.per_process import PROCESS_ARCHIVES
-from ..archive.reader import StoredArray, checked_key, is_intact, open_bounded
+from ..archive.reader import checked_key, is_intact
 from ..archive.writer import ArchiveWriter
+from ..backends.arrays import ChunkedArray
+from ..backends.base import SourceArray
 from ..backends.check import Declared, check
-from ..backends.sources import ArchivedArray
+from ..backends.chunkstore import open_record
 from ..codec.chunks import Slab
 from ..codec.layout import Layout
-from ..errors import ChunkStoreError
-from ..failures import Failure, Problem, raise_unless_about_the_data
+from ..errors import ChunkStoreError, own_words
+from ..failures import Damage, Failure, Problem, failure_of, raise_unless_about_the_data
+from ..redaction import redact
 from ..storage.locations import FileByPath
 from ..storage.outages import OutageBudget
-from .job import CARRY_ON, JobError, MadeArray, Maker, Order, RecordId, SourceError, Stored
+from .arrays import MadeArray, Step, WorkItem
+from .job import CARRY_ON, JobError, Maker, SourceError
+
+_Part = TypeVar("_Part")
+
+#: The size at which an archive takes no further task, so that files stay easy to copy and to upload.
+ARCHIVE_SIZE = 4 << 30
 
 
 class Task(NamedTuple):
+    """What a worker does in one go."""
+
     maker: Maker
-    orders: list[Order]
+    items: list[WorkItem]
 
 
 @dataclass
 class TaskResult:
-    """By the ids of the orders. Every array in it is durable."""
+    """What became of a task's items, by their ids. Every array in it is durable."""
 
+    #: The id of the first item, which tells the task.
+    first_id: int
     made: dict[int, MadeArray] = field(default_factory=dict)
-    #: Those whose earlier results are right.
-    reused: list[int] = field(default_factory=list)
-    unneeded: list[int] = field(default_factory=list)
+    #: The items whose earlier results are right.
+    reused: set[int] = field(default_factory=set)
+    unneeded: set[int] = field(default_factory=set)
     failed: dict[int, Problem] = field(default_factory=dict)
     #: The message of the error that stopped the task, if the fault was not a source's. It stops the job too.
     error: str | None = None
 
 
 def run_task(task: Task) -> TaskResult:
-    """Runs on whichever worker it lands, perhaps twice."""
-    result = TaskResult()
+    """Runs a task, on whichever worker it lands, and perhaps for a second time."""
+    maker, items = task
+    result = TaskResult(items[0].id)
     try:
-        result.unneeded = [order.id for order in task.maker.unneeded(task.orders)]
-        needed = _without(task.orders, result.unneeded)
-        result.reused = [order.id for order in task.maker.reusable([each for each in needed if each.reusable])]
+        result.unneeded = {item.id for item in maker.unneeded(items)}
+        needed = [item for item in items if item.id not in result.unneeded]
+        result.reused = {item.id for item in maker.reusable([item for item in needed if item.step is Step.CHECK])}
         to_make = []
-        for order in _without(needed, result.reused):
-            if order.reusable and order.lost_source:
-                text = f"its copy in {order.reusable.file} is damaged or cannot be checked, and its source is lost"
-                result.failed[order.id] = Problem(Failure.MISSING, f"{text}. {order.lost_source}")
+        for item in needed:
+            if item.id in result.reused:
+                continue
+            if item.result and item.lost_source:
+                text = f"its copy in {item.result.file} is damaged or cannot be checked, and its source is lost"
+                result.failed[item.id] = Problem(Failure.MISSING, f"{text}. {item.lost_source}")
             else:
-                to_make.append(order)
+                to_make.append(item)
         if to_make:
-            _make(task.maker, to_make, result)
+            with maker.open(to_make) as make, OutageBudget().shared():
+                for item in to_make:
+                    _make_array(make, item, result)
+                    if result.error:
+                        break
     except ChunkStoreError as error:  # such as a failed sync, after which nothing that was made can be trusted
-        return TaskResult(error=result.error or _message(error))
+        return TaskResult(result.first_id, error=result.error or _message(error))
     return result
 
 
+def _make_array(make: Callable[[WorkItem], MadeArray], item: WorkItem, result: TaskResult) -> None:
+    """Makes one array, and puts what became of it into the task's result."""
+    try:
+        result.made[item.id] = make(item)
+    except SourceError as error:
+        result.failed[item.id] = error.problem
+    except ChunkStoreError as error:  # such as a full disk or a missing package: what was made is kept
+        result.error = _message(error)
+
+
 def _message(error: ChunkStoreError) -> str:
-    """A job's own errors say what to do next."""
+    """Returns the error's message with what to do next, which a job's own errors say already."""
     return str(error) if isinstance(error, JobError) else f"{error} {CARRY_ON}"
 
 
-def _without(orders: list[Order], ids: list[int]) -> list[Order]:
-    left_out = set(ids)
-    return [order for order in orders if order.id not in left_out]
-
-
-def _make_array(make: Callable[[Order], MadeArray], order: Order) -> MadeArray:
-    return make(order)
-
-
-def _make(maker: Maker, orders: list[Order], result: TaskResult) -> None:
-    with maker.open(orders) as make, OutageBudget().shared():
-        for order in orders:
-            try:
-                result.made[order.id] = _make_array(make, order)
-            except SourceError as error:
-                result.failed[order.id] = Problem(Failure.UNREADABLE, str(error))
-            except ChunkStoreError as error:  # such as a full disk or a missing package: what was made is kept
-                result.error = _message(error)
-                return
-
-
-#: An archive takes no further task once it has this size, so that files stay easy to copy and to upload.
-ARCHIVE_SIZE = 4 << 30
-
-
 class RunArchives(NamedTuple):
+    """The archives of a storage folder, for the jobs that write archives. This run's have ``run_prefix``."""
+
     folder: str
     run_prefix: str
 
-    def open_record(self, record: Stored) -> StoredArray:
-        """For a record of any run."""
-        path = os.path.join(self.folder, record.file)
-        return open_bounded(FileByPath(path), checked_key(path, record.key))
+    def open_result(self, made: MadeArray) -> ChunkedArray:
+        """Opens an array that any run has made."""
+        return open_record(os.path.join(self.folder, made.file), made.key)
 
-    def is_intact(self, record: Stored, declared: Declared) -> bool:
-        """Whether it reads, and passes the one check."""
+    def is_intact(self, made: MadeArray, declared: Declared) -> bool:
+        """Returns whether such an array reads, and passes the one check."""
         try:
-            contents = ArchivedArray(self.open_record(record)).contents()
+            contents = self.open_result(made).contents()
         except ChunkStoreError as error:
             raise_unless_about_the_data(error)
             return False
         return not check(declared, contents)
 
-    def reads_whole(self, record: RecordId | Stored) -> bool:
-        path = os.path.join(self.folder, record.file)
-        return is_intact(FileByPath(path), checked_key(path, record.key))
-
     @contextlib.contextmanager
     def open(self) -> Iterator["TaskArchive"]:
-        """What was stored is durable when the block ends."""
+        """Gives the archive for one task. What was stored is durable when the block ends."""
         names = (os.path.join(self.folder, f"{self.run_prefix}{number}{SUFFIX}") for number in itertools.count())
         with PROCESS_ARCHIVES.borrow(next(filter(_has_room, names)), sync=True) as writer:
-            yield TaskArchive(self, writer)
+            yield TaskArchive(self.folder, writer)
 
 
 def _has_room(name: str) -> bool:
@@ -133,20 +133,49 @@ def _has_room(name: str) -> bool:
 
 
 class TaskArchive(NamedTuple):
-    archives: RunArchives
+    """The archive that one task appends to."""
+
+    folder: str
     writer: ArchiveWriter
 
-    def store(self, order: Order, name: str, layout: Layout, slabs: Iterable[Slab]) -> tuple[Stored, int | None]:
-        """Returns where the array is and the bytes written, or None for those if the folder held it already."""
-
-        def stored(file: str, key: str) -> Stored:
-            return Stored(layout.codec.storage_type, file, key, order.array.span)
-
+    def store(self, item: WorkItem, name: str, layout: Layout, slabs: Iterable[Slab]) -> MadeArray:
+        """Stores an item's array, unless its earlier result or one of its strays turns out to be that very record."""
+        storage_type = layout.codec.storage_type
+        candidates = [(item.result.file, item.result.key), *item.strays] if item.result else item.strays
         with self.writer.stage(layout, slabs) as staged:
-            for record in order.candidates:
-                if checked_key(record.file, record.key).tag == staged.tag and self.archives.reads_whole(record):
-                    return stored(*record), None
+            for file, key in candidates:
+                parsed = checked_key(file, key)
+                if parsed.tag == staged.tag and is_intact(FileByPath(os.path.join(self.folder, file)), parsed):
+                    return MadeArray(storage_type, file, key, item.span)
             key, is_new = self.writer.append_staged(name, staged)
         self.writer.write_back()
         file = os.path.basename(self.writer.path)
-        return stored(file, key), checked_key(file, key).size if is_new else None
+        written_bytes = checked_key(file, key).size if is_new else None
+        return MadeArray(storage_type, file, key, item.span, written_bytes=written_bytes)
+
+
+@contextlib.contextmanager
+def blaming(source: SourceArray, passing: type[Exception] = MemoryError) -> Iterator[None]:
+    """Turns any error in reading a stored array into a SourceError that names it, but for those of class ``passing``.
+
+    It must never be around writing, whose failure has to stop the job.
+    """
+    try:
+        yield
+    except passing:
+        raise
+    except Exception as error:  # every backend's library has exceptions of its own
+        failure = failure_of(error)
+        cause = " ".join(own_words(error).split()).rstrip(".") or type(error).__name__
+        if isinstance(error, ChunkStoreError) and cause.startswith(redact(source.path)):
+            raise SourceError(cause, failure) from error
+        if not isinstance(error, (Damage, ChunkStoreError)):  # those give their own remedy
+            cause += ". Restore the file, or extract the cut again"
+        name = source.backend.name_in(source.key)
+        raise SourceError(f"{source.file}: cannot use array {name[:80]!r}: {cause}", failure) from error
+
+
+def blamed(source: SourceArray, parts: Iterator[_Part], passing: type[Exception] = MemoryError) -> Iterator[_Part]:
+    """Passes on parts that are read as they are written, and does for the reading what ``blaming`` does."""
+    with blaming(source, passing):
+        yield from parts

@@ -2,78 +2,45 @@
 
 import contextlib
 import functools
-import json
 import os
 import pickle
 import secrets
 from collections.abc import Iterator
-from enum import IntEnum
 from typing import Any, NamedTuple
 
-from ..failures import Problem
 from ..manifests.references import Address
-from .job import WHOLE, ArrayId
-from .journal import JournalEntry, connect, span_columns, span_from
+from .arrays import WHOLE, MadeArray, ManifestLine, Span, Step, WorkItem
+from .databases import connect
 
+#: What no query asks about is pickled in ``details``.
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
-CREATE TABLE sources (id INTEGER PRIMARY KEY, type TEXT, path TEXT, UNIQUE (type, path));
-CREATE TABLE arrays (
-    id INTEGER PRIMARY KEY, source INTEGER, key TEXT, start INTEGER, stop INTEGER, stamp TEXT, size INTEGER,
-    manifest INTEGER, line INTEGER, label TEXT, step INTEGER, lost_source BLOB, descriptions TEXT, problem BLOB,
-    entry TEXT, first_span INTEGER, UNIQUE (source, key, start, stop));
-CREATE INDEX by_source ON arrays (step, manifest, source, first_span);
-CREATE TABLE files (device TEXT, inode TEXT, PRIMARY KEY (device, inode)) WITHOUT ROWID;
+CREATE TABLE sources (id INTEGER PRIMARY KEY, type TEXT, path TEXT, largest_key TEXT, UNIQUE (type, path));
+CREATE TABLE items (
+    id INTEGER PRIMARY KEY, source INTEGER, key TEXT, start INTEGER, stop INTEGER, size INTEGER, manifest INTEGER,
+    step INTEGER, first_span INTEGER, is_lost INTEGER, has_failed INTEGER, details BLOB, payload BLOB,
+    UNIQUE (source, key, start, stop));
+CREATE INDEX in_task_order ON items (step, manifest, source, first_span);
 """
-
-
-class Step(IntEnum):
-    """What a worker does for an array. Making comes first, so that a job that keeps being killed still gets on."""
-
-    NOTHING = 0
-    MAKE = 1
-    CHECK = 2
+_SELECT = "SELECT id, source, key, start, stop, size, step, details, payload FROM items"
+_PENDING = "step = ? AND NOT has_failed"
 
 
 class Amount(NamedTuple):
+    """An amount of work."""
+
     arrays: int
     values: int
 
 
-class ManifestLine(NamedTuple):
-    """A line that needs an array."""
-
-    #: Its position among the job's manifests.
-    manifest: int
-    line: int
-    label: str
-
-
-class WorkItem(NamedTuple):
-    array: ArrayId
-    #: Of its source, now.
-    stamp: str
-    values: int
-    first_mention: ManifestLine
-    step: Step
-    #: Why the source cannot be read, if it is gone and an earlier result stands in.
-    lost_source: Problem | None
-    #: Digests of what the manifests say of it.
-    descriptions: tuple[str, ...]
-    #: Why there is no array for the cuts to use.
-    problem: Problem | None
-    #: What the journal offers, and after the array's task what the outputs refer to, or None if it was not needed.
-    entry: JournalEntry | None
-    #: Set by the list.
-    id: int = 0
-
-
 class WorkList:
+    """The work items of one run, in an unnamed file in ``folder``."""
+
     def __init__(self, folder: str) -> None:
         path = os.path.join(folder, f".migration.work-{secrets.token_hex(8)}")
         try:
-            #: The job adds tables of its own.
+            #: The database, to which a job may add tables.
             self.database = connect(path)
             self.database.executescript(_SCHEMA)
         finally:
@@ -81,63 +48,69 @@ class WorkList:
                 os.remove(path)  # it lasts while it is open, so even a killed run leaves nothing
         self._spans = 0
         self._source_id = functools.lru_cache(1024)(self._add_source)
-        self._source = functools.lru_cache(1024)(self._get_source)
+        self._type_and_path = functools.lru_cache(1024)(self._get_source)
 
     def close(self) -> None:
         self.database.close()
 
     def add(self, item: WorkItem) -> None:
-        manifest, line, label = item.first_mention
-        mention = manifest, line, label.encode(errors="backslashreplace").decode()  # SQLite takes only valid Unicode
-        fixed = *self._columns(item.array), item.stamp, item.values, *mention, int(item.step), _pack(item.lost_source)
-        row = *fixed, *_changing_columns(item), self._first_span(item.array)
-        self.database.execute(f"INSERT INTO arrays VALUES (NULL{', ?' * len(row)})", row)
+        """Adds an item whose source and span are new."""
+        name = self._name_columns(item.source, item.span)
+        order = item.line.manifest, int(item.step), self._first_span(name) if item.span != WHOLE else 0
+        state = item.lost_source is not None, item.problem is not None, _pack_details(item)
+        row = *name, item.values, *order, *state, item.pickled_payload
+        self.database.execute("INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
     def update(self, item: WorkItem) -> None:
-        """Stores the fields that can change after listing."""
-        statement = "UPDATE arrays SET descriptions = ?, problem = ?, entry = ? WHERE id = ?"
-        self.database.execute(statement, (*_changing_columns(item), item.id))
+        """Stores an item's new ``descriptions``, ``result`` and ``problem``."""
+        row = item.problem is not None, _pack_details(item), item.id
+        self.database.execute("UPDATE items SET has_failed = ?, details = ? WHERE id = ?", row)
 
-    def find(self, array: ArrayId) -> WorkItem | None:
-        query = "SELECT * FROM arrays WHERE source = ? AND key = ? AND start = ? AND stop = ?"
-        row = self.database.execute(query, self._columns(array)).fetchone()
+    def find(self, source: Address, span: Span) -> WorkItem | None:
+        query = f"{_SELECT} WHERE source = ? AND key = ? AND start = ? AND stop = ?"
+        row = self.database.execute(query, self._name_columns(source, span)).fetchone()
         return self._item(row) if row else None
 
-    def get(self, item_id: int) -> WorkItem:
-        return self._item(self.database.execute("SELECT * FROM arrays WHERE id = ?", (item_id,)).fetchone())
-
     def pending(self, step: Step) -> Iterator[WorkItem]:
-        """By the manifest that first needs them, then file by file, with the spans of each array together."""
-        query = "SELECT * FROM arrays WHERE step = ? AND problem IS NULL ORDER BY manifest, source, first_span, id"
+        """Yields a step's items by the manifest that first needs them, then by file, with an array's spans together."""
+        query = f"{_SELECT} WHERE {_PENDING} ORDER BY manifest, source, first_span, id"
         return map(self._item, self.database.execute(query, (int(step),)))
 
-    def amount(self, step: Step) -> Amount:
-        """Of what ``pending`` gives."""
-        query = "SELECT count(*), total(size) FROM arrays WHERE step = ? AND problem IS NULL"
-        return Amount(*map(int, self.database.execute(query, (int(step),)).fetchone()))
+    def amount(self, step: Step, least_per_array: int = 0) -> Amount:
+        """Returns how much ``pending`` gives."""
+        query = f"SELECT count(*), total(max(size, ?)) FROM items WHERE {_PENDING}"
+        arrays, values = self.database.execute(query, (least_per_array, int(step))).fetchone()
+        return Amount(arrays, int(values))
+
+    def sample(self, step: Step, size: int) -> list[WorkItem]:
+        """Returns a fair sample of what ``pending`` gives, in a scrambled order. The same list gives the same one."""
+        # Multiplying by 2^32 over the golden ratio spreads consecutive ids evenly.
+        query = f"{_SELECT} WHERE {_PENDING} ORDER BY id * 2654435761 % 4294967296 LIMIT ?"
+        return list(map(self._item, self.database.execute(query, (int(step), size))))
+
+    def largest_key_beside(self, source: Address) -> str:
+        """Returns the key of the largest array at the same path. Ask only once all the items are listed."""
+        source_id = self._source_id(source.storage_type, source.path)
+        self.database.execute(
+            "UPDATE sources SET largest_key = (SELECT key FROM items WHERE source = sources.id ORDER BY size DESC, id) "
+            "WHERE id = ? AND largest_key IS NULL",
+            (source_id,),
+        )
+        return str(self.database.execute("SELECT largest_key FROM sources WHERE id = ?", (source_id,)).fetchone()[0])
 
     def count_without_source(self) -> int:
-        """Arrays whose earlier results stand in for their sources."""
-        query = "SELECT count(*) FROM arrays WHERE lost_source IS NOT NULL AND problem IS NULL"
-        return int(self.database.execute(query).fetchone()[0])
+        """Returns how many arrays have their earlier results standing in for their sources."""
+        return int(self.database.execute("SELECT count(*) FROM items WHERE is_lost AND NOT has_failed").fetchone()[0])
 
-    def is_new_file(self, identity: tuple[int, int]) -> bool:
-        """True the first time that it is asked about a file."""
-        as_text = tuple(map(str, identity))  # either number can be too large for SQLite's integers
-        return self.database.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", as_text).rowcount == 1
+    def _name_columns(self, source: Address, span: Span) -> tuple[int, str, int, int]:
+        return self._source_id(source.storage_type, source.path), source.key, *span.columns()
 
-    def _first_span(self, array: ArrayId) -> int:
-        """Returns a number that all the spans of one array share. It is 0 for whole arrays, which go by their ids."""
-        if array.span == WHOLE:
-            return 0
-        query = "SELECT first_span FROM arrays WHERE source = ? AND key = ? LIMIT 1"
-        row = self.database.execute(query, self._columns(array)[:2]).fetchone()
+    def _first_span(self, name_columns: tuple[int, str, int, int]) -> int:
+        """Returns a number that all the spans of one array share. Whole arrays have 0, and go by their ids."""
+        query = "SELECT first_span FROM items WHERE source = ? AND key = ? LIMIT 1"
+        row = self.database.execute(query, name_columns[:2]).fetchone()
         self._spans += 1
         return int(row[0]) if row else self._spans
-
-    def _columns(self, array: ArrayId) -> tuple[int, str, int, int]:
-        storage_type, path, key = array.source
-        return self._source_id(storage_type, path), key, *span_columns(array.span)
 
     def _add_source(self, storage_type: str, path: str) -> int:
         source = storage_type, path
@@ -150,29 +123,19 @@ class WorkList:
         return storage_type, path
 
     def _item(self, row: tuple[Any, ...]) -> WorkItem:
-        item_id, source, key, start, stop, stamp, values, *rest = row
-        *mention, step, lost_source, descriptions, problem, entry, _ = rest
-        return WorkItem(
-            array=ArrayId(Address(*self._source(source), key), span_from(start, stop)),
-            stamp=stamp,
-            values=values,
-            first_mention=ManifestLine(*mention),
-            step=Step(step),
-            lost_source=_unpack(lost_source),
-            descriptions=tuple(descriptions.split()),
-            problem=_unpack(problem),
-            entry=JournalEntry.from_columns(json.loads(entry)) if entry else None,
-            id=item_id,
-        )
+        item_id, source_id, key, start, stop, values, step, details, payload = row
+        line, stamp, descriptions, result, lost_source, problem = pickle.loads(details)
+        if result:
+            storage_type, file, new_key, span, *rest = result
+            result = MadeArray(storage_type, file, new_key, Span(*span), *rest)
+        source, span = Address(*self._type_and_path(source_id), key), Span.from_columns(start, stop)
+        state = stamp, descriptions, result, lost_source, problem
+        return WorkItem(source, span, values, ManifestLine(*line), Step(step), *state, payload, item_id)
 
 
-def _changing_columns(item: WorkItem) -> tuple[str, bytes | None, str | None]:
-    return " ".join(item.descriptions), _pack(item.problem), json.dumps(item.entry.columns()) if item.entry else None
-
-
-def _pack(problem: Problem | None) -> bytes | None:
-    return pickle.dumps(problem) if problem else None
-
-
-def _unpack(packed: bytes | None) -> Problem | None:
-    return pickle.loads(packed) if packed else None
+def _pack_details(item: WorkItem) -> bytes:
+    """Pickles plain tuples, which take less time and space than named ones."""
+    result = None
+    if made := item.result:
+        result = made.storage_type, made.file, made.key, tuple(made.span), made.links, made.stamp, made.descriptions
+    return pickle.dumps((tuple(item.line), item.stamp, item.descriptions, result, item.lost_source, item.problem))

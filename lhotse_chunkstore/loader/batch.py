@@ -25,14 +25,12 @@ from ..features.kinds import FeatureKind
 from ..features.lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, fastcopy
 from ..features.settings import WrongExtractor
 from ..features.stored import (
-    Cause,
     FailedRead,
     FallbackReason,
     TrackRead,
     decode,
     fetch,
     reason_not_to_read,
-    start_read,
 )
 from ..features.types import impossible_among
 from ..plugin.lhotse_internals import audible_tracks, copy_frames, trailing_padding_value
@@ -41,7 +39,7 @@ from ..storage.outages import OutageBudget
 from .mix import LogMelMix, log_mel_reference
 from .monitor import TrackOutcome
 
-_MIX_IS_TRANSFORMED = FallbackReason(Cause.STALE, "a transform applies to its whole mix")
+_MIX_IS_TRANSFORMED = FallbackReason("stale", "a transform applies to its whole mix")
 
 
 class Computation(NamedTuple):
@@ -89,7 +87,7 @@ class SlotLayout:
 
     def _place_track(self, track: DataCut, out: Array) -> None:
         reason = reason_not_to_read(track, self._recompute_stale)
-        source = Computation(track, track.features, out, reason) if reason else start_read(track, out, self._extractors)
+        source = Computation(track, track.features, out, reason) if reason else TrackRead(track, out, self._extractors)
         self.sources.append(source)
 
     def _place_mix(self, cut: MixedCut, out: Array) -> None:
@@ -203,7 +201,7 @@ class SlotFiller(NamedTuple):
         except FailedRead as failure:
             if self.strict:
                 cause, detail = failure.reason
-                message = f"{_name_in_message(read.track, cut_id)} has {cause.value} features: {detail}"
+                message = f"{_name_in_message(read.track, cut_id)} has {cause} features: {detail}"
                 raise failure.strict_class(message) from safe_cause(failure.__cause__)
             forget_traceback(failure)
             return Computation(read.track, read.track.features, read.out, failure.reason)
@@ -212,9 +210,9 @@ class SlotFiller(NamedTuple):
     def _compute(self, computation: Computation, cut_id: str) -> None:
         cut, features, out, reason = computation
         kind, name = FeatureKind.of(features), _name_in_message(cut, cut_id)
-        lacking = f"{name} has no usable features ({reason.cause.value}: {reason.detail})"
+        lacking = f"{name} has no usable features ({reason.cause}: {reason.detail})"
         try:
-            audio = load_own_audio(cut) if isinstance(cut, MixedCut) or reason.cause is Cause.STALE else load_audio(cut)
+            audio = load_own_audio(cut) if isinstance(cut, MixedCut) or reason.cause == "stale" else load_audio(cut)
         except CannotRecompute as error:
             raise NoFeaturesOrAudio(f"{lacking}, and they cannot be computed again: {error}.") from None
         except Exception as error:  # every audio library has exceptions of its own
@@ -251,7 +249,7 @@ def shares_of(items: Sequence[_Item], count: int) -> list[Sequence[_Item]]:
 
 def _outcome_of(computation: Computation | None, cut_id: str) -> TrackOutcome:
     if computation is None:
-        return TrackOutcome(Cause.STORED, cut_id)
+        return TrackOutcome("stored", cut_id)
     cut, features, _, reason = computation
     which_track = "" if cut.id == cut_id else f"track {cut.id!r}: "
     return TrackOutcome(reason.cause, cut_id, which_track + reason.detail, features, cut.id)

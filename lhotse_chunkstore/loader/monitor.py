@@ -17,7 +17,7 @@ import numpy as np
 from ..codec.layout import Array
 from ..errors import FeaturesUnavailableError
 from ..features.lhotse_types import Features
-from ..features.stored import FAILED_READS, Cause
+from ..features.stored import CAUSE_OF, CAUSES, Cause
 from ..redaction import LOG
 from ..storage.shared_memory import SharedMemory
 
@@ -60,11 +60,11 @@ class SharedCounters:
 WARNING_INTERVAL = 60
 #: ``max_failure_rate`` also applies to this many of a process's latest reads.
 RECENT_READS = 1000
-#: The cause that each of the shared counters counts.
-_CAUSES = tuple(Cause)
+#: The causes that ``strict`` and ``max_failure_rate`` apply to.
+_FAILED_READS = frozenset(CAUSE_OF.values())
 _HOW_TO_STORE = " To store what is computed, run `lhotse-chunkstore extract --missing-only` on the manifest."
 #: A perturbed cut is usually made as it is loaded, and a dropped one has no audio.
-_WITHOUT_REMEDY = (Cause.PERTURBED, Cause.DROPPED)
+_WITHOUT_REMEDY = ("perturbed", "dropped")
 
 
 class Monitor:
@@ -73,7 +73,7 @@ class Monitor:
     def __init__(self, max_failure_rate: float | None, min_reads: int) -> None:
         self._max_failure_rate = max_failure_rate
         self._min_reads = min_reads
-        self._counters = SharedCounters(len(_CAUSES))
+        self._counters = SharedCounters(len(CAUSES))
         self._start_in_this_process()
 
     def _start_in_this_process(self) -> None:
@@ -90,7 +90,7 @@ class Monitor:
         self._start_in_this_process()
 
     def counts(self) -> dict[Cause, int]:
-        return dict(zip(_CAUSES, self._counters.totals(), strict=True))
+        return dict(zip(CAUSES, self._counters.totals(), strict=True))
 
     def record(self, outcomes: list[TrackOutcome]) -> None:
         """Counts a batch's outcomes. Raises if a failed read among them is one too many."""
@@ -100,12 +100,12 @@ class Monitor:
         with self._lock:
             own_counts = self._counters.own_row()
             for outcome in outcomes:
-                own_counts[_CAUSES.index(outcome.cause)] += 1
-                if outcome.cause is Cause.STORED:
+                own_counts[CAUSES.index(outcome.cause)] += 1
+                if outcome.cause == "stored":
                     self._recent_reads_failed.append(False)
                     continue
                 self._warn(outcome)
-                if outcome.cause in FAILED_READS:
+                if outcome.cause in _FAILED_READS:
                     self._recent_reads_failed.append(True)
                     latest_failure = outcome
             if latest_failure is not None and self._max_failure_rate is not None:
@@ -120,8 +120,8 @@ class Monitor:
         LOG.warning(
             "Cut %r %s [%s, %d so far; at most one such warning a minute]: %s",
             outcome.cut_id,
-            "is left out of its batch" if outcome.cause is Cause.DROPPED else "falls back to its audio",
-            outcome.cause.value,
+            "is left out of its batch" if outcome.cause == "dropped" else "falls back to its audio",
+            outcome.cause,
             self.counts()[outcome.cause],
             outcome.detail.rstrip(".") + "." + remedy,
         )
@@ -129,8 +129,8 @@ class Monitor:
     def _check_failure_rate(self, limit: float, latest: TrackOutcome) -> None:
         """The recent reads count too, since a week of good ones would hide a mount lost just now."""
         counts = self.counts()
-        all_failures = sum(counts[cause] for cause in FAILED_READS)
-        overall = all_failures, all_failures + counts[Cause.STORED]
+        all_failures = sum(counts[cause] for cause in _FAILED_READS)
+        overall = all_failures, all_failures + counts["stored"]
         recent = sum(self._recent_reads_failed), len(self._recent_reads_failed)
         for failures, reads in (recent, overall):
             if failures > limit * max(reads, self._min_reads):

@@ -23,7 +23,7 @@ from ..features.kinds import NOT_STORED, FeatureGroup, FeatureKind, file_of
 from ..features.lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, compute_num_frames, fastcopy
 from ..features.proof import Prover, TracksByGroup
 from ..features.saved_settings import SettingsFinder, usual_settings
-from ..features.stored import Cause, read_samples
+from ..features.stored import read_samples
 from ..storage.outages import OutageBudget
 from .batch import ExecutorType, NoFeaturesOrAudio, SlotFiller, SlotResult, fallback_refused, fill_slots
 from .monitor import Monitor, TrackOutcome
@@ -100,7 +100,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
 
     def counts(self) -> dict[str, int]:
         """Tracks served so far by cause, over this process and its DataLoader workers."""
-        return {cause.value: count for cause, count in self._monitor.counts().items()}
+        return {str(cause): count for cause, count in self._monitor.counts().items()}
 
     def num_frames(self, cut: lhotse.cut.Cut) -> int:
         """The length that the cut has in a batch, with or without stored features. It reads no file."""
@@ -240,7 +240,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
     def _drop_or_raise(self, cut: Cut, error: NoFeaturesOrAudio) -> TrackOutcome:
         if not self.fault_tolerant:
             raise FeaturesUnavailableError(str(error)) from error.__cause__
-        return TrackOutcome(Cause.DROPPED, cut.id, str(error))
+        return TrackOutcome("dropped", cut.id, str(error))
 
 
 def _tracks_by_group(batch_cuts: list[_BatchCut]) -> TracksByGroup:

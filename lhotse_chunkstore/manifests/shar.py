@@ -168,7 +168,7 @@ class _Field:
 
     def _problem(self, cause: str) -> Problem:
         remedy = "Restore the shard" if self._path.endswith((".tar", ".jsonl", ".jsonl.gz")) else "Decompress it"
-        return Problem(Failure.UNREADABLE, f"{self._path}: {cause}. {remedy}")
+        return Problem(Failure.CORRUPT, f"{self._path}: {cause}. {remedy}")
 
 
 def _values_in(path: str, field: str) -> _FieldValues:

@@ -29,7 +29,7 @@ class Twice(ThreadPoolExecutor):
 
         def attempt():
             # An attempt that began after the other had closed the archive would store again.
-            with task.maker.open(task.orders):
+            with task.maker.open(task.items):
                 both.wait()
                 return function(task)
 

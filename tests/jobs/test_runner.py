@@ -1,61 +1,22 @@
-"""What the runner offers to any job. The tests of migration cover kills, full disks and clusters."""
+"""What the runner offers to any job."""
 
-import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lhotse_chunkstore import ManifestError
 from lhotse_chunkstore.jobs.job import JobError
-from lhotse_chunkstore.jobs.run import Options
-from lhotse_chunkstore.jobs.runner import run_job
 from lhotse_chunkstore.manifests.corpus import ManifestPair
 
-from ..support.data import assert_same_bits, logmel
-from ..support.manifests import lines
-from .toy_job import Scaling, load_result
-
-
-class Corpus:
-    """Two sources of 100 rows, named a and b."""
-
-    def __init__(self, root, to_files):
-        self.root = root
-        self.folder = root / "store"
-        self._to_files = to_files
-        for seed, source in enumerate("ab"):
-            np.save(root / f"{source}.npy", logmel(100, 8, seed))
-
-    def manifest(self, name, *spans):
-        """Each span is a source's name, a start and a stop."""
-        cuts = [
-            {"id": f"{name}-{i}", "type": "MonoCut", "source": str(self.root / f"{source}.npy"), "rows": rows}
-            for i, (source, *rows) in enumerate(spans)
-        ]
-        (self.root / f"{name}.jsonl").write_text("".join(json.dumps(cut) + "\n" for cut in cuts))
-        return ManifestPair(str(self.root / f"{name}.jsonl"), str(self.root / f"{name}-scaled.jsonl"))
-
-    def scale(self, *manifests, gain=2, **options):
-        """Runs the job, and checks every cut that it wrote."""
-        job = Scaling(self.folder, gain, self._to_files)
-        totals = run_job(job, manifests, str(self.folder), Options(progress=False, **options))
-        cuts = [cut for each in manifests for cut in outputs(each)]
-        assert len(cuts) == totals.cuts - totals.skipped
-        for cut in cuts:
-            assert_same_bits(load_result(cut), np.load(cut["source"])[slice(*cut["rows"])] * gain)
-        return totals
-
-
-def outputs(manifests):
-    return lines(Path(manifests.output))
+from ..support.data import logmel
+from .toy_job import ToyCorpus, outputs
 
 
 @pytest.fixture(params=["archives", "files"])
 def corpus(request, tmp_path):
-    return Corpus(tmp_path, to_files=request.param == "files")
+    return ToyCorpus(tmp_path, to_files=request.param == "files")
 
 
 def test_an_array_that_several_manifests_need_is_made_once(corpus):
@@ -107,7 +68,7 @@ def test_a_bad_source_is_named_with_its_own_manifest(corpus):
     assert not os.path.exists(good.output) and not os.path.exists(mixed.output)
 
     totals = corpus.scale(good, mixed, skip_errors=True)
-    assert (totals.failed, totals.skipped, totals.skipped_lists) == (1, 1, [mixed.output + ".skipped.txt"])
+    assert (totals.failed, totals.skipped, totals.skipped_list) == (1, 1, mixed.output + ".skipped.txt")
 
 
 def test_one_manifests_output_cannot_be_anothers_input(corpus):

@@ -6,36 +6,39 @@ stored arrays. With ``to_files``, like an export, its results are not archives.
 
 import contextlib
 import functools
+import json
 import os
 import secrets
-from typing import NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from lhotse_chunkstore import Archive
-from lhotse_chunkstore.backends.files import look_at
+from lhotse_chunkstore.backends.check import Declared
+from lhotse_chunkstore.backends.file_state import look_at
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
-from lhotse_chunkstore.jobs.job import (
-    ArrayId,
-    FileNames,
-    Job,
-    JobSettings,
-    MadeArray,
-    Need,
-    SourceError,
-    Span,
-    Stored,
-    Wording,
-)
+from lhotse_chunkstore.jobs.arrays import MadeArray, Need, Span
+from lhotse_chunkstore.jobs.job import FileNames, Job, JobSettings, Maker, Options, SourceError, Wording
+from lhotse_chunkstore.jobs.runner import run_job
 from lhotse_chunkstore.jobs.worker import RunArchives
+from lhotse_chunkstore.manifests.corpus import ManifestPair
 from lhotse_chunkstore.manifests.reader import read_manifest
 from lhotse_chunkstore.manifests.references import Address
 
 from ..support.archives import layout_for
+from ..support.data import assert_same_bits, logmel
+from ..support.manifests import lines
 
 
 class Scaling(Job):
-    wording = Wording(noun="scaling", participle="scaled", activity="Scaling", busy="another scaling is writing here.")
+    wording = Wording(
+        noun="scaling",
+        participle="scaled",
+        activity="Scaling",
+        busy="another scaling is writing here.",
+        repaired="{count} arrays were scaled again.",
+    )
     files = FileNames(journal=".scaling.sqlite", lock=".scaling.lock", mark="scaled-")
 
     def __init__(self, folder, gain, to_files=False):
@@ -47,20 +50,18 @@ class Scaling(Job):
     def read(self, manifests):
         return read_manifest(manifests.input)
 
-    def begin(self, scratch):
-        pass
-
     def needs(self, item):
         span = Span(*item["rows"])
-        yield Need(ArrayId(Address("toy", item["source"], ""), span), span.stop - span.start, {"rows": item["rows"]})
+        yield Need(Address("toy", item["source"], ""), span.stop - span.start, {"rows": item["rows"]}, span=span)
 
-    def inspect(self, need):
-        return look_at(need.array.source.path)
+    def inspect(self, need, line):
+        """The payload is the name of the array's record."""
+        return look_at(need.source.path), f"{os.path.basename(need.source.path)} from {need.span.start}"
 
-    def record_name(self, array):
-        return record_name(array)
+    def record_name(self, item):
+        return item.payload()
 
-    def maker(self, orders, run_prefix):
+    def maker(self, items, run_prefix):
         if self._to_files:
             return FileMaker(self._gain, self._folder, run_prefix)
         return ArchiveMaker(self._gain, RunArchives(self._folder, run_prefix))
@@ -71,65 +72,56 @@ class Scaling(Job):
         item["result"] = {"path": path, "key": stored.key, "first_row": stored.span.start}
 
 
-class ArchiveMaker(NamedTuple):
+@dataclass
+class ArchiveMaker(Maker):
     gain: float
     archives: RunArchives
 
-    def unneeded(self, orders):
-        return []
-
-    def reusable(self, orders):
-        return [order for order in orders if self.archives.reads_whole(order.reusable)]
+    def reusable(self, items):
+        return [item for item in items if self.archives.is_intact(item.result, Declared(None))]
 
     @contextlib.contextmanager
-    def open(self, orders):
+    def open(self, items):
         with self.archives.open() as archive:
             yield functools.partial(self.make, archive)
 
-    def make(self, archive, order):
-        array = scaled(order.array, self.gain)
+    def make(self, archive, item):
+        array = scaled(item, self.gain)
         layout = layout_for(array, tick_power=None)
-        stored, written = archive.store(order, record_name(order.array), layout, encode_array(layout, rows_of(array)))
-        return MadeArray(stored, written, array.nbytes, links={})
+        return archive.store(item, item.payload(), layout, encode_array(layout, rows_of(array)))
 
 
-class FileMaker(NamedTuple):
+@dataclass
+class FileMaker(Maker):
     gain: float
     folder: str
     run_prefix: str
 
-    def unneeded(self, orders):
-        return []
+    def reusable(self, items):
+        return [item for item in items if self.loads(item.result)]
 
-    def reusable(self, orders):
-        return [order for order in orders if self.loads(order.reusable)]
-
-    def loads(self, stored):
+    def loads(self, made):
         try:
-            np.load(os.path.join(self.folder, stored.file))
+            np.load(os.path.join(self.folder, made.file))
         except (OSError, ValueError):
             return False
         return True
 
-    def open(self, orders):
+    def open(self, items):
         return contextlib.nullcontext(self.make)
 
-    def make(self, order):
-        array = scaled(order.array, self.gain)
+    def make(self, item):
+        array = scaled(item, self.gain)
         file = f"{self.run_prefix}{secrets.token_hex(8)}.npy"
         np.save(os.path.join(self.folder, file), array)
-        return MadeArray(Stored("numpy_files", file, "", order.array.span), array.nbytes, array.nbytes, links={})
+        return MadeArray("numpy_files", file, "", item.span, written_bytes=array.nbytes)
 
 
-def record_name(array):
-    return os.path.basename(array.source.path)
-
-
-def scaled(array, gain):
+def scaled(item, gain):
     try:
-        return np.load(array.source.path)[slice(*array.span)] * gain
+        return np.load(item.source.path)[slice(*item.span)] * gain
     except ValueError as error:
-        raise SourceError(f"{array.source.path}: {error}") from error
+        raise SourceError(f"{item.source.path}: {error}") from error
 
 
 def load_result(cut):
@@ -138,3 +130,37 @@ def load_result(cut):
     array = Archive(path).read(key) if key else np.load(path)
     start, stop = cut["rows"]
     return array[start - first_row : stop - first_row]
+
+
+class ToyCorpus:
+    """Two sources of 100 rows, named a and b."""
+
+    def __init__(self, root, to_files):
+        self.root = root
+        self.folder = root / "store"
+        self._to_files = to_files
+        for seed, source in enumerate("ab"):
+            np.save(root / f"{source}.npy", logmel(100, 8, seed))
+
+    def manifest(self, name, *spans):
+        """Each span is a source's name, a start and a stop."""
+        cuts = [
+            {"id": f"{name}-{i}", "type": "MonoCut", "source": str(self.root / f"{source}.npy"), "rows": rows}
+            for i, (source, *rows) in enumerate(spans)
+        ]
+        (self.root / f"{name}.jsonl").write_text("".join(json.dumps(cut) + "\n" for cut in cuts))
+        return ManifestPair(str(self.root / f"{name}.jsonl"), str(self.root / f"{name}-scaled.jsonl"))
+
+    def scale(self, *manifests, gain=2, **options):
+        """Runs the job, and checks every cut that it wrote."""
+        job = Scaling(self.folder, gain, self._to_files)
+        totals = run_job(job, manifests, str(self.folder), Options(progress=False, **options))
+        cuts = [cut for each in manifests for cut in outputs(each)]
+        assert len(cuts) == totals.cuts - totals.skipped
+        for cut in cuts:
+            assert_same_bits(load_result(cut), np.load(cut["source"])[slice(*cut["rows"])] * gain)
+        return totals
+
+
+def outputs(manifests):
+    return lines(Path(manifests.output))

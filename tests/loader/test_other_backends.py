@@ -17,7 +17,7 @@ from lhotse.features import io as lhotse_io
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import FeaturesUnavailableError, PrecomputedWithFallback, handle_stats, set_max_open_files
-from lhotse_chunkstore.backends import windows
+from lhotse_chunkstore.backends import lilcom_windows
 from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.codec.engine import ENGINE
 
@@ -45,7 +45,7 @@ def lhotse_holds_no_file():
 def on_the_other_machine(monkeypatch):
     """What lilcom writes here now comes from the other kind of processor than the reader's."""
     other = not lilcom_stream.machine_is_fused()
-    monkeypatch.setattr(windows, "machine_is_fused", lambda: other)
+    monkeypatch.setattr(lilcom_windows, "machine_is_fused", lambda: other)
 
 
 def assert_lhotses_bits(cuts, strategy=None):
@@ -211,7 +211,7 @@ def test_damage_to_a_short_stream_is_not_taken_for_the_other_machine(tmp_path):
 
 @needs_c
 def test_a_guess_is_this_machines_reading_and_is_called_a_guess(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(windows, "_guessed_for", [])
+    monkeypatch.setattr(lilcom_windows, "_guessed_for", [])
     for seed in range(20):
         assert_lhotses_bits(feature_cuts(tmp_path / f"feats-{seed}", "lilcom_chunky", [7 + seed % 10], seed=seed))
     (warning,) = caplog.records

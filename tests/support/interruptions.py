@@ -22,3 +22,15 @@ def interrupt(code, arguments, when, victim, how):
     assert "Traceback" not in errors
     assert ("a worker died" in errors) == (victim == "worker")
     return job.returncode
+
+
+def slow_command(tuning, delay="0.1"):
+    """Returns a program that is the real command, with forked workers, small tasks, and a delay before each array."""
+    return f"""
+import multiprocessing, time
+from lhotse_chunkstore.cli import main
+from tests.support.tuning import tune
+multiprocessing.set_start_method("fork")
+tune({tuning}, delay_per_array={delay})
+main()
+"""

@@ -9,7 +9,7 @@ import time
 
 #: For each name, the module and its constant.
 CONSTANTS = {
-    "task_arrays": "jobs.dispatch.TASK_ARRAYS",
+    "task_arrays": "jobs.job.TASK_ARRAYS",
     "archive_size": "jobs.worker.ARCHIVE_SIZE",
     "lock_handover_seconds": "jobs.recovery._HANDOVER_SECONDS",
     "task_cuts": "commands.extract.job._TASK_CUTS",
@@ -19,8 +19,8 @@ CONSTANTS = {
     "recent_reads": "loader.monitor.RECENT_READS",
     "groups_in_advance": "features.proof._GROUPS_IN_ADVANCE",
     "longest_whole_span_seconds": "features.computation._LONGEST_WHOLE_SPAN_SECONDS",
-    "hdf5_reads_per_opening": "backends.hdf5_pool._READS_PER_OPENING",
-    "hdf5_opening_bytes_per_read": "backends.hdf5_pool._OPENING_BYTES_PER_READ",
+    "hdf5_reads_per_opening": "backends.hdf5._READS_PER_OPENING",
+    "hdf5_opening_bytes_per_read": "backends.hdf5._OPENING_BYTES_PER_READ",
     "resampler_bytes": "plugin.lhotse_internals.MOST_RESAMPLER_BYTES",
     "manifest_block": "manifests.reader._BLOCK",
     "recent_arrays": "archive.writer.RECENT_ARRAYS",
@@ -38,9 +38,9 @@ CONSTANTS = {
     "most_in_flight": "storage.fetch.MOST_IN_FLIGHT",
     "table_buckets": "storage.disk_table._BUCKETS",
 }
-#: For each name, the function that is to take so many seconds longer.
+#: For each name, the function that is to wait first. The value is a number of seconds, or a function that waits.
 DELAYS = {
-    "seconds_per_array": "jobs.worker._make_array",
+    "delay_per_array": "jobs.worker._make_array",
 }
 
 
@@ -53,9 +53,12 @@ def tune(assign=setattr, **values):
         assign(module, attribute, delayed(before, value) if name in DELAYS else value)
 
 
-def delayed(function, seconds):
-    def after_a_sleep(*arguments):
-        time.sleep(seconds)
+def delayed(function, delay):
+    def after_the_delay(*arguments):
+        if callable(delay):
+            delay()
+        else:
+            time.sleep(delay)
         return function(*arguments)
 
-    return after_a_sleep
+    return after_the_delay

@@ -1,13 +1,12 @@
-"""What an extraction did, or in a dry run would do.
+"""The ``extract`` function."""
 
-The ``extract`` function.
-"""
-
+import contextlib
 import dataclasses
 import math
 import os
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -15,13 +14,12 @@ from lhotse import FeatureExtractor
 
 from ...errors import ExtractionError
 from ...features.precision import check_choice, choose_precision
-from ...jobs.job import JobError
-from ...jobs.run import Options
+from ...jobs.databases import scratch_database
+from ...jobs.job import Options, restated_as
+from ...jobs.report import JobReport
 from ...jobs.runner import check_paths, run_job
-from ...jobs.scratch import scratch_database
 from ...manifests.corpus import ManifestPair
 from ...manifests.writer import check_outputs
-from ...redaction import safe_cause
 from ...storage.locations import StrPath
 from .clips import ExtractionOptions
 from .cuts import MixPolicy
@@ -30,11 +28,10 @@ from .extractor import DEFAULT_TYPE, spec_for
 from .inputs import InputCuts, Manifest, name_of
 from .job import VALUES_PER_SECOND, Extraction, JobFolder
 from .repair import match_stored
-from .worker import Remark
 
 
 @dataclass
-class ExtractionReport:
+class ExtractionReport(JobReport):
     """What ``extract`` did.
 
     ``arrays`` counts distinct arrays: those ``extracted`` now, ``reused`` from the folder, ``kept`` as they were under
@@ -44,21 +41,12 @@ class ExtractionReport:
     reasons for which cuts were ``skipped``, and ``skipped_list`` is the file with all of them.
     """
 
-    cuts: int = 0
-    arrays: int = 0
     extracted: int = 0
-    reused: int = 0
     kept: int = 0
     failed: int = 0
-    skipped: int = 0
     hours: float = 0.0
-    stored_bytes: int = 0
     codec: str = "lilcom"
     tick_power: int | None = None
-    seconds: float = 0.0
-    notes: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    skipped_list: str | None = None
 
 
 def extract(
@@ -105,8 +93,7 @@ def extract(
         MixPolicy.KEEP_TRACKS if not mix_eagerly else MixPolicy.KEEP_STORED_TRACKS if missing_only else MixPolicy.MIX
     )
     device = None if device is None else str(device)
-    torch_threads = torch.get_num_threads()
-    try:
+    with restated_as(ExtractionError), _keeping_torchs_threads():
         check_paths([manifests], os.fspath(storage_dir))
         other_files = (each for each in (supervisions, extractor) if isinstance(each, (str, os.PathLike)))
         check_outputs([manifests.output], map(name_of, other_files))
@@ -122,10 +109,7 @@ def extract(
             method = ExtractionOptions(recipe, precision, batch_duration, mono)
             job = (DryRun if dry_run else Extraction)(cuts, folder, method, mixes, refusals)
             report = _run(job, manifests, folder.path, dataclasses.replace(options, spawn=recipe.uses_a_gpu))
-    except JobError as error:
-        raise ExtractionError(str(error)) from safe_cause(error.__cause__)
-    finally:
-        torch.set_num_threads(torch_threads)  # a worker sets one, and may be this process
+
     notes = []
     if cuts.unattached_supervisions:
         notes.append(f"{cuts.unattached_supervisions:,} supervisions were left out: their recordings are not listed.")
@@ -135,24 +119,22 @@ def extract(
     return report
 
 
+@contextlib.contextmanager
+def _keeping_torchs_threads() -> Iterator[None]:
+    """Puts torch's number of threads back. A worker sets one, and may be this process."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def _run(job: Extraction, manifests: ManifestPair, folder: str, options: Options) -> ExtractionReport:
     totals = run_job(job, [manifests], folder, options)
-    audio_seconds = totals.made_values / VALUES_PER_SECOND
     if isinstance(job, DryRun):
         totals.unneeded = job.kept
         totals.arrays += job.kept
-        totals.stored_bytes = round(audio_seconds and audio_seconds * job.bytes_per_second())
-    return ExtractionReport(
-        cuts=totals.cuts,
-        arrays=totals.arrays,
-        extracted=totals.made,
-        reused=totals.reused,
-        kept=totals.unneeded,
-        failed=totals.failed,
-        skipped=totals.skipped,
-        hours=audio_seconds / 3600,
-        stored_bytes=totals.stored_bytes,
-        notes=totals.notes(Remark),
-        problems=totals.problems,
-        skipped_list=totals.skipped_list,
+    hours = totals.made_values / VALUES_PER_SECOND / 3600
+    return totals.report(
+        ExtractionReport, extracted=totals.made, kept=totals.unneeded, failed=totals.failed, hours=hours
     )

@@ -151,6 +151,8 @@ class CutFields(NamedTuple):
     def stored(self) -> Item:
         """The same with its id, its features and its marks, for one that has features."""
         cut = self.audio() | {"id": self.fields["id"], "features": _only(self.fields["features"], _FEATURES_FIELDS)}
+        if isinstance(cut["features"].get("storage_key"), bytes):  # an array in memory
+            cut["features"].setdefault("storage_path", "")
         for mark in marks.MARKS:
             marks.set_mark(cut, mark, marks.mark_of(self.fields, mark))
         marks.set_mark(cut, marks.SHAR_SEGMENT, marks.is_shar_segment(self.fields))

@@ -1,21 +1,20 @@
 """A dry run: it lists the work as a real one does, and extracts a sample to tell the size."""
 
 import secrets
-import sqlite3
 
 import torch
 
 from ...archive.format import record_size
 from ...archive.writer import StagedArray
-from ...backends.files import FileState
 from ...codec.layout import Array
 from ...failures import Problem
-from ...jobs.job import JobError, Need, SourceError
-from ...jobs.run import Totals
-from ...jobs.scratch import Sample
+from ...jobs.arrays import Need, WorkItem
+from ...jobs.job import JobError, SourceError
+from ...jobs.report import Totals
+from ...jobs.worklist import WorkList
 from ...manifests.items import Item
 from .clips import Clip, ExtractionOptions, compute
-from .job import Extraction
+from .job import VALUES_PER_SECOND, Extraction
 from .repair import FeatureChecker
 from .worker import Request
 
@@ -31,10 +30,8 @@ class DryRun(Extraction):
     #: Cuts and tracks whose features would be kept.
     kept = 0
 
-    def begin(self, scratch: sqlite3.Connection) -> None:
-        super().begin(scratch)
-        self._checker = FeatureChecker(run=secrets.token_hex(4))
-        self._sample: Sample[Request] = Sample(_SAMPLE)
+    def begin(self, work: WorkList) -> None:
+        self._checker = FeatureChecker(secrets.token_hex(4), self._backends)
 
     def needs(self, item: Item) -> list[Need | Problem]:
         needs = super().needs(item)
@@ -42,16 +39,12 @@ class DryRun(Extraction):
         self.kept += len(needs) - len(left)
         return left
 
-    def inspect(self, need: Need) -> FileState:
-        state = super().inspect(need)
-        if not (state.problem or need.description.get("field")):
-            self._sample.offer(lambda: Request(**need.description))
-        return state
-
-    def bytes_per_second(self) -> float:
-        """Raises if no cut of the sample can be extracted."""
+    def estimate_bytes(self, sample: list[WorkItem], values: int) -> int:
+        """Extracts a few of the cuts. It raises if none of them can be extracted."""
+        if not values:
+            return 0
         torch.set_num_threads(1)
-        requests = self._sample.members
+        requests = [request for item in sample if not (request := item.payload()).field][:_SAMPLE]
         clips = [_shortened(request.clip()) for request in requests]
         size = seconds = 0.0
         failure = None
@@ -65,14 +58,14 @@ class DryRun(Extraction):
                 size += _record_size(self._method, request, outcome) * request.timing.duration / clip.timing.duration
         if failure and not seconds:
             raise JobError(f"{self._cuts.name}: no cut that was tried can be extracted. The first was {failure}.")
-        return size / seconds if seconds else 0
+        return round(values / VALUES_PER_SECOND * size / seconds) if seconds else 0
 
     def _can_keep(self, request: Request) -> bool:
         """Raises if it cannot, and there is no extractor to trust."""
         if not self._refusals:
             return False
-        form, refusal = self._repair(request)
-        is_usable = "features" in request.cut and self._checker.is_usable(request.cut, form)
+        refusal = self._for_repair(request).refusal
+        is_usable = "features" in request.cut and self._checker.is_usable(request.cut)
         if refusal and not is_usable:
             raise JobError(refusal)
         return is_usable

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import ManifestError
 from ...failures import Failure, Problem
-from ...jobs.scratch import as_blob
+from ...jobs.databases import as_blob
 from ...manifests.items import Entry, Item, digest, name_line
 from ...manifests.reader import read_manifest
 from ...progress import progress_bar

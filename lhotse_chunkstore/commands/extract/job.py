@@ -8,10 +8,8 @@ Tells whether a cut's audio is there, and whether it has changed since an earlie
 import functools
 import json
 import os
-import pickle
 import re
 import shlex
-import sqlite3
 from collections.abc import Iterator
 
 import xxhash
@@ -21,12 +19,15 @@ from ...archive.contents import record_at
 from ...archive.format import pack_name
 from ...archive.names import settings_file_name
 from ...archive.reader import checked_key
-from ...backends.files import FileState, file_on_disk, look_at
+from ...backends.base import Backend
+from ...backends.file_state import FileState, file_on_disk, look_at
+from ...backends.table import Finder
 from ...failures import Failure, Problem
 from ...features.saved_settings import read_settings
 from ...features.settings import ExtractorSettings
 from ...features.stored import NOTHING_STORED, freshness_mark
-from ...jobs.job import ArrayId, FileNames, Job, JobSettings, Need, Order, SourceError, Stored, TaskSizes, Wording
+from ...jobs.arrays import MadeArray, ManifestLine, Need, WorkItem
+from ...jobs.job import FileNames, Job, JobSettings, SourceError, TaskSizes, Wording
 from ...jobs.worker import RunArchives
 from ...manifests import marks
 from ...manifests.corpus import ManifestPair
@@ -38,8 +39,8 @@ from ...storage.locations import locate
 from .clips import Clip, ExtractionOptions
 from .cuts import MALFORMED, CutFields, MixPolicy, cuts_to_extract
 from .inputs import InputCuts
-from .repair import Refusals, format_of
-from .worker import FeatureMaker, Repair, Request
+from .repair import Refusals
+from .worker import FeatureMaker, Request
 
 #: At 4 bytes per character, an archive's whole name stays within 255.
 _LONGEST_STEM = 48
@@ -83,24 +84,35 @@ _BATCHED_TASK_CUTS = 8192
 class Extraction(Job):
     """A repair has ``refusals``. A target's stored features then go to the worker too, which keeps them if it can."""
 
+    values_per_hour = 3600 * VALUES_PER_SECOND
+
     def __init__(
         self, cuts: InputCuts, folder: JobFolder, method: ExtractionOptions, mixes: MixPolicy, refusals: Refusals | None
     ) -> None:
         missing_only = refusals is not None
-        busy = f"another extraction is making {folder.output}. Wait for it, or name another output."
-        self.wording = Wording("extraction", "extracted", "Repairing" if missing_only else "Extracting", busy)
+        self.wording = Wording(
+            noun="extraction",
+            participle="extracted",
+            activity="Repairing" if missing_only else "Extracting",
+            busy=f"another extraction is making {folder.output}. Wait for it, or name another output.",
+            repaired="{count} arrays were extracted again, because their records were damaged or lost, or the "
+            "extractor now gives other values.",
+            reused_without_source="{count} arrays were reused on the manifest's word, because their audio files "
+            "are gone.",
+        )
         self.files = folder.file_names(method.recipe.settings)
         # A batch's length moves no value by more than its cuts' order does, so it can be lowered between runs.
         text = json.dumps([method.recipe.settings.text, *method.precision, method.batch_duration is not None])
         self.settings = JobSettings("extract", text)
-        self.pace = _pace(method.batch_duration)
         self._cuts = cuts
         self._folder = folder
         self._method = method
         self._mixes = mixes
         self._missing_only = missing_only
         self._refusals = refusals
-        self._format_of = functools.lru_cache(64)(format_of)
+        self._finder = Finder()
+        #: The backend for each storage type that a repair has met. A worker may not have a user's reader registered.
+        self._backends: dict[str, Backend] = {}
         self._stamps = AudioStamps()
         #: By sampling rate and number of channels.
         self._widths: dict[tuple[int, int], int] = {}
@@ -111,10 +123,6 @@ class Extraction(Job):
     def input_name(self, manifests: ManifestPair) -> str:
         return self._cuts.identity
 
-    def begin(self, scratch: sqlite3.Connection) -> None:
-        self._db = scratch
-        self._db.execute("CREATE TABLE requests (path TEXT, key TEXT, request BLOB, UNIQUE (path, key))")
-
     def needs(self, item: Item) -> list[Need | Problem]:
         try:
             return [need for target in cuts_to_extract(CutFields(item), self._mixes) for need in self._needs_of(target)]
@@ -124,24 +132,32 @@ class Extraction(Job):
             cause = f"it has no field {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
             return [Problem(Failure.NOT_A_CUT, f"{cause}. Mend the line, or name a manifest of cuts or recordings")]
 
-    def inspect(self, need: Need) -> FileState:
+    def inspect(self, need: Need, line: ManifestLine) -> tuple[FileState, object]:
         request = Request(**need.description)
-        _, path, key = need.array.source
-        self._db.execute("INSERT INTO requests VALUES (?, ?, ?)", (path, key, pickle.dumps(request)))
-        return FileState() if request.field else self._stamps.of(request.cut)  # with no stamp, it is always made again
+        if request.field:
+            return FileState(), request  # with no stamp, it is always made again
+        if self._missing_only:
+            request = self._for_repair(request)
+        return self._stamps.of(request.cut), request
 
-    def record_name(self, array: ArrayId) -> str:
-        request: Request = pickle.loads(self._pickled_request(array))
+    def task_sizes(self) -> TaskSizes:
+        batch_duration = self._method.batch_duration
+        if batch_duration is None:
+            (least, most), cuts = _TASK_SECONDS, _TASK_CUTS
+            return TaskSizes(round(least * VALUES_PER_SECOND), round(most * VALUES_PER_SECOND), cuts)
+        least_values, most_values = (round(count * batch_duration * VALUES_PER_SECOND) for count in _TASK_BATCHES)
+        return TaskSizes(least_values, most_values, _BATCHED_TASK_CUTS)
+
+    def record_name(self, item: WorkItem) -> str:
+        request: Request = item.payload()
         return request.record_name
 
-    def maker(self, orders: list[Order], run_prefix: str) -> FeatureMaker:
+    def maker(self, items: list[WorkItem], run_prefix: str) -> FeatureMaker:
         self._folder.save_settings(self._method.recipe.settings)
-        requests = {order.id: self._pickled_request(order.array) for order in orders}
-        repairs = {number: self._repair(pickle.loads(each)) for number, each in requests.items() if self._refusals}
         archives = RunArchives(self._folder.real_path, run_prefix)
-        return FeatureMaker(self._method, archives, requests, repairs, os.getcwd())
+        return FeatureMaker(self._method, archives, self._backends if self._missing_only else None, os.getcwd())
 
-    def rewrite(self, item: Item, results: list[tuple[Need, Stored | None]]) -> None:
+    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> None:
         each_result = iter(results)
         for target in list(cuts_to_extract(CutFields(item), self._mixes)):
             if target.is_padding:
@@ -164,13 +180,16 @@ class Extraction(Job):
             marks.set_mark(target.fields, marks.TRIMMED, None)
             marks.set_mark(target.fields, marks.MIXED_DOWN, target.has_several_channels and self._method.mono == "mix")
 
-    def _repair(self, request: Request) -> Repair:
+    def _for_repair(self, request: Request) -> Request:
+        """Returns the request with its refusal, if it has one, and finds the backend of its stored features."""
         assert self._refusals
         features = request.cut.get("features", {})
         storage_type = features.get("storage_type")
-        is_stored = isinstance(storage_type, str) and storage_type not in NOTHING_STORED
-        refusal = None if request.field else self._refusals.for_cut(request.record_name, features)
-        return Repair(self._format_of(storage_type) if is_stored else None, refusal)
+        if isinstance(storage_type, str) and storage_type not in (*NOTHING_STORED, *self._backends):
+            backend = self._finder.backend(storage_type)
+            backend.require_reader()
+            self._backends[storage_type] = backend
+        return request._replace(refusal=self._refusals.for_cut(request.record_name, features))
 
     def _needs_of(self, target: CutFields) -> Iterator[Need]:
         may_keep = self._missing_only and target.has_features
@@ -196,23 +215,20 @@ class Extraction(Job):
         options += ["as it was stored"] if may_keep else []
         values = round(timing.duration * VALUES_PER_SECOND)
         description = {"record_name": name, "cut": cut, "timing": timing}
-        yield Need(ArrayId(Address("audio", path, _key_of([cut, *options] if options else cut))), values, description)
+        yield Need(Address("audio", path, _key_of([cut, *options] if options else cut)), values, description)
         for field in arrays_to_pad:
-            request = Request(pack_name(f"{name} {field}").decode(), target.audio(field), timing, field)
-            yield Need(ArrayId(Address("audio", path, _key_of([request.cut, field]))), 1, request._asdict())
+            cut, record_name = target.audio(field), pack_name(f"{name} {field}").decode()
+            description = {"record_name": record_name, "cut": cut, "timing": timing, "field": field}
+            yield Need(Address("audio", path, _key_of([cut, field])), 1, description)
 
-    def _padded_array(self, stored: Stored | None) -> Item:
+    def _padded_array(self, stored: MadeArray | None) -> Item:
         assert stored  # only features can be unneeded
         shape = record_at(os.path.join(self._folder.real_path, stored.file), stored.key).shape
         return self._storage_fields(stored) | {"shape": list(shape)}
 
-    def _storage_fields(self, stored: Stored) -> Item:
+    def _storage_fields(self, stored: MadeArray) -> Item:
         address = stored.storage_type, os.path.join(self._folder.path, stored.file), stored.key
         return dict(zip(STORAGE_FIELDS, address, strict=True))
-
-    def _pickled_request(self, array: ArrayId) -> bytes:
-        query = "SELECT request FROM requests WHERE path = ? AND key = ?"
-        return bytes(self._db.execute(query, array.source[1:]).fetchone()[0])
 
     def _keeps_padding(self, target: CutFields) -> bool:
         return self._missing_only and target.is_padding and target.fields.get("num_frames") is not None
@@ -223,7 +239,7 @@ class Extraction(Job):
             frames = compute_num_frames(padding.fields["duration"], kind.frame_shift, kind.sampling_rate)
             padding.fields.update(num_frames=frames, num_features=kind.num_features, frame_shift=kind.frame_shift)
 
-    def _features(self, request: Request, stored: Stored) -> Item:
+    def _features(self, request: Request, stored: MadeArray) -> Item:
         start, duration, rate = request.timing
         kind = self._method.recipe.kind(rate)
         return {
@@ -237,7 +253,7 @@ class Extraction(Job):
             **self._storage_fields(stored),
         }
 
-    def _width(self, request: Request, stored: Stored) -> int:
+    def _width(self, request: Request, stored: MadeArray) -> int:
         """From the first record of its sort, since an extractor's ``feature_dim`` can be wrong."""
         channels = (leaf.fields.get("channel") for leaf in CutFields(request.cut).leaves())
         sort = request.timing.sampling_rate, len({one for each in channels if isinstance(each, list) for one in each})
@@ -248,12 +264,6 @@ class Extraction(Job):
 
 def _key_of(data: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(data, sort_keys=True, default=repr).encode())
-
-
-def _pace(batch_duration: float | None) -> TaskSizes:
-    least, most = _TASK_SECONDS if batch_duration is None else (count * batch_duration for count in _TASK_BATCHES)
-    cuts = _TASK_CUTS if batch_duration is None else _BATCHED_TASK_CUTS
-    return TaskSizes(3600 * VALUES_PER_SECOND, round(least * VALUES_PER_SECOND), round(most * VALUES_PER_SECOND), cuts)
 
 
 _REMEDY = "Restore the audio, or mend its path: a relative one starts at the working directory"

@@ -13,61 +13,39 @@ from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import xxhash
-from lhotse.features.io import get_reader
 
-from ... import storage_types
-from ...archive.contents import record_at
-from ...backends.base import Format
+from ...backends.base import ArrayReader, Backend, SourceArray
 from ...backends.check import Contents, check
-from ...backends.files import OpenFile
-from ...backends.formats import BUILT_IN
-from ...backends.kaldi import Kaldi, location_of
-from ...backends.registered import Registered
-from ...backends.sources import Role, SourceArray, SourceGroup, SourceReader
-from ...codec.table import BY_NAME
-from ...errors import ChunkStoreError, forget_traceback
+from ...backends.table import backend_for
+from ...errors import forget_traceback
 from ...failures import raise_unless_about_the_data
 from ...features.extractors import Extractors, guess_extractor
 from ...features.kinds import FeatureGroup, FeatureKind, file_of
 from ...features.lhotse_types import Features
-from ...features.precision import EXACT, Precision
+from ...features.precision import Precision
 from ...features.proof import Prover
 from ...features.saved_settings import read_settings, usual_settings
 from ...features.settings import ExtractorSettings, WrongExtractor
 from ...features.sources import declared_by
 from ...features.stored import NOTHING_STORED, is_stale, read_samples
+from ...jobs.databases import DiskDict, as_blob, from_blob
 from ...jobs.job import JobError, SourceError
-from ...jobs.scratch import as_blob, from_blob
 from ...manifests.items import Item
-from ...manifests.references import Address, Reference
-from ...plugin.lhotse_internals import is_lhotses_own
+from ...manifests.references import Reference
 from ...progress import progress_bar
 from ...storage.locations import path_to_read
-from ...storage_types import OURS
 from .cuts import MALFORMED, CutFields, to_lhotse
 from .extractor import DEFAULT_TYPE, ExtractorSpec, spec_for, spec_from
 from .inputs import InputCuts
 
-#: A reader keeps a little for each array that it has opened, so a new one takes over after this many.
-_ARRAYS_PER_READER = 256
 #: The cuts of one long recording can be spread over many tasks.
 _ARRAYS_REMEMBERED = 4096
 
 
 @functools.lru_cache(_ARRAYS_REMEMBERED)
-def _known_contents(run: str, address: Address) -> list[Contents | None]:
+def _known_contents(run: str, array: str) -> list[Contents | None]:
     """Returns the place for what an array holds. It is empty until the array is read, and has None if that failed."""
     return []
-
-
-def format_of(storage_type: str) -> Format:
-    """Returns how Lhotse would read it. Call it in the coordinator, since a worker may not have the user's readers."""
-    reader = get_reader(storage_type)
-    if storage_type in BUILT_IN and (storage_type in OURS or (reader and is_lhotses_own(reader))):
-        return BUILT_IN[storage_type]
-    form = Registered(storage_type)
-    form.find_reader()
-    return form
 
 
 def as_lhotse_reads(stored: Item) -> Reference | None:
@@ -83,46 +61,37 @@ def as_lhotse_reads(stored: Item) -> Reference | None:
 
 
 class FeatureChecker(contextlib.ExitStack):
-    """``run`` names the run, within which an array is read once however many cuts share it."""
+    """Says whether cuts' stored features can stay, inside a ``with`` block.
 
-    def __init__(self, run: str) -> None:
+    ``run`` names the run, within which an array is read once however many cuts share it.
+    """
+
+    def __init__(self, run: str, backends: dict[str, Backend]) -> None:
         super().__init__()
-        self._run = run
-        self._open_file = self.enter_context(OpenFile())
-        self._start_afresh()
+        self._run, self._backends = run, backends
+        self._reader = self.enter_context(ArrayReader())
 
-    def is_usable(self, stored: Item, form: Format | None) -> bool:
-        """Takes what ``CutFields.stored`` gives, and its ``format_of``. Raises what says nothing against the data."""
+    def is_usable(self, stored: Item) -> bool:
+        """Reads the whole array of what ``CutFields.stored`` gives. It raises what says nothing against the data."""
         reference = as_lhotse_reads(stored)
-        if reference is None or form is None:
+        if reference is None or not isinstance(reference.fields["storage_type"], str):
             return False
         storage_type, path, key = reference.address
-        address = Address(storage_type, path_to_read(str(path)), key)
-        known = _known_contents(self._run, address)
+        source = SourceArray(self._backends[storage_type], path_to_read(str(path)), key)
+        # The key of an array in memory is the whole array, so only a digest is remembered.
+        known = _known_contents(self._run, xxhash.xxh3_128_hexdigest(ascii((storage_type, source.path, key)).encode()))
         if not known:
-            known.append(self._read(form, address, reference))
+            known.append(self._read(source))
         contents = known[0]
         return contents is not None and check(declared_by(reference), contents) is None
 
-    def _read(self, form: Format, address: Address, reference: Reference) -> Contents | None:
-        if len(self._group.arrays) == _ARRAYS_PER_READER:
-            self._start_afresh()
-        _, path, key = address
-        number = len(self._group.arrays)
+    def _read(self, source: SourceArray) -> Contents | None:
         try:
-            path = location_of(path, key) if isinstance(form, Kaldi) else path
-            self._group.arrays[number] = SourceArray(form, path, key)
-            self._group.roles[number] = Role("", declared_by(reference))
-            self._group.largest_keys.setdefault(path, key)
-            return self._reader.open(number).contents()
+            return self._reader.open(source).contents()
         except Exception as error:  # every backend's library has exceptions of its own
             raise_unless_about_the_data(error)
             forget_traceback(error)
             return None
-
-    def _start_afresh(self) -> None:
-        self._group = SourceGroup({}, {}, {})
-        self._reader = SourceReader(self._group, self._open_file, ask_cut=None)
 
 
 #: Tracks to try the extractor on, for each file. Many, since most of them may be what is lost.
@@ -130,12 +99,10 @@ _SAMPLE = 64
 _MOST_KINDS = 32
 #: The tracks of a kind that are asked for its saved settings and its precision.
 _ASKED = 256
-_EXACT_TYPES = (storage_types.LOSSLESS, "numpy_files", "numpy_hdf5")
 _REMEDY = "Give --extractor with the settings that made them, or extract every cut, without --missing-only."
 _SCHEMA = """
 CREATE TABLE samples (
     kind TEXT, neighbours BLOB, file BLOB, place INTEGER, track BLOB, PRIMARY KEY (kind, neighbours, file, place));
-CREATE TABLE refusals (kind TEXT, file BLOB, reason TEXT, PRIMARY KEY (kind, file)) WITHOUT ROWID;
 """
 
 
@@ -143,13 +110,13 @@ class Refusals:
     """Why the extractor may not stand in for the features of each file, where it may not."""
 
     def __init__(self, scratch: sqlite3.Connection, manifest: str) -> None:
-        self._db, self._manifest = scratch, manifest
+        self._manifest = manifest
+        self._by_file: DiskDict[str] = DiskDict(scratch)
         #: The same for cuts that have no features.
         self.for_absent: str | None = None
 
     def add(self, kind: FeatureKind, file: str, reason: str) -> None:
-        row = repr(kind), as_blob(file), f"its {kind}: {reason}".encode(errors="backslashreplace").decode()
-        self._db.execute("INSERT INTO refusals VALUES (?, ?, ?)", row)
+        self._by_file[kind, file] = f"its {kind}: {reason}"
 
     def for_cut(self, name: str, fields: Item) -> str | None:
         """Returns the whole message of an error. ``fields`` are those of the cut's features, and empty with none."""
@@ -158,9 +125,7 @@ class Refusals:
             features = Features(**fields)
             group = FeatureGroup.of(features)
             if group.files is not None:
-                query = "SELECT reason FROM refusals WHERE kind = ? AND file = ?"
-                row = self._db.execute(query, (repr(group.kind), as_blob(file_of(features)))).fetchone()
-                reason = row and row[0]
+                reason = self._by_file.get((group.kind, file_of(features)))
         return reason and f"{self._manifest}: new features for cut {name!r} may not match {reason}. {_REMEDY}"
 
 
@@ -280,14 +245,11 @@ def _are_the_saved(recipe: ExtractorSpec, kind: FeatureKind, saved: ExtractorSet
 def _precision_of(tracks: Iterator[Any]) -> Precision | None:
     found = None
     for features in (track.features for track in tracks):
-        if features.storage_type in _EXACT_TYPES:
-            found = found or EXACT
-        elif features.storage_type in storage_types.OURS:
-            codec = next(codec for codec in BY_NAME.values() if codec.storage_type == features.storage_type)
-            with contextlib.suppress(ChunkStoreError):
-                record = record_at(path_to_read(features.storage_path), features.storage_key)
-                if record.tick_power is not None:
-                    return Precision(codec.name, record.tick_power)
+        path = path_to_read(features.storage_path)
+        if stored_as := backend_for(features.storage_type).precision(path, features.storage_key):
+            found = Precision(*stored_as)
+            if found.tick_power is not None:
+                break
     return found
 
 

@@ -3,19 +3,17 @@
 import contextlib
 import itertools
 import os
-import pickle
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from lhotse import close_cached_file_handles
 
-from ...backends.base import Format
+from ...backends.base import Backend
 from ...backends.check import Declared, check_times
 from ...codec.layout import Array
 from ...codec.precision import largest_magnitude
@@ -25,7 +23,8 @@ from ...features.comparison import Comparison, compare, edge_frames
 from ...features.precision import EXACT
 from ...features.sources import declared_by
 from ...features.types import feature_type
-from ...jobs.job import JobError, MadeArray, Order, SourceError
+from ...jobs.arrays import MadeArray, WorkItem
+from ...jobs.job import JobError, Maker, SourceError
 from ...jobs.worker import RunArchives, TaskArchive
 from ...manifests.items import Item
 from ...manifests.references import all_references, audio_sources
@@ -34,18 +33,7 @@ from .clips import Clip, ExtractionOptions, FeaturesOrError, compute
 from .cuts import CutTiming, to_lhotse
 from .repair import FeatureChecker, as_lhotse_reads
 
-
-class Remark(Enum):
-    """Something that the user should know of an array. The value is the report's note on all such arrays."""
-
-    NOT_FINITE = "{count} arrays have NaN or infinite values, which are stored as they are. Check their audio."
-    GONE = "{count} arrays were reused on the manifest's word, because their audio files are gone."
-    REPAIRED = (
-        "{count} arrays were extracted again, because their records were damaged or lost, or the extractor now "
-        "gives other values."
-    )
-
-
+_NOT_FINITE = "{count} arrays have NaN or infinite values, which are stored as they are. Check their audio."
 #: The most arrays of one archive that a task computes again, in search of one that is not silence.
 _MOST_SAMPLES = 3
 
@@ -59,6 +47,8 @@ class Request(NamedTuple):
     timing: CutTiming
     #: The custom array of a mix that is to be padded. With none, it is the features that are wanted.
     field: str = ""
+    #: The error that stops a repair if the features have to be computed, when there is no extractor to trust for them.
+    refusal: str | None = None
 
     def clip(self) -> Clip:
         """It keeps the features only if the cut is a window that they once served."""
@@ -68,38 +58,29 @@ class Request(NamedTuple):
         return Clip({name: value for name, value in self.cut.items() if name != "features"}, self.timing)
 
 
-class Repair(NamedTuple):
-    """What the coordinator knows of a cut under ``missing_only``."""
-
-    #: How to read its features, if it has any.
-    form: Format | None
-    #: The error that stops the job if they have to be computed, when there is no extractor to trust for them.
-    refusal: str | None
-
-
 @dataclass
-class FeatureMaker:
+class FeatureMaker(Maker):
     """The ``Maker`` for one task."""
 
     method: ExtractionOptions
     archives: RunArchives
-    #: By the ids of the task's orders, each a pickled ``Request``.
-    requests: dict[int, bytes]
-    #: By the same ids. It is empty unless the job is a repair.
-    repairs: dict[int, Repair]
+    #: The backend for each storage type of the stored features. It is None unless the job is a repair.
+    backends: dict[str, Backend] | None
     #: The coordinator's working directory, at which the manifest's relative paths start.
     start_folder: str
 
-    def unneeded(self, orders: list[Order]) -> Iterator[Order]:
-        with FeatureChecker(self.archives.run_prefix) as checker:
-            for order in orders if self.repairs else ():
-                (form, refusal), cut = self.repairs[order.id], self._request(order).cut
-                if "features" in cut and checker.is_usable(cut, form):
-                    yield order
-                elif refusal:
-                    raise JobError(refusal)
+    def unneeded(self, items: list[WorkItem]) -> Iterator[WorkItem]:
+        if self.backends is None:
+            return
+        with FeatureChecker(self.archives.run_prefix, self.backends) as checker:
+            for item in items:
+                request = self._request(item)
+                if "features" in request.cut and checker.is_usable(request.cut):
+                    yield item
+                elif request.refusal:
+                    raise JobError(request.refusal)
 
-    def reusable(self, orders: list[Order]) -> Iterator[Order]:
+    def reusable(self, items: list[WorkItem]) -> Iterator[WorkItem]:
         """Those that are intact, in archives of which a sample agrees with what the extractor gives now.
 
         One run wrote all of an archive, so one extractor made it.
@@ -108,46 +89,46 @@ class FeatureMaker:
         name = self.method.recipe.type_name
         declared = Declared(None, name, feature_type(name).largest)
         by_archive = defaultdict(list)
-        for order in orders:
-            assert order.reusable
-            if self.archives.is_intact(order.reusable, declared):
-                by_archive[order.reusable.file].append(order)
+        for item in items:
+            assert item.result
+            if self.archives.is_intact(item.result, declared):
+                by_archive[item.result.file].append(item)
         for alike in by_archive.values():
             if self._sample_agrees(alike):
                 yield from alike
 
     @contextlib.contextmanager
-    def open(self, orders: list[Order]) -> Iterator[Callable[[Order], MadeArray]]:
+    def open(self, items: list[WorkItem]) -> Iterator[Callable[[WorkItem], MadeArray]]:
         torch.set_num_threads(1)  # more would only fight the other workers, and can hang after a fork
-        requests = {order.id: self._request(order) for order in orders}
+        requests = {item.id: self._request(item) for item in items}
         clips = [request.clip() for request in requests.values() if not request.field]
         with self.archives.open() as archive, contextlib.closing(compute(self.method, clips)) as outcomes:
-            yield lambda order: self._store(archive, order, requests[order.id], outcomes)
-        if len(clips) < len(orders):
+            yield lambda item: self._store(archive, item, requests[item.id], outcomes)
+        if len(clips) < len(items):
             close_cached_file_handles()  # Lhotse has loaded custom arrays, and would keep every HDF5 file open
 
-    def _sample_agrees(self, orders: list[Order]) -> bool:
+    def _sample_agrees(self, items: list[WorkItem]) -> bool:
         """Where all the audio is gone, only settings that tell all can stand in for a sample."""
-        with_audio = [order for order in orders if not order.lost_source]
-        for order in with_audio[:_MOST_SAMPLES]:
+        with_audio = [item for item in items if not item.lost_source]
+        for item in with_audio[:_MOST_SAMPLES]:
             try:
-                frames, difference = self._compare(order)
+                frames, difference = self._compare(item)
             except SourceError:  # making it will say why
                 return False
             if difference or frames:
                 return not difference
         return bool(with_audio) or self.method.recipe.settings.tell_all
 
-    def _compare(self, order: Order) -> Comparison:
+    def _compare(self, item: WorkItem) -> Comparison:
         def values() -> Array:
-            (outcome,) = compute(self.method, [self._request(order).clip()])
+            (outcome,) = compute(self.method, [self._request(item).clip()])
             if isinstance(outcome, SourceError):
                 raise outcome
             return outcome
 
-        assert order.reusable
-        record = self.archives.open_record(order.reusable)
-        stored = record.rows(0, record.layout.rows)
+        assert item.result
+        record = self.archives.open_result(item.result)
+        stored = record.window(0, record.rows)
         half_tick = record.layout.largest_error
         for_inside, for_edges = itertools.tee(values() for _ in itertools.count())  # both use the same extractions
         inside = compare(stored, lambda: next(for_inside), half_tick)
@@ -156,22 +137,22 @@ class FeatureMaker:
         at_the_edges = compare(edge_frames(stored), lambda: edge_frames(next(for_edges)), half_tick)
         return inside._replace(difference=at_the_edges.difference)
 
-    def _request(self, order: Order) -> Request:
-        request: Request = pickle.loads(self.requests[order.id])
+    def _request(self, item: WorkItem) -> Request:
+        request: Request = item.payload()
         if os.getcwd() != self.start_folder:  # as on a cluster
             _start_paths_at(self.start_folder, request.cut)
         return request
 
     def _store(
-        self, archive: TaskArchive, order: Order, request: Request, outcomes: Iterator[FeaturesOrError]
+        self, archive: TaskArchive, item: WorkItem, request: Request, outcomes: Iterator[FeaturesOrError]
     ) -> MadeArray:
         values = _load_padded(request) if request.field else next(outcomes)
         if isinstance(values, SourceError):
             raise values
         layout, slabs = (EXACT if request.field else self.method.precision).encode(values)
         is_finite = request.field or largest_magnitude(values) < np.inf
-        stored, written_bytes = archive.store(order, request.record_name, layout, slabs)
-        return MadeArray(stored, written_bytes, 0, {}, frozenset([] if is_finite else [Remark.NOT_FINITE]))
+        made = archive.store(item, request.record_name, layout, slabs)
+        return made if is_finite else made._replace(notes=frozenset([_NOT_FINITE]))
 
 
 def _start_paths_at(folder: str, cut: Item) -> None:

@@ -9,7 +9,7 @@ from lhotse import CutSet, Features, MonoCut
 from lhotse.features.io import WRITER_BACKENDS
 
 from lhotse_chunkstore import ChunkStoreError, ChunkStoreWriter, LosslessChunkStoreWriter, export, migrate
-from lhotse_chunkstore.commands.export import TARGETS
+from lhotse_chunkstore.backends.table import BACKENDS, exportable_types
 
 from ...support.corpora import assert_same_custom_arrays, fbank_folder, size_of, with_custom_arrays
 from ...support.cuts import feature_cut, feature_cuts
@@ -19,9 +19,9 @@ from ...support.manifests import cli, save
 from ...support.processes import python
 from ...support.versions import needs_lhotse_1_33
 
-LILCOM = [name for name, target in TARGETS.items() if target.is_lilcom]
+LILCOM = [name for name in exportable_types() if BACKENDS[name].takes_a_tick]
 #: All but lilcom_url, which has the files of lilcom_files.
-LOCAL = [name for name in TARGETS if name != "lilcom_url"]
+LOCAL = [name for name in exportable_types() if name != "lilcom_url"]
 URL = pytest.param("lilcom_url", marks=needs_lhotse_1_33("whose reader of URLs takes a path without smart_open"))
 
 #: Loads every array of some manifests where this package cannot be imported. check_install.sh uninstalls it instead.
@@ -53,7 +53,7 @@ def largest_error(old, new):
 
 def test_every_file_writer_of_lhotse_is_a_target():
     own = {name for name, writer in WRITER_BACKENDS.items() if writer.__module__.startswith("lhotse.")}
-    assert set(TARGETS) == {name for name in own if "memory" not in name}
+    assert set(exportable_types()) == {name for name in own if "memory" not in name}
 
 
 @pytest.mark.parametrize("to", [*LOCAL, URL])
@@ -128,7 +128,7 @@ def test_features_that_lilcom_would_spoil_stay_exact(tmp_path, to, make):
         cuts = [feature_cut("odd", make(), writer), feature_cut("usual", logmel(50), writer)]
     cuts[0].features.type = "embedding"
     report, (odd, usual) = exported(cuts, to)
-    assert (odd.features.storage_type, usual.features.storage_type) == (TARGETS[to].stand_in, to)
+    assert (odd.features.storage_type, usual.features.storage_type) == (BACKENDS[to].stand_in, to)
     assert_same_bits(odd.load_features(), cuts[0].load_features())
     assert largest_error(cuts[1:], [usual]) == report.max_error
 

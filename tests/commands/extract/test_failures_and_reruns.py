@@ -23,7 +23,7 @@ from lhotse_chunkstore import (
 from ...support.archives import damage
 from ...support.corpora import with_custom_arrays
 from ...support.cuts import audio_cuts
-from ...support.interruptions import interrupt
+from ...support.interruptions import interrupt, slow_command
 from ...support.manifests import cli, lines, save
 from ...support.processes import program
 from ...support.versions import needs_lhotse_1_33
@@ -38,31 +38,11 @@ def many(tmp_path):
     return cuts
 
 
-#: The real command, with small and slow tasks.
-SLOW = """
-import multiprocessing, time
-from lhotse_chunkstore.cli import main
-from tests.support.tuning import tune
-multiprocessing.set_start_method("fork")
-tune(task_cuts=3, seconds_per_array=0.1)
-main()
-"""
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("jobs", "victim", "how", "status"),
-    [
-        (1, "command", signal.SIGKILL, -9),
-        (2, "command", signal.SIGKILL, -9),
-        (2, "command", signal.SIGTERM, -15),
-        (2, "group", signal.SIGTERM, -15),
-        (2, "group", signal.SIGINT, 130),
-        (2, "worker", signal.SIGKILL, 2),
-    ],
-)
-def test_the_same_command_carries_on(tmp_path, run, many, arguments, jobs, victim, how, status):
-    assert interrupt(SLOW, [*arguments, "-j", jobs], lambda: stored_arrays(tmp_path) >= 14, victim, how) == status
+def test_the_same_command_carries_on_after_a_kill(tmp_path, run, many, arguments):
+    """tests/jobs/test_interruptions.py has the other ways to stop a job."""
+    command, arguments = slow_command("task_cuts=3"), [*arguments, "-j", 2]
+    assert interrupt(command, arguments, lambda: stored_arrays(tmp_path) >= 14, "command", signal.SIGKILL) == -9
     assert not (tmp_path / "out.jsonl").exists()
     report = run()
     assert report.reused >= 14 and report.extracted + report.reused == 40 == stored_arrays(tmp_path)

@@ -18,12 +18,11 @@ from lhotse_chunkstore.commands.extract import clips, worker
 
 from ...support.clusters import cluster_that_loses_a_worker
 from ...support.cuts import audio_cuts
-from ...support.interruptions import interrupt
+from ...support.interruptions import interrupt, slow_command
 from ...support.manifests import cli, lines, save
 from ...support.processes import python, start_python, wait_until
 from ...support.processes import run as run_program
 from .results import Probe, ProbeConfig, assert_extracted, output
-from .test_failures_and_reruns import SLOW
 
 
 @pytest.fixture
@@ -82,7 +81,7 @@ def test_jobs_with_different_outputs_share_a_folder_at_once(tmp_path, many):
     for part, cuts in parts.items():
         (tmp_path / part).mkdir()
         save(tmp_path / part / "in.jsonl", cuts)
-    held = SLOW.replace("time.sleep(0.1)", f"wait_until(Path({str(tmp_path / 'go')!r}).exists)")
+    held = slow_command("task_cuts=3", f"lambda: wait_until(Path({str(tmp_path / 'go')!r}).exists)")
     held = f"from pathlib import Path\nfrom tests.support.processes import wait_until\n{held}"
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(start_python(held, *command(part))) for part in parts]
@@ -215,5 +214,5 @@ def test_a_missing_main_guard_is_named(tmp_path, cuts):
 @pytest.mark.parametrize("victim", ["group", "command"])
 def test_one_ctrl_c_stops_workers_that_would_never_finish(tmp_path, cuts, arguments, victim):
     started = tmp_path / "started"
-    stuck = SLOW.replace("time.sleep(0.1)", f"open({str(started)!r}, 'w').close() or time.sleep(1e5)")
+    stuck = slow_command("task_cuts=3", f"lambda: open({str(started)!r}, 'w').close() or time.sleep(1e5)")
     assert interrupt(stuck, [*arguments, "-j", 2], started.exists, victim, signal.SIGINT) == 130

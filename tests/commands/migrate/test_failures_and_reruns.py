@@ -13,7 +13,7 @@ from lhotse_chunkstore.jobs.recovery import take_lock
 
 from ...support.archives import damage
 from ...support.cuts import feature_cuts
-from ...support.interruptions import interrupt
+from ...support.interruptions import interrupt, slow_command
 from ...support.manifests import assert_migrated, cli, lines, save
 from ...support.processes import program
 from .folders import stored_arrays
@@ -26,31 +26,12 @@ def cuts(tmp_path):
     return cuts
 
 
-#: The real command, with small and slow tasks.
-SLOW = """
-import multiprocessing, time
-from lhotse_chunkstore.cli import main
-from tests.support.tuning import tune
-multiprocessing.set_start_method("fork")
-tune(task_arrays=3, seconds_per_array=0.1)
-main()
-"""
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("jobs", "victim", "how", "status"),
-    [
-        (1, "command", signal.SIGKILL, -9),
-        (2, "command", signal.SIGKILL, -9),
-        (1, "group", signal.SIGINT, 130),
-        (2, "group", signal.SIGINT, 130),
-        (2, "worker", signal.SIGKILL, 2),
-    ],
-)
-def test_the_same_command_carries_on(tmp_path, run, cuts, jobs, victim, how, status):
-    arguments = ["migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "-j", jobs]
-    assert interrupt(SLOW, arguments, lambda: stored_arrays(tmp_path) >= 14, victim, how) == status
+def test_the_same_command_carries_on_after_a_kill(tmp_path, run, cuts):
+    """tests/jobs/test_interruptions.py has the other ways to stop a job."""
+    arguments = ["migrate", tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "new", "-j", 2]
+    command = slow_command("task_arrays=3")
+    assert interrupt(command, arguments, lambda: stored_arrays(tmp_path) >= 14, "command", signal.SIGKILL) == -9
     assert not (tmp_path / "out.jsonl").exists()
     report = run()
     assert report.reused >= 6 and report.copied + report.reused == 40 == stored_arrays(tmp_path)

@@ -1,6 +1,6 @@
 """Decodes rows of many lilcom arrays together, each in the arithmetic that wrote it (docs/lilcom.md).
 
-Each is first decoded in the arithmetic that its source is known to have, or else in this machine's. That usually
+Each is first decoded in the arithmetic that its file is known to have, or else in this machine's. That usually
 proves itself, since the wrong one would have blown up. The others are decoded again in the other arithmetic. Only a
 blow-up or the audio counts as evidence: the votes that a migration also takes can be wrong.
 """
@@ -9,30 +9,43 @@ import copy
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from ..codec.chunks import Bytes
 from ..codec.engine import ENGINE, FALLBACK
 from ..codec.layout import Array
 from ..codec.lilcom_stream import LooseStream, StreamHeader, machine_is_fused
 from ..redaction import LOG
-from .arithmetic import MOST_AUDIO_TRIES, TICKS_THAT_MATTER, AskAudio, Readings, would_blow_up
-from .base import HeldStreams, WindowStreams
-from .lilcom_array import ORDINARY_PEAK, LilcomArray
+from .arrays import Arithmetic
+from .lilcom_arithmetic import MOST_AUDIO_TRIES, TICKS_THAT_MATTER, AskAudio, Readings, would_blow_up
+from .lilcom_array import ORDINARY_PEAK, LilcomArray, LilcomStreams
 
-#: One reading has blown up if its peak is this many times the other's. Damage can make them differ by less.
+#: How many times the other's peak a reading's must be, to have blown up. Damage can make them differ by less.
 _BLOWN_UP = 100
-#: A stream of speech with fewer rows may be too short to blow up.
+#: The rows under which a stream of speech may be too short to blow up.
 _SHORT_ROWS = 100
-#: No features are this large.
+#: A magnitude that no features have.
 _IMPOSSIBLE_PEAK = 1e15
 
-#: The source that this process has warned of, if it has.
+#: The file that this process has warned of, if it has.
 _guessed_for: list[str] = []
 
 
-class _Source:
-    """A file of arrays, or a folder of them."""
+class WindowStreams(NamedTuple):
+    """The streams that hold a window of an array."""
+
+    streams: Sequence[Bytes]
+    #: The rows of the first stream that come before the window.
+    skipped: int
+    #: The rows of the array before the first stream, and the streams after the last.
+    rows_before: int = 0
+    streams_after: int = 0
+
+
+class _FileEvidence:
+    """What this process knows of the arithmetic of a file of arrays, or of a folder of them."""
 
     def __init__(self) -> None:
         #: For each arithmetic that an array has proved, whether it is the fused one.
@@ -49,9 +62,9 @@ class _Source:
         return True in self.proofs if self.is_known else machine_is_fused()
 
 
-@functools.lru_cache(4096)  # a source that drops out is proved again, which usually costs nothing
-def _source_at(path: str) -> _Source:
-    return _Source()
+@functools.lru_cache(4096)  # a file that drops out is proved again, which usually costs nothing
+def _evidence_on(path: str) -> _FileEvidence:
+    return _FileEvidence()
 
 
 class LilcomWindow:
@@ -59,7 +72,7 @@ class LilcomWindow:
 
     def __init__(self, path: str, fetched: WindowStreams, out: Array, ask_audio: AskAudio | None = None) -> None:
         self.ask_audio = ask_audio
-        self.path, self.source = path, _source_at(path)
+        self.path, self.evidence = path, _evidence_on(path)
         self._streams, self._skipped, self._rows_before, self._streams_after = fetched
         self.first_row = self._rows_before + self._skipped
         self.headers = [StreamHeader(*ENGINE.kernel.stream_header(stream)) for stream in self._streams]
@@ -69,15 +82,15 @@ class LilcomWindow:
         self.fits = all(header.shape[1:] == out.shape[1:] for header in self.headers)
         #: ``out``, or a shorter array if the streams end first.
         self.values = out if rows == len(out) else np.empty((rows, *out.shape[1:]), np.float32)
-        self.fused = self.source.fused
+        self.fused = self.evidence.fused
         #: The largest magnitude in the streams, with infinity for NaN.
         self.peak = 0.0
         self.is_valid = True
 
     def wants_a_witness(self, start: int) -> bool:
-        """Whether its rows, from ``start`` in the array, lie in a last stream too short to show its arithmetic."""
+        """Returns whether its rows, from ``start`` on, lie in a last stream too short to show its arithmetic."""
         is_short = sum(header.shape[0] for header in self.headers) < _SHORT_ROWS
-        return is_short and start > self._skipped and bool(self.headers) and not self.source.is_known
+        return is_short and start > self._skipped and bool(self.headers) and not self.evidence.is_known
 
     def rows_of_array(self, declared: int) -> int:
         """Returns the rows of the whole array. Where its last stream was not fetched, the nearest to ``declared``."""
@@ -88,6 +101,7 @@ class LilcomWindow:
         return min(max(declared, rows + (self._streams_after - 1) * step + 1), rows + self._streams_after * step)
 
     def result(self) -> Array:
+        """Returns the decoded rows. Raises ValueError if a stream is invalid, or its values have blown up."""
         if not self.fits:  # the rows are of no use, but their shape says what is wrong
             import lilcom
 
@@ -96,12 +110,14 @@ class LilcomWindow:
         if not self.is_valid:
             raise ValueError("a lilcom stream of the array is invalid")
         if self.peak > ORDINARY_PEAK:  # a copy's test of whether they have blown up
-            array = LilcomArray(HeldStreams(list(map(bytes, self._streams))))
-            for _ in array.slabs(range(len(self._streams)), self.fused, trusted=False):
+            array = LilcomArray(LilcomStreams(list(map(bytes, self._streams))))
+            array.use(Arithmetic(self.fused), trusted=False)
+            for _ in array.slabs(range(len(self._streams))):
                 pass
         return self.values
 
     def loose_streams(self) -> list[LooseStream]:
+        """Returns its streams as a kernel takes them, each with its part of ``values``."""
         streams, first = [], -self._skipped  # where in `values` a stream's first row would be
         for data, header in zip(self._streams, self.headers, strict=True):
             rows = header.shape[0]
@@ -112,11 +128,13 @@ class LilcomWindow:
         return streams
 
     def in_other_arithmetic(self) -> "LilcomWindow":
+        """Returns a copy that is still to be decoded, in the other arithmetic, into an array of its own."""
         other = copy.copy(self)
         other.fused, other.values, other.peak = not self.fused, np.empty_like(self.values), 0.0
         return other
 
     def adopt(self, other: "LilcomWindow") -> None:
+        """Takes over the reading of such a copy."""
         self.values[:] = other.values
         self.fused, self.peak = other.fused, other.peak
 
@@ -130,12 +148,12 @@ def decode_windows(windows: Sequence[LilcomWindow]) -> None:
     _decode([other for _, other in pairs])
     doubtful = [pair for pair in pairs if not _settle_by_peaks(*pair)]
     for window, other in doubtful:
-        if not window.source.proofs and _ticks_apart(window, other) > TICKS_THAT_MATTER:
+        if not window.evidence.proofs and _ticks_apart(window, other) > TICKS_THAT_MATTER:
             _ask_audio(window, other)
     for window, other in doubtful:
-        if not window.source.is_known and _ticks_apart(window, other) > 1:
+        if not window.evidence.is_known and _ticks_apart(window, other) > 1:
             _warn_of_a_guess(window.path)
-        if window.fused != window.source.fused:
+        if window.fused != window.evidence.fused:
             window.adopt(other)
 
 
@@ -153,14 +171,14 @@ def _decode(windows: Sequence[LilcomWindow]) -> None:
 
 
 def _arithmetic_matters(header: StreamHeader) -> bool:
-    """The two differ in how they round a product, and one with a coefficient of 1, as for silence, is exact."""
+    """Returns whether the two can read a stream differently. With a coefficient of 1, as for silence, they cannot."""
     return not header.stable and abs(header.coefficients[0]) != 256
 
 
 def _proves_itself(window: LilcomWindow) -> bool:
     proven = window.peak < ORDINARY_PEAK and any(map(would_blow_up, filter(_arithmetic_matters, window.headers)))
     if proven:
-        window.source.proofs.add(window.fused)
+        window.evidence.proofs.add(window.fused)
     return proven
 
 
@@ -169,35 +187,36 @@ def _needs_a_second_reading(window: LilcomWindow) -> bool:
         return False
     if ENGINE.kernel_name == FALLBACK:  # which is too slow in the other arithmetic to try it on a mere doubt
         return window.peak > _IMPOSSIBLE_PEAK
-    return window.peak >= ORDINARY_PEAK or not window.source.is_known or window.fused != window.source.fused
+    return window.peak >= ORDINARY_PEAK or not window.evidence.is_known or window.fused != window.evidence.fused
 
 
 def _settle_by_peaks(window: LilcomWindow, other: LilcomWindow) -> bool:
+    """Gives the window the smaller reading if the larger has blown up, and returns whether it has."""
     smaller, larger = (window, other) if window.peak <= other.peak else (other, window)
     if larger.peak <= _BLOWN_UP * smaller.peak:
         return False
     if smaller.peak < ORDINARY_PEAK:  # and so it is not damaged
-        window.source.proofs.add(smaller.fused)
+        window.evidence.proofs.add(smaller.fused)
     if smaller is other:
         window.adopt(other)
     return True
 
 
 def _ticks_apart(window: LilcomWindow, other: LilcomWindow) -> float:
-    """Damage blows up both readings, and is reported as damage."""
+    """Returns how far apart two readings are. It is 0 if both have blown up, which is reported as damage."""
     if min(window.peak, other.peak) >= ORDINARY_PEAK:
         return 0
     return float(np.abs(window.values - other.values).max(initial=0) / 2.0 ** window.headers[0].tick_power)
 
 
 def _ask_audio(window: LilcomWindow, other: LilcomWindow) -> None:
-    source = window.source
-    if window.ask_audio and source.audio_tries < MOST_AUDIO_TRIES:
-        source.audio_tries += 1
+    evidence = window.evidence
+    if window.ask_audio and evidence.audio_tries < MOST_AUDIO_TRIES:
+        evidence.audio_tries += 1
         plain, fused = (other, window) if window.fused else (window, other)
         tick = 2.0 ** window.headers[0].tick_power
         if (is_fused := window.ask_audio(Readings(window.first_row, plain.values, fused.values, tick))) is not None:
-            source.proofs.add(is_fused)
+            evidence.proofs.add(is_fused)
 
 
 def _warn_of_a_guess(path: str) -> None:

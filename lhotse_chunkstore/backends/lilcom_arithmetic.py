@@ -1,8 +1,8 @@
 """Finds which arithmetic wrote a lilcom array (docs/lilcom.md).
 
 The wrong one adds an error that grows. Where that dwarfs the values, the array settles the matter
-for itself. Otherwise its audio settles it for the whole source. With no audio it only casts a vote, for the
-reading that is easier to predict, and the votes of its source decide. Evidence is positive for fused and negative
+for itself. Otherwise its audio settles it for the whole file. With no audio it only casts a vote, for the
+reading that is easier to predict, and the votes of its file decide. Evidence is positive for fused and negative
 for plain.
 """
 
@@ -14,21 +14,22 @@ import numpy as np
 
 from ..codec.layout import Array
 from ..codec.lilcom_stream import StreamHeader, machine_is_fused
+from .arrays import Arithmetic
 from .lilcom_array import LilcomArray
 
-#: A vote is a log likelihood ratio. On a few frames of speech it can be large and wrong, so it is capped.
+#: The cap on a vote, which is a log likelihood ratio. On a few frames of speech one can be large and wrong.
 _LARGEST_VOTE = 10.0
-#: What it takes to depart from this machine's reading. One blow-up is worth this, and no more, to
-#: the source's other arrays, since damage can fake one.
+#: The tally that it takes to depart from this machine's reading. One blow-up is worth this, and no more, to
+#: the file's other arrays, since damage can fake one.
 _CONVINCING = 25.0
-#: The tally stops here: more witnesses are not opened, and a few arrays of the other kind can still turn it.
+#: The highest tally. No more witnesses are opened at it, and a few arrays of the other kind can still turn it.
 _SETTLED = 40.0
-#: A rounding difference multiplied by this much cannot go unnoticed.
+#: The logarithm of a growth after which a rounding difference cannot go unnoticed.
 _CERTAIN_GROWTH = math.log(1e15)
 
-#: Two readings that differ by no more than this many ticks are both right.
+#: The difference, in ticks, up to which two readings are both right.
 TICKS_THAT_MATTER = 0.25
-#: The arrays of a source whose audio is tried, before it is taken to be out of reach.
+#: The arrays of a file whose audio is tried, before it is taken to be out of reach.
 MOST_AUDIO_TRIES = 3
 
 
@@ -41,18 +42,12 @@ class Readings(NamedTuple):
     tick: float
 
 
-#: Says from an array's audio whether the fused reading is the right one. None if the audio does not tell.
+#: A function that says from an array's audio whether the fused reading is the right one. None is no answer.
 AskAudio = Callable[[Readings], bool | None]
 
 
-class Arithmetic(NamedTuple):
-    fused: bool
-    #: The two readings differ by over a tick, and the evidence is weak or at odds.
-    doubtful: bool = False
-
-
 class ArithmeticJudge:
-    """Serves one source. ``witnesses`` are other arrays of it, opened only if one cannot speak for itself."""
+    """Weighs the evidence on one file. ``witnesses`` are other arrays of it, opened only if they are needed."""
 
     def __init__(self, witnesses: Iterator[LilcomArray]) -> None:
         self._witnesses = witnesses
@@ -63,8 +58,9 @@ class ArithmeticJudge:
         self._has_proof = False
 
     def judge(self, array: LilcomArray, ask_audio: AskAudio | None) -> Arithmetic:
+        """Returns the arithmetic that wrote one array of the file, and adds that array's evidence to the tally."""
         leaning = self._tally > 0
-        if abs(self._tally) == _SETTLED and would_blow_up(array.head) and array.starts_sound(leaning):
+        if abs(self._tally) == _SETTLED and would_blow_up(array.head) and array.starts_intact(leaning):
             return Arithmetic(leaning)  # the usual case, in one decoding
         own, difference = _examine(array)
         self._hear(own)
@@ -94,16 +90,16 @@ class ArithmeticJudge:
 
 
 def would_blow_up(header: StreamHeader) -> bool:
-    """Whether a stream is sure to blow up in the wrong arithmetic."""
+    """Returns whether a stream is sure to blow up in the wrong arithmetic."""
     return _growth(header) > _CERTAIN_GROWTH
 
 
 def _examine(array: LilcomArray) -> tuple[float, float]:
-    """The array's vote, or infinity for a blow-up, and the largest difference between its two readings."""
-    plain_is_sound, fused_is_sound = array.starts_sound(fused=False), array.starts_sound(fused=True)
-    if plain_is_sound != fused_is_sound:
-        return (math.inf if fused_is_sound else -math.inf), math.inf
-    if not plain_is_sound:  # the array is damaged, and proves nothing
+    """Returns the array's vote, or infinity for a blow-up, and the largest difference between its two readings."""
+    plain_is_intact, fused_is_intact = array.starts_intact(fused=False), array.starts_intact(fused=True)
+    if plain_is_intact != fused_is_intact:
+        return (math.inf if fused_is_intact else -math.inf), math.inf
+    if not plain_is_intact:  # the array is damaged, and proves nothing
         return 0.0, math.inf
     plain, fused = (array.sample(each).astype(np.float64) for each in (False, True))
     tick = 2.0**array.head.tick_power
@@ -121,7 +117,7 @@ def _clipped(value: float, limit: float) -> float:
 
 
 def _growth(header: StreamHeader) -> float:
-    """The logarithm of what an error in a chunk's first value has been multiplied by in its last."""
+    """Returns the logarithm of what an error in a chunk's first value has been multiplied by in its last."""
     axes = zip(header.shape, header.coefficients, strict=True)
     steps = [(length - 1, abs(coefficient) / 256) for length, coefficient in axes if coefficient]
     paths = math.lgamma(sum(count for count, _ in steps) + 1) - sum(math.lgamma(count + 1) for count, _ in steps)
@@ -129,7 +125,7 @@ def _growth(header: StreamHeader) -> float:
 
 
 def _cost(values: Array, tick: float) -> float:
-    """Minus the log likelihood, if each column's steps and levels are Gaussian with variances of their own.
+    """Returns minus the log likelihood, if each column's steps and levels are Gaussian with variances of their own.
 
     Steps show a sudden error, and levels a slow one. A level lasts about ten frames, and counts a tenth.
     """

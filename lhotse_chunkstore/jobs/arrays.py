@@ -1,0 +1,133 @@
+"""The forms that one array takes on its way through a job.
+
+1. A cut has a ``Need`` for it.
+2. Its first need puts a ``WorkItem`` on the work list, and a worker is sent that item.
+3. The worker returns a ``MadeArray``, which goes into the journal, and into each cut that needs it.
+"""
+
+import pickle
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from ..backends.file_state import Links
+from ..failures import Problem
+from ..manifests.items import Item
+from ..manifests.references import Address, Reference
+
+#: The stop of a span that runs to the end, in a database. It is SQLite's largest integer, so it compares as it should.
+NO_STOP = (1 << 63) - 1
+#: The most descriptions that are kept of an array. A manifest that describes it in yet another way needs its source.
+_MOST_DESCRIPTIONS = 64
+
+
+class Span(NamedTuple):
+    """Rows [start, stop) of a source. With no ``stop``, they run to its end."""
+
+    start: int = 0
+    stop: int | None = None
+
+    def columns(self) -> tuple[int, int]:
+        """Returns it as two numbers for a database."""
+        return self.start, NO_STOP if self.stop is None else self.stop
+
+    @classmethod
+    def from_columns(cls, start: int, stop: int) -> "Span":
+        return cls(start, None if stop == NO_STOP else stop)
+
+
+WHOLE = Span()
+
+
+class Need(NamedTuple):
+    """A cut's need for an array. Needs with the same ``source`` and ``span`` get the same array."""
+
+    #: What the array is made from. Each source has one spelling.
+    source: Address
+    #: About how many values it has, which decides how many arrays go into a task.
+    values: int
+    #: What the cut says of it, as plain data. If the source is deleted, the same words still get the array.
+    description: Item
+    #: Where the cut refers to the source, if that is a stored array.
+    reference: Reference | None = None
+    span: Span = WHOLE
+
+
+class ManifestLine(NamedTuple):
+    """A line of one of a job's manifests."""
+
+    #: The manifest's position among the job's.
+    manifest: int
+    number: int
+    #: The id of its cut.
+    label: str
+
+
+class MadeArray(NamedTuple):
+    """An array in the storage folder."""
+
+    storage_type: str
+    #: The name of its file in that folder.
+    file: str
+    key: str
+    #: The rows of its source that it holds, which include those that were asked for.
+    span: Span = WHOLE
+    #: The other files that its source's values were in, with their stamps then.
+    links: Links = {}  # noqa: RUF012
+
+    # The coordinator adds these two for the journal.
+    #: The stamp that its source's file had.
+    stamp: str = ""
+    #: Digests of what manifests have said of it. A journal of version 1 kept none.
+    descriptions: tuple[str, ...] = ()
+
+    # A worker adds the rest for the report, and they are not kept.
+    #: The bytes that were added to the folder, or None if it held the array already.
+    written_bytes: int | None = None
+    source_bytes: int = 0
+    #: The notes that apply to it. In each, ``{count}`` stands for the number of such arrays.
+    notes: frozenset[str] = frozenset()
+
+
+class Step(IntEnum):
+    """What a worker does for an array. Making comes first, so that a job that keeps being killed still gets on."""
+
+    NOTHING = 0
+    MAKE = 1
+    #: Its source is unchanged or gone, so its earlier result only has to be found right. If it is not, it is made.
+    CHECK = 2
+
+
+class WorkItem(NamedTuple):
+    """One array of one run, with all that a worker needs to make it."""
+
+    source: Address
+    span: Span
+    values: int
+    #: The first line that needs it.
+    line: ManifestLine
+    step: Step
+    #: The stamp that its source's file has now.
+    stamp: str
+    #: Digests of what the manifests say of it.
+    descriptions: tuple[str, ...]
+    #: What the journal offers for it. After its task, what the outputs refer to, or None if it was not needed.
+    result: MadeArray | None
+    #: Why its source cannot be read, if that is gone and the earlier result stands in.
+    lost_source: Problem | None
+    #: Why there is no array for the cuts to use.
+    problem: Problem | None
+    #: What ``Job.inspect`` gave for the worker. It stays pickled, which saves the coordinator the time.
+    pickled_payload: bytes = b""
+    #: Its number in the work list.
+    id: int = 0
+    #: The files and keys of records that no run reported, and that may turn out to hold the same values.
+    strays: tuple[tuple[str, str], ...] = ()
+
+    def payload(self) -> Any:
+        """Returns a new copy of the job's payload."""
+        return pickle.loads(self.pickled_payload)
+
+
+def join_descriptions(first: tuple[str, ...], more: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns those of both, each once, up to a limit."""
+    return tuple(dict.fromkeys(first + more))[:_MOST_DESCRIPTIONS]
