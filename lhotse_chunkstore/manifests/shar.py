@@ -19,8 +19,8 @@ import numpy as np
 from ..codec.lilcom_stream import read_header
 from ..errors import ManifestError
 from ..failures import Failure, Problem
-from . import marks
-from .formats import LONGEST_ITEM
+from . import limits, marks
+from .formats import NotUtf8
 from .items import Entry, Item
 from .reader import read_manifest
 from .references import Address, Reference
@@ -119,10 +119,19 @@ def _is_numbered(shard: str) -> bool:
 
 
 def _starts_with(path: str, manifest: str) -> bool:
-    """With the same cut. Other files have a field's name too, as ``backup.tar`` and ``recordings.1.jsonl.gz`` do."""
-    with contextlib.suppress(*_DAMAGE, StopIteration), contextlib.closing(_values_in(path, "")) as values:
-        return next(values)[0] == next(read_manifest(manifest)).label
-    return False
+    """Returns whether a file that is named as a field starts with the same cut as the manifest.
+
+    Other files have such names too, as ``backup.tar`` and ``recordings.1.jsonl.gz`` do. One that cannot be decoded
+    counts as a field, so that reading it fails and the cuts do not lose it unnoticed.
+    """
+    try:
+        with contextlib.closing(_values_in(path, "")) as values:
+            cut_id, _ = next(values)
+        return cut_id == next(read_manifest(manifest)).label
+    except NotUtf8:
+        return True
+    except (*_DAMAGE, StopIteration):
+        return False
 
 
 class _Field:
@@ -142,6 +151,8 @@ class _Field:
             cut_id, value = next(self._values)
         except StopIteration:
             return self._problem(self._failure)
+        except NotUtf8:
+            raise  # the cuts can be saved by converting the file, so they are not to be skipped
         except _DAMAGE as error:
             self._failure = f"it cannot be read as far as this cut ({error})"
             return self._problem(self._failure)
@@ -191,7 +202,7 @@ def _values_in(path: str, field: str) -> _FieldValues:
 def _manifest_of(path: str, file: IO[bytes], data: tarfile.TarInfo, described: tarfile.TarInfo) -> Item:
     """It points at ``data``. Lhotse reads audio from inside a tar file, given the member's path."""
     file.seek(described.offset_data)
-    manifest: Item = json.loads(file.read(min(described.size, LONGEST_ITEM)))
+    manifest: Item = json.loads(file.read(min(described.size, limits.LONGEST_ITEM)))
     if "sources" in manifest:
         manifest["sources"][0].update(type="file", source=f"{path}/{data.name}")
         return manifest

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lhotse_chunkstore import ManifestError
-from lhotse_chunkstore.manifests import formats
+from lhotse_chunkstore.manifests import limits
 from lhotse_chunkstore.manifests.reader import read_manifest
 
 from ..support import tuning
@@ -94,7 +94,7 @@ def test_one_bad_line_can_be_passed(tmp_path, cuts, bad):
 @pytest.mark.parametrize("name", ["in.jsonl", "in.json", "in.yaml"])
 @pytest.mark.parametrize("output", ["out.jsonl", "out.yaml"])
 def test_nesting_up_to_the_limit_is_taken(tmp_path, name, output):
-    for depth, status in [(formats.DEEPEST_NESTING, 0), (formats.DEEPEST_NESTING + 1, 2)]:
+    for depth, status in [(limits.DEEPEST_NESTING, 0), (limits.DEEPEST_NESTING + 1, 2)]:
         item = '{"a": ' * depth + "1" + "}" * depth
         (tmp_path / name).write_text(item if name == "in.jsonl" else f"[{item}]")
         cli("migrate", tmp_path / name, tmp_path / output, tmp_path / "store", status=status)

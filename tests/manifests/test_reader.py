@@ -1,3 +1,5 @@
+"""Manifests are read in any format, and a bad one is named with its cause."""
+
 import gzip
 import json
 
@@ -13,7 +15,7 @@ from lhotse_chunkstore.manifests.reader import read_manifest
 
 from ..support.cuts import audio_cuts, feature_cut, feature_cuts
 from ..support.data import assert_same_bits, logmel
-from ..support.manifests import assert_migrated, lines, save
+from ..support.manifests import assert_migrated, cli, lines, save
 
 STORAGE = ("storage_type", "storage_path", "storage_key")
 
@@ -63,10 +65,10 @@ def test_unknown_fields_and_odd_numbers_survive(tmp_path, run, cuts):
     assert without_storage(lines(tmp_path / "out.jsonl")) == without_storage([item])
 
 
-@pytest.mark.parametrize("source", ["in.jsonl", "in.jsonl.gz", "in.json", "in.json.gz", "in.yaml", "in.v1.yaml.gz"])
+@pytest.mark.parametrize("name", ["in.jsonl", "in.jsonl.gz", "in.json", "in.json.gz", "in.yaml", "in.v1.yaml.gz"])
 @pytest.mark.parametrize("output", ["out.jsonl.gz", "sub/out.json", "out.yaml"])
-def test_any_format_to_any_other(tmp_path, cuts, source, output):
-    migrate(save(tmp_path / source, cuts), tmp_path / output, tmp_path / "new", progress=False)
+def test_any_format_to_any_other(tmp_path, cuts, name, output):
+    migrate(save(tmp_path / name, cuts), tmp_path / output, tmp_path / "new", progress=False)
     assert_migrated(cuts, tmp_path / output)
     assert load_manifest(tmp_path / output)[0].supervisions == cuts[0].supervisions
 
@@ -76,7 +78,6 @@ def test_any_format_to_any_other(tmp_path, cuts, source, output):
     "resave",
     [
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: (
             ("\n" + text.replace("\n", "\n  \n") + "\n\n").encode() if "{" in text else f"\n{text}\n\n".encode()
@@ -113,8 +114,6 @@ def test_in_memory_data_and_yaml_anchors(tmp_path, cuts):
     [
         ("in.jsonl", b'{"id": "a"}\n\n{"id": \n', "in.jsonl, line 3: it is not valid JSON"),
         ("in.jsonl", b"[1, 2]\n", "line 1: it is not a cut"),
-        ("in.jsonl", b'{}\n{"text": "caf\xe9"}\n', "line 2: it is not UTF-8"),
-        ("in.json", b'[{},\n{"text": "caf\xe9"}]', "line 2: it is not UTF-8"),
         ("in.json", b'{"id": "a"}\n{"id": "b"}\n', "line 1: it is not a JSON list.*name the file .jsonl"),
         ("in.json", b"[{},\n{}", "line 2: it is not a JSON list.*column 3"),
         ("in.json", b"[{}]\n[{}]", "line 2: .*Extra data"),
@@ -130,6 +129,47 @@ def test_a_bad_manifest_is_named_with_its_line(tmp_path, name, content, message)
     with pytest.raises(ManifestError, match=message):
         migrate(tmp_path / name, tmp_path / "out.jsonl", tmp_path / "new", progress=False)
     assert not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.json", "in.yaml", "in.jsonl.gz"])
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_text_that_is_not_utf8_is_refused_and_not_passed_over_in_a_folder(tmp_path, cuts, name, encoding):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    save(folder / "good.jsonl", cuts)
+    item = cuts[1].to_dict() | {"id": "café"}
+    content = json.dumps(item if ".jsonl" in name else [item], ensure_ascii=False).encode(encoding)
+    (folder / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    message = f"{name}: cannot read it: it is not UTF-8 text. Convert the file"
+    for manifest, output in [(folder / name, tmp_path / "out.jsonl"), (folder, tmp_path / "out")]:
+        assert message in cli("migrate", manifest, output, tmp_path / "new", "--skip-errors", status=2).output
+        assert not output.exists()
+    assert message in cli("verify", folder, status=1).output
+
+
+def test_a_late_byte_that_is_not_utf8_is_said_to_follow_the_last_line_read(tmp_path):
+    path = tmp_path / "in.jsonl"
+    path.write_bytes(b'{"id": "a"}\n' * 50_000 + b'{"id": "caf\xe9"}\n')
+    entries = []
+    with pytest.raises(ManifestError, match="not UTF-8") as refusal:
+        entries.extend(read_manifest(str(path)))
+    assert f"after line {entries[-1].line}:" in str(refusal.value)
+
+
+def test_a_file_that_ends_inside_a_character_is_cut_off_and_its_whole_cuts_can_be_saved(tmp_path, cuts):
+    path = save(tmp_path / "in.jsonl", cuts)
+    path.write_bytes(path.read_bytes() + '{"id": "你'.encode()[:-1])
+    assert "it is cut off" in cli("verify", path, "--sound", tmp_path / "out.jsonl", status=1).output
+    assert len(lines(tmp_path / "out.jsonl")) == len(cuts)
+
+
+@pytest.mark.parametrize("shard", ["", ".000000"])
+def test_a_field_of_shar_that_is_not_utf8_is_not_dropped(tmp_path, cuts, shard):
+    manifest = save(tmp_path / f"cuts{shard}.jsonl", cuts)
+    values = "\n".join(json.dumps({"cut_id": cut.id, "label": "a"}) for cut in cuts)
+    (tmp_path / f"label{shard}.jsonl").write_bytes(values.encode("utf-16"))
+    with pytest.raises(ManifestError, match="label.*not UTF-8"):
+        migrate(manifest, tmp_path / "out.jsonl", tmp_path / "new", progress=False)
 
 
 def test_an_empty_manifest_and_a_stale_index(tmp_path, run):
