@@ -1,6 +1,7 @@
-"""Finds the files under a folder, and tells which of them are manifests.
+"""The manifests that a command's input and output stand for: one manifest, a tree of them, or a Shar folder.
 
-The manifests that a command's input and output stand for: one, a tree of them, or a Shar folder.
+Finding them takes a walk over a folder, and a rule for which of its files are manifests. ``verify`` and ``info`` share
+both.
 """
 
 import os
@@ -16,71 +17,29 @@ from .items import Entry
 from .reader import mentions, read_manifest
 from .shar import Shards
 
+#: The name of a manifest in a compression that Lhotse may read, and we do not.
+_OTHER_COMPRESSION = re.compile(r"(?i)\.(jsonl?|ya?ml)\.(bz2|xz|zst)$")
+#: The endings of files that hold no manifest. Any other name, such as "train.sp" or "v1.0", may be a folder's.
+_FILE_EXTENSION = re.compile(r"(?i)\.(wav|flac|ogg|opus|mp[34]|m4a|sph|txt|md|log|done|py|pt|npy|llc|lca|h5|ark|scp)$")
+#: The names of the journal and the lock of any job.
+_BOOKKEEPING = re.compile(r"\..*\.(sqlite|sqlite-journal|lock)")
+#: The most bytes in a manifest's label. With what a job adds, a file's name stays within 255.
+_LONGEST_LABEL = 120
+
 
 class ManifestPair(NamedTuple):
+    """The path of a manifest that a command reads, and that of the one that it writes for it."""
+
     input: str
     output: str
 
 
-#: A manifest in a compression that Lhotse may read, and we do not.
-_OTHER_COMPRESSION = re.compile(r"(?i)\.(jsonl?|ya?ml)\.(bz2|xz|zst)$")
-#: Files that hold no manifest. Any other name, such as "train.sp" or "v1.0", may be a folder's.
-_FILE_EXTENSION = re.compile(r"(?i)\.(wav|flac|ogg|opus|mp[34]|m4a|sph|txt|md|log|done|py|pt|npy|llc|lca|h5|ark|scp)$")
-
-
-def walk(top: str, left_out: Collection[str] = ()) -> Iterator[str]:
-    """A folder's files in the order of their names, and then those of its folders, but for the real paths ``left_out``.
-
-    Links are followed, unless they lead back to a folder that they are in.
-    """
-    with os.scandir(top) as entries:
-        names = sorted(
-            (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir(), entry.name) for entry in entries
-        )
-    left_out = {*left_out, os.path.realpath(top)}
-    for is_folder, name in names:
-        path = os.path.join(top, name)
-        if is_folder and os.path.realpath(path) not in left_out:
-            yield from walk(path, left_out)
-        # macOS leaves a "._NAME" of attributes beside each file that it copies to another filesystem.
-        elif not is_folder and not name.startswith("._"):
-            yield path
-
-
-def is_named_as_manifest(path: str) -> bool:
-    return bool(format_of(path) or _OTHER_COMPRESSION.search(path))
-
-
-def is_manifest(path: str) -> bool:
-    """A file with a manifest's name may hold settings, or a list of something else.
-
-    One that names a stored array counts whatever state it is in, so that reading it fails and it is not passed over.
-    """
-    if not is_named_as_manifest(path) or (os.path.exists(path) and not os.path.isfile(path)):
-        return False
-    try:
-        first = next(read_manifest(path), None)
-    except NotAList:
-        return mentions(path, b"storage_key")
-    return not (first and first.problem and first.problem.failure is Failure.NOT_A_CUT) or mentions(
-        path, b"storage_key"
-    )
-
-
-def is_dead_link_to_data(path: str) -> bool:
-    """Whether it leads nowhere, and by its name to an archive, a manifest or a folder, such as "train" or "v1.0"."""
-    may_be_data = path.endswith(".lcs") or is_named_as_manifest(path) or not _FILE_EXTENSION.search(path)
-    return may_be_data and os.path.islink(path) and not os.path.exists(path)
-
-
-#: In bytes. With what a job adds, a file's name stays within 255.
-_LONGEST_LABEL = 120
-#: The journal and the lock of any job.
-_BOOKKEEPING = re.compile(r"\..*\.(sqlite|sqlite-journal|lock)")
-
-
 class Corpus:
-    """``storage`` is the folder for arrays. Its manifests are a part of the input if it lies there."""
+    """The manifests under a command's input, each paired with its output.
+
+    ``storage`` is the folder for arrays. Its manifests are a part of the input if it lies there. Raises ManifestError
+    if the input and the output do not fit together, or a manifest could be passed over.
+    """
 
     def __init__(self, source: str, output: str, storage: str | None = None) -> None:
         self.source, self.output = source, output
@@ -92,32 +51,42 @@ class Corpus:
         #: The files that hold fields of Shar's cuts.
         self.shar_fields: set[str] = set()
         try:
-            self.pairs = self._tree() if self.is_tree else [self._single()]
+            #: Each manifest that is read, with the one that is written for it.
+            self.pairs = self._pairs_of_tree() if self.is_tree else [self._single_pair()]
         except OSError as error:
             raise ManifestError(
                 f"{error.filename}: cannot list it: {error.strerror}. Check its permissions."
             ) from error
 
     def read(self, manifests: ManifestPair) -> Iterator[Entry]:
+        """Yields the entries of a pair's input. The cuts of Shar get their fields."""
         for manifest in self._files_of(manifests):
             yield from self._shards.read(manifest)
 
     def other_files(self) -> Iterator[str]:
-        """What an input folder holds beside its manifests and the fields that go into them."""
+        """Yields what an input folder holds beside its manifests and the fields that go into them."""
+        if not self._is_folder:
+            return
         taken = {file for pair in self.pairs for file in self._files_of(pair)}
         taken |= {path for path in self.shar_fields if format_of(path)}
-        for path in walk(self.source, self._left_out) if self._is_folder else ():
+        for path in walk(self.source, self._left_out):
             if path not in taken and not _BOOKKEEPING.fullmatch(os.path.basename(path)):
                 yield path
 
     def label(self, position: int) -> str:
-        """What starts the names of the files that a manifest is the first to need. Only a tree has labels."""
-        return f"{_label_for(self.pairs[position].input, self.source)}-" if self.is_tree else ""
+        """Returns what starts the names of the files that ``pairs[position]`` is the first to need.
+
+        Only a tree has labels, so it is empty for any other input.
+        """
+        if not self.is_tree:
+            return ""
+        return _label_for(self.pairs[position].input, self.source) + "-"
 
     def _files_of(self, manifests: ManifestPair) -> list[str]:
-        return self._shards.in_folder(self.source) if self._is_folder and not self.is_tree else [manifests.input]
+        is_shar_folder = self._is_folder and not self.is_tree
+        return self._shards.in_folder(self.source) if is_shar_folder else [manifests.input]
 
-    def _single(self) -> ManifestPair:
+    def _single_pair(self) -> ManifestPair:
         pair = ManifestPair(self.source, self.output)
         manifests = self._files_of(pair)
         if not manifests:
@@ -128,7 +97,7 @@ class Corpus:
         self._note_fields(manifests)
         return pair
 
-    def _tree(self) -> list[ManifestPair]:
+    def _pairs_of_tree(self) -> list[ManifestPair]:
         if not self.output or os.path.isfile(self.output):
             raise ManifestError(f"{self.output!r} cannot be a folder, which the output must be. Name another.")
         if os.path.realpath(self.source) == os.path.realpath(self.output):
@@ -146,6 +115,7 @@ class Corpus:
         return pairs
 
     def _find_manifests(self) -> list[str]:
+        """Returns the manifests under the input, and the files of cuts that are missing beside Shar's tar files."""
         manifests, tars = [], []
         for path in walk(self.source, [os.path.realpath(self.output)]):
             if is_dead_link_to_data(path) and not path.endswith(".lcs"):  # a cut that needs an archive will say so
@@ -160,7 +130,7 @@ class Corpus:
         return manifests + self._shards.lost_among(tars)
 
     def _check_none_is_passed_over(self, pairs: list[ManifestPair]) -> None:
-        """An output folder inside the input is not read, so it may hold no manifests but the outputs."""
+        """Checks that an output folder inside the input, which is not read, holds no manifests but the outputs."""
         output = PurePath(os.path.realpath(self.output))
         if not (output.is_relative_to(os.path.realpath(self.source)) and os.path.isdir(output)):
             return
@@ -177,8 +147,61 @@ class Corpus:
             self.shar_fields.update(self._shards.fields_of(manifest).values())
 
 
+def walk(top: str, left_out: Collection[str] = ()) -> Iterator[str]:
+    """Yields a folder's files in the order of their names, and then those of its folders.
+
+    Folders whose real paths are in ``left_out`` are not entered. Links are followed, unless they lead back to a folder
+    that they are in.
+    """
+    with os.scandir(top) as entries:
+        names = sorted((_is_folder(entry), entry.name) for entry in entries)
+    left_out = {*left_out, os.path.realpath(top)}
+    for is_folder, name in names:
+        path = os.path.join(top, name)
+        if is_folder and os.path.realpath(path) not in left_out:
+            yield from walk(path, left_out)
+        # macOS leaves a "._NAME" of attributes beside each file that it copies to another filesystem.
+        elif not is_folder and not name.startswith("._"):
+            yield path
+
+
+def is_named_as_manifest(path: str) -> bool:
+    """Returns whether the name is a manifest's, even in a compression that cannot be read."""
+    return bool(format_of(path) or _OTHER_COMPRESSION.search(path))
+
+
+def is_manifest(path: str) -> bool:
+    """Returns whether a file is a manifest. One with a manifest's name may hold settings, or a list of something else.
+
+    One that names a stored array counts whatever state it is in, so that reading it fails and it is not passed over.
+    Raises ManifestError for a file that is too damaged to tell, or is not UTF-8.
+    """
+    if not is_named_as_manifest(path):
+        return False
+    if os.path.exists(path) and not os.path.isfile(path):
+        return False
+    try:
+        first = next(read_manifest(path), None)
+        problem = first.problem if first else None
+        holds_something_else = problem is not None and problem.failure is Failure.NOT_A_CUT
+    except NotAList:
+        holds_something_else = True
+    return not holds_something_else or mentions(path, b"storage_key")
+
+
+def is_dead_link_to_data(path: str) -> bool:
+    """Returns whether a link leads nowhere, and by its name to an archive, a manifest or a folder, such as "v1.0"."""
+    may_be_data = path.endswith(".lcs") or is_named_as_manifest(path) or not _FILE_EXTENSION.search(path)
+    return may_be_data and os.path.islink(path) and not os.path.exists(path)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """Returns whether an entry is a folder, or a link to one. A link that cannot be followed is not."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
 def _label_for(manifest: str, top: str) -> str:
-    """A plain name for a manifest under ``top``, such as ``train_cuts`` for ``train/cuts.jsonl.gz``."""
+    """Returns a plain name for a manifest under ``top``, such as ``train_cuts`` for ``train/cuts.jsonl.gz``."""
     stem = without_ending(os.path.relpath(manifest, top))
     ending = os.fsencode(stem)[-_LONGEST_LABEL:].decode(errors="ignore")
     return re.sub(r"[^\w.+-]|^[.-]", "_", ending)

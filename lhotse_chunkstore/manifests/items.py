@@ -1,4 +1,4 @@
-"""Short hashes of a manifest's data, which tell whether two items say the same."""
+"""The items of a manifest: how they are held, compared, and named in a message."""
 
 import json
 from typing import Any, NamedTuple
@@ -7,11 +7,12 @@ import xxhash
 
 from ..failures import Problem
 
+#: A cut, a recording or a set of features, as the plain data that its manifest holds.
 Item = dict[str, Any]
 
 
 class Entry(NamedTuple):
-    """An item, or with ``problem`` a line that is not one."""
+    """An item with its line in the manifest. With a ``problem``, it is a line that holds no usable item."""
 
     line: int
     item: Item
@@ -19,24 +20,31 @@ class Entry(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The cut's id, or the recording's in a feature set."""
+        """The cut's id, or the recording's in a feature set. It is empty if there is neither."""
         return str(self.item.get("id") or self.item.get("recording_id") or "")
 
 
+def name_line(path: str, line: int, label: str = "") -> str:
+    """Returns the start of a message about one line of a manifest."""
+    place = f"{path}, line {line}"
+    return f"{place}, cut {label!r}" if label else place
+
+
 def digest(node: object, ignored: tuple[str, ...] = ()) -> str:
-    """The same for the same data, whatever the order of its fields. Journals store it, so it must never change."""
-    text = json.dumps(_without_fields(node, ignored), sort_keys=True, default=repr)
+    """Returns a short hash of plain data, without the ``ignored`` fields at any depth.
+
+    It is the same for the same data, whatever the order of its fields. Journals store it, so it must never change.
+    """
+    text = json.dumps(_normalized(node, ignored), sort_keys=True, default=repr)
     return xxhash.xxh3_64_hexdigest(text.encode())
 
 
-def _without_fields(node: Any, fields: tuple[str, ...]) -> Any:
+def _normalized(node: Any, fields: tuple[str, ...]) -> Any:
+    """Returns the data without these fields, and with one spelling for each whole number."""
     if type(node) is dict:
-        return {str(name): _without_fields(value, fields) for name, value in node.items() if name not in fields}
+        return {str(name): _normalized(value, fields) for name, value in node.items() if name not in fields}
     if type(node) is list:
-        return [_without_fields(each, fields) for each in node]
-    return int(node) if type(node) is float and node.is_integer() else node  # tools spell 0 and 0.0 as they like
-
-
-def name_line(path: str, line: int, label: str = "") -> str:
-    """How a message starts when it is about one line of a manifest."""
-    return f"{path}, line {line}" + (f", cut {label!r}" if label else "")
+        return [_normalized(each, fields) for each in node]
+    if type(node) is float and node.is_integer():
+        return int(node)  # tools spell 0 and 0.0 as they like
+    return node

@@ -9,13 +9,14 @@ from ..codec.layout import MAX_AXES
 from ..failures import Failure, Problem
 from .items import Item
 
+#: The fields by which a manifest names a stored array, in the order of ``Address``.
 STORAGE_FIELDS = ("storage_type", "storage_path", "storage_key")
-#: A declared size is cut to this, which SQLite can still store, and add to.
+#: The number to which a declared size is cut, which SQLite can still store, and add to.
 _MOST_VALUES = 1 << 60
 
 
 class Address(NamedTuple):
-    """The three storage fields, which together name an array in any backend."""
+    """The values of the three storage fields, which together name an array in any backend."""
 
     storage_type: str
     path: str
@@ -36,10 +37,11 @@ class Reference:
 
     @property
     def address(self) -> Address:
-        """Only for a reference with no ``problem``."""
+        """The array that it names. Only a reference with no ``problem`` has one."""
         return Address(*(self.fields[name] for name in STORAGE_FIELDS))
 
     def point_at(self, address: Address) -> None:
+        """Makes the item name this array instead."""
         self.fields.update(zip(STORAGE_FIELDS, address, strict=True))
 
     @property
@@ -49,7 +51,7 @@ class Reference:
 
     @property
     def problem(self) -> Problem | None:
-        """Why the storage fields cannot be followed or rewritten, if they cannot."""
+        """The reason why the storage fields cannot be followed or rewritten, or None if they can."""
         if self.is_in_shar:
             return Problem(
                 Failure.BAD_REFERENCE,
@@ -65,26 +67,28 @@ class Reference:
 
     @property
     def is_image(self) -> bool:
+        """Whether it names an attached image, and not an array."""
         return "width" in self.fields and "height" in self.fields and "shape" not in self.fields
 
     @property
     def is_features(self) -> bool:
-        """Features declare frames and a width, and other arrays a shape."""
+        """Whether it names features. They declare frames and a width, and other arrays declare a shape."""
         return "shape" not in self.fields
 
     @property
     def is_in_shar(self) -> bool:
-        """A placeholder, which names no file, or a pointer, whose file is in its key."""
+        """Whether it is Shar's placeholder, which names no file, or its pointer, whose file is in its key."""
         return str(self.fields.get("storage_type")).partition("_ptr")[0] == "shar"
 
     @property
     def is_in_other_backend(self) -> bool:
+        """Whether it has a storage type, and that is not one of ours."""
         storage_type = self.fields.get("storage_type")
         return isinstance(storage_type, str) and storage_type not in storage_types.OURS
 
     @property
     def declared_shape(self) -> tuple[int, ...] | None:
-        """None if the manifest gives none that could be a shape."""
+        """The shape that the manifest gives the array, or None if it gives none that could be a shape."""
         fields = self.fields
         shape = [fields.get("num_frames"), fields.get("num_features")] if self.is_features else fields["shape"]
         if not isinstance(shape, list) or len(shape) > MAX_AXES:
@@ -94,21 +98,23 @@ class Reference:
 
     @property
     def declared_rows(self) -> int:
-        """Or 0."""
-        return min(next(iter(self.declared_shape or ()), 0), _MOST_VALUES)
+        """The length that the manifest gives the array's first axis, or 0 if it gives none."""
+        shape = self.declared_shape
+        return min(shape[0], _MOST_VALUES) if shape else 0
 
     @property
     def declared_values(self) -> int:
-        """How many values the manifest says the array has, or 1."""
+        """The number of values that the manifest gives the array, or 1 if it gives no shape."""
         return min(math.prod(self.declared_shape or ()), _MOST_VALUES)
 
 
 def array_references(item: Item) -> list[Reference]:
+    """Returns an item's references to arrays, in order."""
     return [reference for reference in all_references(item) if not reference.is_image]
 
 
 def all_references(item: Item) -> Iterator[Reference]:
-    """To arrays and to images, in order. In-memory data names no file, and is left out."""
+    """Yields an item's references to arrays and images, in order. In-memory data names no file, and is left out."""
     seen: set[int] = set()  # YAML can share a node
     stack: list[tuple[Any, Any]] = [(item, item)]
     while stack:
@@ -127,7 +133,7 @@ def all_references(item: Item) -> Iterator[Reference]:
 
 
 def audio_sources(node: object, types: tuple[str, ...] = ("file",)) -> Iterator[Item]:
-    """The audio sources of these types, at any depth: a transform can hold a recording too."""
+    """Yields the audio sources of these types, at any depth, since a transform can hold a recording too."""
     if type(node) is dict:
         if node.get("type") in types and "source" in node:
             yield node
@@ -140,7 +146,10 @@ def audio_sources(node: object, types: tuple[str, ...] = ("file",)) -> Iterator[
 
 
 def _names_a_file(node: Item) -> bool:
-    """An array that has lost its storage_type counts, so that it is reported."""
+    """Returns whether a dict with storage fields names a file.
+
+    An array that has lost its storage_type counts, so that it is reported.
+    """
     storage_type = node.get("storage_type")
     if isinstance(storage_type, str):
         return "memory" not in storage_type
@@ -148,5 +157,8 @@ def _names_a_file(node: Item) -> bool:
 
 
 def _is_usable_text(value: object) -> bool:
-    """No file's name holds a NUL, and SQLite takes no half of a surrogate pair."""
+    """Returns whether a value is text with no NUL, which no file's name holds, and no half of a surrogate pair.
+
+    SQLite would not take such a half.
+    """
     return isinstance(value, str) and "\0" not in value and value.encode(errors="replace").decode() == value

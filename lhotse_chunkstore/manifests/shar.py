@@ -25,45 +25,51 @@ from .items import Entry, Item
 from .reader import read_manifest
 from .references import Address, Reference
 
-#: Journals store it. No manifest on disk has it.
+#: The storage type of a reference to a member of a tar file. Journals store it, and no manifest on disk has it.
 STORAGE_TYPE = "shar_member"
 
+#: The name of a file of Shar, such as "features.000001.tar". Its shard is ".000001", and may be empty.
 _FILE_NAME = re.compile(r"(?P<field>[^.]+)(?P<shard>(\..*?)?)\.(?P<kind>tar|jsonl)(\.gz|\.bz2|\.xz)?")
-#: The fields that are not under ``custom``.
+#: The fields that a cut has at its top level, and not under ``custom``.
 _OWN_FIELDS = ("recording", "features")
-#: More than the header of a lilcom stream.
+#: The bytes that are read for the header of a lilcom stream, which is always shorter.
 _HEADER_BYTES = 256
+#: The errors that reading a damaged file of a field can raise.
 _DAMAGE = (OSError, EOFError, tarfile.TarError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
-#: For each cut, its id and the field's value, or None if it has none.
+#: The contents of a field's file: for each cut, its id and the field's value, or None if it has none.
 _FieldValues = Generator[tuple[str, Any], None, None]
 
 
 class BrokenShard(ManifestError):
-    """A shard lacks cuts that its fields have. Those that were read before this are whole."""
+    """The error for a shard that lacks cuts which its fields have. The cuts read before it are whole."""
 
 
 class Shards:
-    """Serves one run, in which it lists a folder once for all its shards."""
+    """The finder and reader of Shar's shards. It serves one run, in which it lists a folder once for all its shards."""
 
     def __init__(self) -> None:
         self._files_by_shard = functools.lru_cache(4)(_files_by_shard)
         self._common_fields = functools.lru_cache(4)(self._find_common_fields)
 
     def in_folder(self, folder: str) -> list[str]:
-        """The files of cuts that have fields, including any that is missing beside its fields."""
-        shards = self._files_by_shard(folder).items()
-        manifests = (files.get("cuts") or os.path.join(folder, f"cuts{shard}.jsonl.gz") for shard, files in shards)
-        return sorted(filter(self.fields_of, manifests))
+        """Returns the files of cuts that have fields, including any that is missing beside its fields."""
+        manifests = []
+        for shard, files in self._files_by_shard(folder).items():
+            manifest = files.get("cuts") or os.path.join(folder, f"cuts{shard}.jsonl.gz")
+            if self.fields_of(manifest):
+                manifests.append(manifest)
+        return sorted(manifests)
 
     def lost_among(self, files: Iterable[str]) -> list[str]:
-        """The files of cuts that are missing beside tar files among these."""
+        """Returns the files of cuts that are missing beside the tar files among these."""
         folders = dict.fromkeys(os.path.dirname(path) for path in files if _is_tar(path))
         return [path for folder in folders for path in self.in_folder(folder) if not os.path.lexists(path)]
 
     def fields_of(self, manifest: str) -> dict[str, str]:
-        """The file of each field, which may be missing. There are none for any other manifest."""
-        folder, name = os.path.dirname(manifest), _FILE_NAME.fullmatch(os.path.basename(manifest))
+        """Returns the file of each field of a shard, which may be missing. Any other manifest has none."""
+        folder = os.path.dirname(manifest)
+        name = _FILE_NAME.fullmatch(os.path.basename(manifest))
         if not name or (name["field"], name["kind"]) != ("cuts", "jsonl") or not os.path.isdir(folder or "."):
             return {}
         shard = name["shard"]
@@ -73,40 +79,100 @@ class Shards:
         common = self._common_fields(folder).items()
         return {field: files.get(field) or os.path.join(folder, field + shard + ending) for field, ending in common}
 
+    def read(self, manifest: str) -> Iterator[Entry]:
+        """Yields the entries of any manifest. A shard's cuts get their fields, as from ``CutSet.from_shar``.
+
+        Raises BrokenShard for a shard whose fields have cuts that it lacks.
+        """
+        files = self.fields_of(manifest)
+        if not files:
+            yield from read_manifest(manifest)
+            return
+        if not os.path.exists(manifest):
+            raise BrokenShard(f"{manifest}: it is missing, and {min(files.values())} is there. Restore the shard.")
+        with contextlib.ExitStack() as stack:
+            fields = [stack.enter_context(contextlib.closing(_FieldFile(name, path))) for name, path in files.items()]
+            for entry in read_manifest(manifest):
+                problems = [field.fill(entry) for field in fields]
+                if "recording" not in files and marks.is_part_of_a_file(entry.item):
+                    marks.set_mark(entry.item, marks.SHAR_SEGMENT)
+                first_problem = next(filter(None, [entry.problem, *problems]), None)
+                yield entry._replace(problem=first_problem)
+            for field in fields:
+                field.check_ended(manifest)
+
     def _find_common_fields(self, folder: str) -> dict[str, str]:
-        """Those that any numbered shard has, and so all must, with the endings of their files' names."""
+        """Returns the fields that any numbered shard has, and so all must, with the endings of their files' names."""
         endings: dict[str, str | None] = {"cuts": None}
         for shard, files in self._files_by_shard(folder).items():
-            for field, path in files.items() if _is_numbered(shard) and "cuts" in files else ():
+            if not (_is_numbered(shard) and "cuts" in files):
+                continue
+            for field, path in files.items():
                 if field not in endings:
                     is_field = _is_tar(path) or _starts_with(path, files["cuts"])
                     endings[field] = os.path.basename(path).removeprefix(field + shard) if is_field else None
         return {field: ending for field, ending in endings.items() if ending}
 
-    def read(self, manifest: str) -> Iterator[Entry]:
-        """Any manifest's items. A shard's cuts get their fields, as from ``CutSet.from_shar``.
 
-        Raises BrokenShard for a shard whose fields have cuts that it lacks.
+class _FieldFile:
+    """One field's file, read in step with the cuts."""
+
+    def __init__(self, name: str, path: str) -> None:
+        self._name, self._path = name, path
+        self._values = _values_in(path, name)
+        #: The cause that is given for each cut once the values have run out.
+        self._cause_at_end = "it ends before this cut"
+
+    def close(self) -> None:
+        self._values.close()
+
+    def fill(self, entry: Entry) -> Problem | None:
+        """Puts the field's next value into the entry's cut, and returns the problem if it cannot.
+
+        Call it for each line, intact or not, so that the two files stay in step.
         """
-        files = self.fields_of(manifest)
-        if files and not os.path.exists(manifest):
-            raise BrokenShard(f"{manifest}: it is missing, and {min(files.values())} is there. Restore the shard.")
-        with contextlib.ExitStack() as stack:
-            fields = [stack.enter_context(contextlib.closing(_Field(name, path))) for name, path in files.items()]
-            for entry in read_manifest(manifest):
-                problems = [field.fill(entry) for field in fields]
-                if fields and "recording" not in files and marks.is_part_of_a_file(entry.item):
-                    marks.set_mark(entry.item, marks.SHAR_SEGMENT)
-                yield entry._replace(problem=entry.problem or next(filter(None, problems), None)) if fields else entry
-            for field in fields:
-                field.check_ended(manifest)
+        try:
+            cut_id, value = next(self._values)
+        except StopIteration:
+            return self._problem(self._cause_at_end)
+        except NotUtf8:
+            raise  # the cuts can be saved by converting the file, so they are not to be skipped
+        except _DAMAGE as error:
+            self._cause_at_end = f"it cannot be read as far as this cut ({error})"
+            return self._problem(self._cause_at_end)
+        if cut_id != entry.label and not entry.problem:
+            return self._problem(f"it has cut {str(cut_id)[:80]!r} in this one's place")
+        if value is None or entry.problem:
+            return None
+        if self._name in _OWN_FIELDS:
+            entry.item[self._name] = value
+        else:
+            custom = entry.item.get("custom")
+            entry.item["custom"] = {**(custom if isinstance(custom, dict) else {}), self._name: value}
+        return None
+
+    def check_ended(self, manifest: str) -> None:
+        """Raises BrokenShard if the field has more cuts. Call it after the manifest's last line."""
+        extra = None
+        with contextlib.suppress(*_DAMAGE):  # no cut needs what is damaged there
+            extra = next(self._values, None)
+        if extra:
+            raise BrokenShard(
+                f"{manifest}: it ends before cut {str(extra[0])[:80]!r}, which {self._path} has. Restore the shard."
+            )
+
+    def _problem(self, cause: str) -> Problem:
+        remedy = "Restore the shard" if self._path.endswith((".tar", ".jsonl", ".jsonl.gz")) else "Decompress it"
+        return Problem(Failure.UNREADABLE, f"{self._path}: {cause}. {remedy}")
 
 
 def _files_by_shard(folder: str) -> dict[str, dict[str, str]]:
+    """Returns the paths in a folder that are named as Shar's, by their shard and then by their field."""
     files: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in filter(None, map(_FILE_NAME.fullmatch, sorted(os.listdir(folder or ".")))):
-        if os.path.isfile(path := os.path.join(folder, name[0])):
-            files[name["shard"]][name["field"]] = path
+    for name in sorted(os.listdir(folder or ".")):
+        parts = _FILE_NAME.fullmatch(name)
+        if parts and os.path.isfile(path := os.path.join(folder, name)):
+            files[parts["shard"]][parts["field"]] = path
     return dict(files)
 
 
@@ -134,61 +200,18 @@ def _starts_with(path: str, manifest: str) -> bool:
         return False
 
 
-class _Field:
-    """One field's file, read in step with the cuts."""
-
-    def __init__(self, name: str, path: str) -> None:
-        self._name, self._path = name, path
-        self._values = _values_in(path, name)
-        self._failure = "it ends before this cut"
-
-    def close(self) -> None:
-        self._values.close()
-
-    def fill(self, entry: Entry) -> Problem | None:
-        """Call it for each line, sound or not."""
-        try:
-            cut_id, value = next(self._values)
-        except StopIteration:
-            return self._problem(self._failure)
-        except NotUtf8:
-            raise  # the cuts can be saved by converting the file, so they are not to be skipped
-        except _DAMAGE as error:
-            self._failure = f"it cannot be read as far as this cut ({error})"
-            return self._problem(self._failure)
-        if cut_id != entry.label and not entry.problem:
-            return self._problem(f"it has cut {str(cut_id)[:80]!r} in this one's place")
-        if value is None or entry.problem:
-            return None
-        if self._name in _OWN_FIELDS:
-            entry.item[self._name] = value
-        else:
-            custom = entry.item.get("custom")
-            entry.item["custom"] = {**(custom if isinstance(custom, dict) else {}), self._name: value}
-        return None
-
-    def check_ended(self, manifest: str) -> None:
-        """Call it after the last line."""
-        extra = None
-        with contextlib.suppress(*_DAMAGE):  # no cut needs what is damaged there
-            extra = next(self._values, None)
-        if extra:
-            raise BrokenShard(
-                f"{manifest}: it ends before cut {str(extra[0])[:80]!r}, which {self._path} has. Restore the shard."
-            )
-
-    def _problem(self, cause: str) -> Problem:
-        remedy = "Restore the shard" if self._path.endswith((".tar", ".jsonl", ".jsonl.gz")) else "Decompress it"
-        return Problem(Failure.UNREADABLE, f"{self._path}: {cause}. {remedy}")
-
-
 def _values_in(path: str, field: str) -> _FieldValues:
-    if not _is_tar(path):
-        for entry in read_manifest(path):
-            if entry.problem:
-                raise ManifestError(f"line {entry.line}: {entry.problem}")
-            yield entry.item["cut_id"], entry.item.get(field)
-        return
+    return _values_in_tar(path) if _is_tar(path) else _values_in_jsonl(path, field)
+
+
+def _values_in_jsonl(path: str, field: str) -> _FieldValues:
+    for entry in read_manifest(path):
+        if entry.problem:
+            raise ManifestError(f"line {entry.line}: {entry.problem}")
+        yield entry.item["cut_id"], entry.item.get(field)
+
+
+def _values_in_tar(path: str) -> _FieldValues:
     with open(path, "rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
         while data := tar.next():
             described = tar.next()
@@ -200,7 +223,10 @@ def _values_in(path: str, field: str) -> _FieldValues:
 
 
 def _manifest_of(path: str, file: IO[bytes], data: tarfile.TarInfo, described: tarfile.TarInfo) -> Item:
-    """It points at ``data``. Lhotse reads audio from inside a tar file, given the member's path."""
+    """Returns the manifest in the member ``described``, changed to point at the member ``data``.
+
+    Audio gets the member's path, given which Lhotse reads it from inside the tar file.
+    """
     file.seek(described.offset_data)
     manifest: Item = json.loads(file.read(min(described.size, limits.LONGEST_ITEM)))
     if "sources" in manifest:

@@ -1,6 +1,9 @@
-"""May this file be replaced? Only if it is empty, would be the same, or is what this job wrote from this input.
+"""Writes a manifest, or another output of a command, so that no slip or crash loses the file that was there.
 
-Writes a manifest, which appears under its name only when it is complete.
+1. Before the work, ``check_outputs`` refuses an output that is an input, and its ``OutputGuard`` a file that may not be
+   replaced. A file may be if it is empty, would be the same, or is what this job wrote from this input.
+2. ``write_manifest``, or ``replacing`` for other content, writes to a partial file in the same folder.
+3. When that is complete, the guard decides again, and the file is synced and takes its name.
 """
 
 import contextlib
@@ -27,7 +30,7 @@ _ORIGIN = "user.chunkstore.origin"
 
 
 class OutputGuard:
-    """Watches over one file that a command writes.
+    """The judge of whether one file that a command writes may replace the file that is there.
 
     ``origin`` is plain data that names the job and its input, or None if nothing may be replaced on those grounds.
     ``is_in_journal`` is given the digest of the file that is there, and says whether the job's journal knows of it.
@@ -42,15 +45,18 @@ class OutputGuard:
         self._origin, self._overwrite, self._is_in_journal = origin, overwrite, is_in_journal
 
     def check_before(self, could_be_the_same: Callable[[], bool]) -> None:
-        """Call it before the work, so that a slip is not found only days later."""
+        """Raises ManifestError if the file is sure to be refused in the end.
+
+        Call it before the work, so that a slip is not found only days later.
+        """
         with contextlib.suppress(ManifestError):  # what cannot be read is not what would be written
             if self._is_free() or (os.path.isfile(self.path) and could_be_the_same()):
                 return
         raise self._refusal()
 
     def accept(self, new_file: str) -> None:
-        """Raises unless the finished ``new_file`` may take the name. Otherwise it notes its origin on it."""
-        if not (self._is_free() or (os.path.isfile(self.path) and filecmp.cmp(new_file, self.path, shallow=False))):
+        """Raises ManifestError unless the finished ``new_file`` may take the name, and notes its origin on it."""
+        if not (self._is_free() or self._is_the_same_as(new_file)):
             raise self._refusal()
         self.content = _digest_of(new_file)
         if sys.platform == "linux":
@@ -58,7 +64,7 @@ class OutputGuard:
                 os.setxattr(new_file, _ORIGIN, self._signature(self.content))
 
     def _is_free(self) -> bool:
-        """Whether it can be replaced by anything."""
+        """Returns whether the file may be replaced, whatever the new one holds."""
         if self._overwrite or not os.path.exists(self.path):
             return True
         if not os.path.isfile(self.path):
@@ -66,13 +72,19 @@ class OutputGuard:
         with contextlib.suppress(ManifestError, OSError):
             if _is_empty(self.path):
                 return True
+        return self._origin is not None and self._is_own_output()
+
+    def _is_own_output(self) -> bool:
+        """Returns whether the journal, or the file's own note, says that this job wrote it from this input."""
         with contextlib.suppress(OSError):
-            if self._origin is not None:
-                content = _digest_of(self.path)
-                if self._is_in_journal(content):
-                    return True
-                return sys.platform == "linux" and os.getxattr(self.path, _ORIGIN) == self._signature(content)
+            content = _digest_of(self.path)
+            if self._is_in_journal(content):
+                return True
+            return sys.platform == "linux" and os.getxattr(self.path, _ORIGIN) == self._signature(content)
         return False
+
+    def _is_the_same_as(self, new_file: str) -> bool:
+        return os.path.isfile(self.path) and filecmp.cmp(new_file, self.path, shallow=False)
 
     def _signature(self, content: str) -> bytes:
         return digest([self._origin, content]).encode()
@@ -84,45 +96,8 @@ class OutputGuard:
         )
 
 
-def could_come_from(
-    output: str, source: Iterable[Entry], may_lack_some: bool, could_become: Callable[[Entry, Entry], bool]
-) -> bool:
-    """Whether the manifest has the ids of ``source`` in their order, each in an entry that its own could become."""
-    remaining = iter(source)
-    for new in read_manifest(output):
-        for old in remaining:
-            if old.label == new.label and could_become(old, new):
-                break
-            if not may_lack_some:
-                return False
-        else:
-            return False
-    return may_lack_some or next(remaining, None) is None
-
-
-def _is_empty(path: str) -> bool:
-    return not os.path.getsize(path) or (format_of(path) is not None and next(read_manifest(path), None) is None)
-
-
-def _digest_of(path: str) -> str:
-    hasher = xxhash.xxh3_128()
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
-    return hasher.hexdigest()
-
-
-def file_identity(path: str) -> tuple[int, int] | str:
-    """The same for every name of a file: its device and inode, or its real path if it does not exist yet."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return os.path.realpath(path)
-    return status.st_dev, status.st_ino
-
-
 def check_outputs(outputs: Iterable[str], inputs: Iterable[str]) -> None:
-    """Fails, before any work is done, unless each output is a manifest's name, and no input or other output."""
+    """Checks, before any work is done, that each output has a manifest's name, and is no input or other output."""
     taken = {file_identity(path): path for path in inputs}
     for path in outputs:
         checked_format(path)
@@ -136,55 +111,143 @@ def check_outputs(outputs: Iterable[str], inputs: Iterable[str]) -> None:
         taken[identity] = path
 
 
-@contextlib.contextmanager
-def _restated(path: str) -> Iterator[None]:
+def could_come_from(
+    output: str, inputs: Iterable[Entry], may_lack_some: bool, could_become: Callable[[Entry, Entry], bool]
+) -> bool:
+    """Returns whether the manifest at ``output`` could be what a command makes of ``inputs``.
+
+    It must have their ids in their order, each in an entry that the input's ``could_become``.
+    """
+    remaining = iter(inputs)
+    for new in read_manifest(output):
+        for old in remaining:
+            if old.label == new.label and could_become(old, new):
+                break
+            if not may_lack_some:
+                return False
+        else:
+            return False
+    return may_lack_some or next(remaining, None) is None
+
+
+def file_identity(path: str) -> tuple[int, int] | str:
+    """Returns what all names of a file share: its device and inode, or its real path if it does not exist yet."""
     try:
-        yield
-    except OSError as error:
-        raise ManifestError(
-            f"{path}: cannot write it: {error.strerror or error}. Check its folder and the free space."
-        ) from error
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
+
+
+@contextlib.contextmanager
+def write_manifest(output: OutputGuard, unless_empty: bool = False) -> Iterator[Callable[[Item], None]]:
+    """Gives a function that adds one item to a new manifest, in the format that its name says.
+
+    With ``unless_empty``, a manifest that gets no item is not written, and an earlier one stays.
+    """
+    path = output.path
+    form, count = checked_format(path), 0
+
+    def add(item: Item) -> None:
+        nonlocal count
+        if form == "yaml":
+            text = _as_yaml(item, path)
+        elif form == "jsonl":
+            text = _as_json(item, path) + "\n"
+        else:
+            text = (",\n" if count else "[\n") + _as_json(item, path)
+        write(text.encode(errors="backslashreplace"))  # half a surrogate pair becomes its JSON escape again
+        count += 1
+
+    with contextlib.suppress(_NothingWritten), replacing(path, output) as write:
+        yield add
+        if unless_empty and not count:
+            raise _NothingWritten
+        if form != "jsonl" and not count:
+            write(b"[]\n")
+        elif form == "json":
+            write(b"\n]\n")
 
 
 @contextlib.contextmanager
 def replacing(path: str, guard: OutputGuard | None = None) -> Iterator[Callable[[bytes], None]]:
-    """Gives a function that writes. The file takes its name if the block ends without an error, and ``guard`` allows.
+    """Gives a function that writes bytes to a new file, gzipped if the name says so.
 
-    It keeps the permissions of the file that it replaces. Only a job's own bookkeeping goes without a guard.
+    The file takes its name if the block ends without an error, and ``guard`` allows. It keeps the permissions of the
+    file that it replaces. Only a job's own bookkeeping goes without a guard.
     """
-    target = os.path.realpath(path)
-    short_name = os.path.basename(target)[:50]  # at 4 bytes per character, the whole stays within a name's 255
-    partial = os.path.join(os.path.dirname(target), f".{short_name}.{secrets.token_hex(4)}.partial")
+    real_path = os.path.realpath(path)
+    short_name = os.path.basename(real_path)[:50]  # at 4 bytes per character, the whole stays within a name's 255
+    partial = os.path.join(os.path.dirname(real_path), f".{short_name}.{secrets.token_hex(4)}.partial")
 
     def write(data: bytes) -> None:
-        with _restated(path):
+        with _as_write_error(path):
             stream.write(data)
 
-    with _restated(path):
-        make_folders_for(target)
+    with _as_write_error(path):
+        make_folders_for(real_path)
         file = open(partial, "xb")  # noqa: SIM115
     stream: IO[bytes] | gzip.GzipFile = file
     try:
         if path.lower().endswith(".gz"):
             stream = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)  # gzip's own default level
         yield write
-        with _restated(path):
+        with _as_write_error(path):
             if stream is not file:
                 stream.close()
             file.flush()
             if guard:
                 guard.accept(partial)
-            _take_permissions(file.fileno(), target)
+            _take_permissions(file.fileno(), real_path)
             os.fsync(file.fileno())
-            for name in (path, target):
+            for name in (path, real_path):
                 with contextlib.suppress(FileNotFoundError):
                     os.remove(name + ".idx")  # Lhotse 2 would trust this index of the old content
-            os.replace(partial, target)
-            sync_folder(target)
+            os.replace(partial, real_path)
+            sync_folder(real_path)
     finally:
         for close in (stream.close, file.close, lambda: os.remove(partial)):
             with contextlib.suppress(OSError, ValueError):
                 close()
+
+
+class _NothingWritten(Exception):
+    """The exception that leaves ``replacing`` early, so that an empty manifest does not take its name."""
+
+
+def _as_json(item: Item, path: str) -> str:
+    try:
+        return json.dumps(item, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise ManifestError(
+            f"{path}: cut {item.get('id')!r} cannot be written as JSON ({error}). Name a .yaml output."
+        ) from None
+
+
+def _as_yaml(item: Item, path: str) -> str:
+    import yaml
+
+    class Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+        def ignore_aliases(self, data: object) -> bool:
+            return True  # items are dumped one by one, and their anchors would clash
+
+    try:
+        return str(yaml.dump([item], Dumper=Dumper, allow_unicode=True, sort_keys=False))
+    except UnicodeError as error:
+        raise ManifestError(
+            f"{path}: cut {item.get('id')!r} cannot be written as YAML ({error}). Name a .jsonl output."
+        ) from None
+
+
+@contextlib.contextmanager
+def _as_write_error(path: str) -> Iterator[None]:
+    """Turns an OSError in the block into a ManifestError that names the output."""
+    try:
+        yield
+    except OSError as error:
+        raise ManifestError(
+            f"{path}: cannot write it: {error.strerror or error}. Check its folder and the free space."
+        ) from error
 
 
 def _take_permissions(descriptor: int, earlier: str) -> None:
@@ -194,54 +257,15 @@ def _take_permissions(descriptor: int, earlier: str) -> None:
         os.fchown(descriptor, -1, status.st_gid)
 
 
-class _Empty(Exception):
-    """Leaves the block that would put the file under its name."""
+def _is_empty(path: str) -> bool:
+    if os.path.getsize(path) == 0:
+        return True
+    return format_of(path) is not None and next(read_manifest(path), None) is None
 
 
-@contextlib.contextmanager
-def write_manifest(output: OutputGuard, unless_empty: bool = False) -> Iterator[Callable[[Item], None]]:
-    """Gives a function that adds one item, in the format that the name says."""
-    path = output.path
-    form, count = checked_format(path), 0
-
-    def add(item: Item) -> None:
-        nonlocal count
-        if form == "yaml":
-            try:
-                text = _as_yaml(item)
-            except UnicodeError as error:
-                raise ManifestError(
-                    f"{path}: cut {item.get('id')!r} cannot be written as YAML ({error}). Name a .jsonl output."
-                ) from None
-        else:
-            try:
-                text = json.dumps(item, ensure_ascii=False)
-            except (TypeError, ValueError) as error:
-                raise ManifestError(
-                    f"{path}: cut {item.get('id')!r} cannot be written as JSON ({error}). Name a .yaml output."
-                ) from None
-            if form == "jsonl":
-                text += "\n"
-            else:
-                text = (",\n" if count else "[\n") + text
-        write(text.encode(errors="backslashreplace"))  # half a surrogate pair becomes its JSON escape again
-        count += 1
-
-    with contextlib.suppress(_Empty), replacing(path, output) as write:
-        yield add
-        if unless_empty and not count:
-            raise _Empty
-        if form != "jsonl" and not count:
-            write(b"[]\n")
-        elif form == "json":
-            write(b"\n]\n")
-
-
-def _as_yaml(item: Item) -> str:
-    import yaml
-
-    class Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
-        def ignore_aliases(self, data: object) -> bool:
-            return True  # items are dumped one by one, and their anchors would clash
-
-    return str(yaml.dump([item], Dumper=Dumper, allow_unicode=True, sort_keys=False))
+def _digest_of(path: str) -> str:
+    hasher = xxhash.xxh3_128()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            hasher.update(block)
+    return hasher.hexdigest()
