@@ -11,10 +11,9 @@ from ..plugin.lhotse_internals import feature_dim_may_be_wrong, frame_shift_sett
 from .kinds import FeatureKind
 from .lhotse_types import Extractor
 from .settings import ExtractorSettings, WrongExtractor
+from .types import ExtractorGuess, feature_type
 
 PASS_THE_EXTRACTOR = "Pass the extractor that made the stored features to PrecomputedWithFallback."
-#: The default of ``MfccConfig``. It is raised where there are more coefficients than that.
-_MFCC_FILTERS = 23
 #: Extractors are kept because each track that falls back asks for one. A corpus has few kinds of features.
 _EXTRACTORS_KEPT = 16
 
@@ -80,22 +79,16 @@ def default_extractor(sampling_rate: int) -> Extractor:
 @functools.lru_cache(_EXTRACTORS_KEPT)
 def guess_extractor(kind: FeatureKind) -> Extractor:
     """Settings that a manifest does not record keep their defaults."""
-    bins = kind.num_features
+    for guess in feature_type(kind.type).guesses:
+        if guess.package is None or is_module_available(guess.package):
+            return _build_guess(guess, kind)
+    raise WrongExtractor(f"no extractor can be built for the type {kind.type!r}")
+
+
+def _build_guess(guess: ExtractorGuess, kind: FeatureKind) -> Extractor:
     shift = frame_shift_setting(kind.shift_in_samples, kind.sampling_rate)
     timing = {"frame_shift": shift, "sampling_rate": kind.sampling_rate}
-    extractor: Extractor
-    if kind.type == "fbank" and is_module_available("torchaudio"):
-        extractor = lhotse.TorchaudioFbank(lhotse.TorchaudioFbankConfig(num_mel_bins=bins, frame_shift=shift))
-    elif kind.family == "kaldi-fbank":
-        extractor = lhotse.Fbank(lhotse.FbankConfig(num_filters=bins, **timing))
-    elif kind.family == "kaldi-mfcc":
-        extractor = lhotse.Mfcc(lhotse.MfccConfig(num_ceps=bins, num_filters=max(bins, _MFCC_FILTERS), **timing))
-    elif kind.type == "kaldi-spectrogram":
-        extractor = lhotse.Spectrogram(lhotse.SpectrogramConfig(**timing))
-    elif kind.type == "kaldi-log-spectrogram":
-        extractor = lhotse.LogSpectrogram(lhotse.LogSpectrogramConfig(**timing))
-    elif kind.type == "whisper-fbank":
-        extractor = lhotse.WhisperFbank(lhotse.WhisperFbankConfig(num_filters=bins))
-    else:
-        raise WrongExtractor(f"no extractor can be built for the type {kind.type!r}")
+    fields = guess.width_fields(kind.num_features) | {name: timing[name] for name in guess.timing_fields}
+    extractor_class = getattr(lhotse, guess.class_name)
+    extractor: Extractor = extractor_class(extractor_class.config_type(**fields))
     return extractor

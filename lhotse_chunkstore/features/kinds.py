@@ -7,17 +7,10 @@ from typing import NamedTuple
 
 from .. import storage_types
 from ..archive.names import settings_id_in
-from ..plugin import lhotse_internals
+from ..plugin.lhotse_internals import SHAR_PLACEHOLDER
 from .lhotse_types import Features
+from .types import feature_type
 
-#: The type that Lhotse once gave to features imported from Kaldi.
-_IMPORTED_FBANK = "kaldi_native_io"
-#: Names for the same features: Lhotse's own, torchaudio's and kaldifeat's. The first names the family.
-_KALDI_FBANK = ("kaldi-fbank", "fbank", "kaldifeat-fbank", _IMPORTED_FBANK)
-_KALDI_MFCC = ("kaldi-mfcc", "mfcc", "kaldifeat-mfcc")
-_FAMILY_OF_TYPE = {name: names[0] for names in (_KALDI_FBANK, _KALDI_MFCC) for name in names}
-#: The types whose values are logarithms of mel energies.
-LOG_MEL_TYPES = (*lhotse_internals.LOG_MEL_TYPES, _IMPORTED_FBANK)
 #: The storage type of features that exist only as a plan. Their path is the name of their file of settings.
 NOT_STORED = "not-stored"
 #: Covers the rounding of a frame shift to whole samples, which moves 10 ms at 22,050 Hz by 0.2%.
@@ -50,7 +43,7 @@ class FeatureKind(NamedTuple):
     @property
     def family(self) -> str:
         """The type, with one name for all implementations of the same features."""
-        return _FAMILY_OF_TYPE.get(self.type, self.type)
+        return feature_type(self.type).family or self.type
 
     @property
     def shift_in_samples(self) -> int:
@@ -91,7 +84,7 @@ def file_of(features: Features) -> str:
 def _group_of(storage_type: str, path: str, type_name: str, width: int, frame_shift: float, rate: int) -> FeatureGroup:
     may_name_settings = storage_type in storage_types.OURS or storage_type == NOT_STORED
     kind = FeatureKind(type_name, width, frame_shift, rate, settings_id_in(str(path)) if may_name_settings else "")
-    if storage_type in (NOT_STORED, lhotse_internals.SHAR_PLACEHOLDER):
+    if storage_type in (NOT_STORED, SHAR_PLACEHOLDER):
         return FeatureGroup(kind, None)
     folder, slash, name = _AFTER_THE_FILE.sub("", str(path)).rpartition("/")
     return FeatureGroup(kind, folder + slash + _NUMBER.sub("", name))

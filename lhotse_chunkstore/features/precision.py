@@ -11,7 +11,6 @@ from ..codec.encoding import encode_array, rows_of
 from ..codec.layout import DEFAULT_TICK_POWER, Array, Layout, check_tick_power
 from ..codec.precision import largest_magnitude, tick_for_blocks
 from ..codec.table import BY_NAME, LILCOM, LOSSLESS, codec_named, plan
-from .settings import ExtractorSettings
 from .types import feature_type
 
 #: Natural logarithms of speech, and their cepstra, always reach beyond this.
@@ -77,21 +76,27 @@ def check_choice(codec: str | None, tick_power: int | None) -> None:
 
 
 def choose_precision(
-    settings: ExtractorSettings, codec: str | None, tick_power: int | None, stored: Precision | None = None
+    type_name: str, codec: str | None, tick_power: int | None, stored: Precision | None = None
 ) -> tuple[Precision, str]:
-    """Also returns a sentence that says what was chosen. ``stored`` is that of the features that are being repaired."""
-    name = settings.type_name
-    has_own_tick = feature_type(name).tick_power is not None
-    reason, earlier = "", stored.tick_power if stored else None
-    if codec is None and tick_power is None and stored:
-        codec, reason = stored.codec, ", like the others"
-    elif codec is None and tick_power is None:
-        codec = LILCOM.name if has_own_tick else LOSSLESS.name
-        reason = ", which suits their type" if has_own_tick else ", since no tick is known to suit them"
+    """Chooses how an extraction stores features of this type, where the user has left ``codec`` or the tick open.
+
+    Returns the precision, and the words that follow "stored" to tell the user what was chosen and why. ``stored`` is
+    the precision of the features that are being repaired.
+    """
+    has_own_tick = feature_type(type_name).tick_power is not None
+    reason = ""
+    if codec is None and tick_power is None:
+        if stored:
+            codec, reason = stored.codec, ", like the others"
+        elif has_own_tick:
+            codec, reason = LILCOM.name, ", which suits their type"
+        else:
+            codec, reason = LOSSLESS.name, ", since no tick is known to suit them"
     if codec == LOSSLESS.name:
         precision = EXACT
     elif has_own_tick or tick_power is not None:
-        precision = Precision(codec or LILCOM.name, choose_tick(tick_power, name, tuple, earlier))
+        earlier = stored.tick_power if stored else None
+        precision = Precision(codec or LILCOM.name, choose_tick(tick_power, type_name, lambda: (), earlier))
     else:
         precision = Precision(codec or LILCOM.name, None)
-    return precision, f"The {settings.fields()['feature_type']} features are stored {precision}{reason}."
+    return precision, f"{precision}{reason}"

@@ -24,9 +24,8 @@ from ..plugin.lhotse_internals import extractor_types, frame_shift_setting, is_l
 from .comparison import compare, undisturbed_randomness
 from .computation import Audio, compute_features
 from .lhotse_types import Extractor
+from .types import feature_type
 
-#: The types that work at whichever ``sampling_rate`` their settings give.
-_AT_ANY_RATE = ("kaldi-fbank", "kaldi-mfcc", "kaldi-spectrogram", "kaldi-log-spectrogram", "librosa-fbank")
 #: Where a config may not tell all, this field has the name of the class. In files from 0.2.0 a digest follows it.
 _CUSTOM = "custom_extractor"
 #: A frame shift that is within this many samples of a whole number is that number.
@@ -128,7 +127,7 @@ def is_whole_samples(frame_shift: float, rate: int) -> bool:
 
 
 def _works_at_any_rate(fields: Fields) -> bool:
-    return fields["feature_type"] in _AT_ANY_RATE and _CUSTOM not in fields
+    return feature_type(str(fields["feature_type"])).works_at_any_rate and _CUSTOM not in fields
 
 
 @functools.lru_cache(_EXTRACTORS_KEPT)

@@ -12,8 +12,8 @@ from ..codec import powers
 from ..codec.engine import ENGINE
 from ..codec.layout import Array, empty_features
 from ..errors import FeaturesUnavailableError
-from ..features.kinds import LOG_MEL_TYPES
 from ..features.lhotse_types import Cut, MixedCut, MixTrack, PaddingCut, compute_num_frames
+from ..features.types import feature_type
 from ..manifests.timing import MOST_FRAMES_MENDED
 from ..plugin.lhotse_internals import audible_tracks, snr_reference_track
 
@@ -26,7 +26,7 @@ def log_mel_reference(cut: MixedCut) -> MixTrack | None:
     reference = snr_reference_track(cut.tracks)
     if reference is None or isinstance(reference.cut, PaddingCut):
         return None
-    return reference if reference.cut.features_type in LOG_MEL_TYPES else None
+    return reference if feature_type(reference.cut.features_type).is_log_mel else None
 
 
 class _Layer(NamedTuple):

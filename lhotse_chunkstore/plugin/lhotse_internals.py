@@ -177,9 +177,6 @@ def bound_the_resampler_cache() -> None:
 
 # Mixing
 
-#: The feature types that Lhotse mixes as ``log(max(EPSILON, exp(a) + gain * exp(b)))``, with ``sum(exp(a))`` as energy.
-LOG_MEL_TYPES = ("kaldi-fbank", "fbank", "kaldifeat-fbank", "librosa-fbank", "whisper-fbank")
-
 
 class _MixTrack(Protocol):
     @property

@@ -26,6 +26,7 @@ from lhotse.features.io import NumpyFilesWriter
 from lhotse.utils import EPSILON, fastcopy
 
 from lhotse_chunkstore.backends import chunky, hdf5
+from lhotse_chunkstore.features.types import FEATURE_TYPES
 from lhotse_chunkstore.plugin import lhotse_internals as internals
 
 from ..support.cuts import audio_cuts, feature_cut
@@ -256,8 +257,10 @@ def mixes_as_log_mel(extractor_class):
     return np.allclose(mixed, expected) and np.isclose(energy, np.exp(a).sum())
 
 
-@pytest.mark.parametrize("name", internals.LOG_MEL_TYPES)
+@pytest.mark.parametrize("name", [name for name, facts in FEATURE_TYPES.items() if facts.is_log_mel])
 def test_the_types_that_are_mixed_as_log_mel(name):
+    if name == "kaldi_native_io":  # it has no extractor of its own
+        name = FEATURE_TYPES[name].family
     assert mixes_as_log_mel(FEATURE_EXTRACTORS[name])
 
 

@@ -117,7 +117,8 @@ def extract(
                 recipe, stored_precision, refusals = match_stored(cuts, given, device, scratch, progress)
             else:
                 recipe, stored_precision, refusals = given or spec_for(DEFAULT_TYPE, device), None, None
-            precision, choice = choose_precision(recipe.settings, codec, tick_power, stored_precision)
+            precision, how = choose_precision(recipe.type_name, codec, tick_power, stored_precision)
+            choice = f"The {recipe.settings.fields()['feature_type']} features are stored {how}."
             folder = JobFolder(os.fspath(storage_dir), manifests.output)
             method = ExtractionOptions(recipe, precision, batch_duration, mono)
             job = (DryRun if dry_run else Extraction)(cuts, folder, method, mixes, refusals)

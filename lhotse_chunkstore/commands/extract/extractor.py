@@ -14,15 +14,14 @@ from ...features.extractors import Extractors
 from ...features.kinds import FeatureKind
 from ...features.lhotse_types import Extractor
 from ...features.settings import ExtractorSettings, WrongExtractor, give_the_same_values, is_whole_samples
+from ...features.types import DEFAULT_TYPE as DEFAULT_TYPE
+from ...features.types import feature_type
 from ...jobs.job import JobError, SourceError
 from ...plugin.lhotse_internals import extractor_types, is_lhotses_own
 from ...storage.locations import StrPath
 
-DEFAULT_TYPE = "kaldi-fbank"
 #: Settings that follow the audio are tried out at this rate.
 _USUAL_RATE = 16000
-#: The one extractor of Lhotse's that can resample.
-_RESAMPLES = "opensmile-extractor"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,7 +66,7 @@ class ExtractorSpec:
             raise SourceError(f"its audio is at {rate} Hz, for which {wrong}. Resample the cut") from None
         config = getattr(extractor, "config", None)
         own_rate = getattr(config, "sampling_rate", None) or getattr(extractor, "sampling_rate", rate)
-        if own_rate != rate and is_lhotses_own(type(extractor)) and extractor.name != _RESAMPLES:
+        if own_rate != rate and is_lhotses_own(type(extractor)) and not feature_type(extractor.name).resamples:
             raise SourceError(
                 f"its audio is at {rate} Hz, and the extractor is for {own_rate} Hz. Resample the cut, or change the "
                 "extractor's sampling_rate"

@@ -86,7 +86,7 @@ def test_the_precision_is_stated_and_kept(tmp_path, run, cuts, options, codec, t
     [({"feature_type": "whisper-fbank"}, -7), ({"feature_type": "kaldifeat-fbank", "use_log_fbank": False}, None)],
 )
 def test_the_tick_for_extractors_that_need_other_packages(fields, expected):
-    assert choose_precision(ExtractorSettings.from_fields(fields), None, None)[0].tick_power == expected
+    assert choose_precision(ExtractorSettings.from_fields(fields).type_name, None, None)[0].tick_power == expected
 
 
 def test_a_lossy_codec_with_no_tick_ruins_nothing(tmp_path, run, cuts):
