@@ -14,52 +14,42 @@ import torch
 
 from ..codec.layout import Array
 
-#: Left out at each end, because batch extraction pads a cut's audio, which changes the frames there.
+#: The frames that are left out at each end, because batch extraction pads a cut's audio, which changes them.
 _EDGE_FRAMES = 3
 #: The relative error of float32 arithmetic in another order, or of storage as float16.
 _ROUNDING = 1e-3
 #: The distance that is put down to dither, as a multiple of that between two extractions.
 _NOISE_MARGIN = 2
-#: Over n frames, dither moves the mean of all values by less than this many times its distance, over the root of n.
+#: The most that dither moves the mean of all values in n frames, as a multiple of its distance over the root of n.
 _NOISE_IN_A_MEAN = 4
-#: A message says "higher" or "lower" when the difference has one sign for more than this share of its size.
-_MOSTLY_ONE_WAY = 0.7
+#: The share of a difference's size that must have one sign for a message to say "higher" or "lower".
+_MOSTLY_ONE_SIGN = 0.7
 
 
 class Comparison(NamedTuple):
-    #: How many frames could have shown a difference. Digital silence gives the same floor under most settings.
+    """The result of comparing computed features with stored ones."""
+
+    #: The number of frames that could have shown a difference. Digital silence gives the same floor under most
+    #: settings.
     frames: int
-    #: How the computed features differ, for a message. None if they agree.
+    #: The words that tell a user how the computed features differ, or None if they agree.
     difference: str | None = None
-
-
-def inner_frames(values: Array) -> Array:
-    return values[_EDGE_FRAMES:-_EDGE_FRAMES] if len(values) > 2 * _EDGE_FRAMES else values
-
-
-def edge_frames(values: Array) -> Array:
-    """Returns those that ``compare`` leaves out of a longer array. They are few enough for it to take them all."""
-    return np.concatenate([values[:_EDGE_FRAMES], values[-_EDGE_FRAMES:]])
-
-
-def undisturbed_randomness() -> AbstractContextManager[None]:
-    """Around an extraction that the user did not ask for, so that its dither does not disturb a seeded run."""
-    restoring: AbstractContextManager[None] = torch.random.fork_rng(devices=[])
-    return restoring
 
 
 def compare(
     stored: Array, compute: Callable[[], Array], storage_error: float | Array, aligned: bool = True
 ) -> Comparison:
-    """``storage_error`` is the most that storage has moved a value by, for all bins or for each.
+    """Compares stored features with those that ``compute`` gives, which it may call twice.
 
-    Frames that may not be ``aligned`` with the stored ones can differ from them as neighbouring frames do.
+    ``storage_error`` is the most that storage has moved a value by, for all bins or for each. Frames that may not be
+    ``aligned`` with the stored ones can differ from them as neighbouring frames do.
     """
     with undisturbed_randomness():
         computed = compute()
         if computed.shape != stored.shape:
             return Comparison(len(stored), f"it gives shape {computed.shape} for {stored.shape}")
-        stored, computed = (inner_frames(each).astype(np.float64) for each in (stored, computed))
+        stored = inner_frames(stored).astype(np.float64)
+        computed = inner_frames(computed).astype(np.float64)
         is_finite = np.isfinite(computed).all(axis=1)
         if not np.array_equal(is_finite, np.isfinite(stored).all(axis=1)):
             return Comparison(len(stored), "its values are not finite where the stored ones are, or the reverse")
@@ -67,9 +57,11 @@ def compare(
         used = changing if changing.any() else is_finite
         if not used.any():
             return Comparison(0)
-        stored, computed, frames = stored[used], computed[used], int(changing.sum())
+        stored, computed = stored[used], computed[used]
+        frames = int(changing.sum())
 
-        errors, sizes = computed - stored, np.abs(stored).mean(axis=0)
+        errors = computed - stored
+        sizes = np.abs(stored).mean(axis=0)
         distances = np.abs(errors).mean(axis=0)
         allowed = storage_error + _ROUNDING * np.maximum(sizes, np.median(sizes))
         if (distances <= allowed).all():
@@ -79,13 +71,38 @@ def compare(
     if not aligned:  # the grids are at most half a frame apart
         noise += np.abs(np.diff(stored, axis=0, prepend=stored[:1])).mean(axis=0) / 2
     wrong = distances > allowed + _NOISE_MARGIN * noise.max()
-    wrong |= abs(errors.mean()) > allowed.mean() + _NOISE_IN_A_MEAN * noise.mean() / math.sqrt(len(errors))
-    return Comparison(frames, _describe(errors[:, wrong], len(wrong)) if wrong.any() else None)
+    allowed_bias = allowed.mean() + _NOISE_IN_A_MEAN * noise.mean() / math.sqrt(len(errors))
+    if abs(errors.mean()) > allowed_bias:
+        wrong[:] = True
+    if not wrong.any():
+        return Comparison(frames)
+    return Comparison(frames, _describe(errors[:, wrong], len(wrong)))
+
+
+def inner_frames(values: Array) -> Array:
+    """Returns the frames that ``compare`` looks at: all but the edges, or all of an array that has no more."""
+    return values[_EDGE_FRAMES:-_EDGE_FRAMES] if len(values) > 2 * _EDGE_FRAMES else values
+
+
+def edge_frames(values: Array) -> Array:
+    """Returns the frames that ``compare`` leaves out of a longer array. They are few enough for it to take them all."""
+    return np.concatenate([values[:_EDGE_FRAMES], values[-_EDGE_FRAMES:]])
+
+
+def undisturbed_randomness() -> AbstractContextManager[None]:
+    """Returns a context that restores torch's random state.
+
+    It goes around an extraction that the user did not ask for, so that its dither does not disturb a seeded run.
+    """
+    restoring: AbstractContextManager[None] = torch.random.fork_rng(devices=[])
+    return restoring
 
 
 def _describe(errors: Array, bins: int) -> str:
-    bias, distance = float(np.median(errors.mean(axis=0))), float(np.median(np.abs(errors).mean(axis=0)))
-    if abs(bias) > _MOSTLY_ONE_WAY * distance:
+    """Describes the ``errors`` of the bins that differ, out of so many ``bins``."""
+    bias = float(np.median(errors.mean(axis=0)))
+    distance = float(np.median(np.abs(errors).mean(axis=0)))
+    if abs(bias) > _MOSTLY_ONE_SIGN * distance:
         how = f"{abs(bias):.3g} {'higher' if bias > 0 else 'lower'} than"
     else:
         how = f"{distance:.3g} away from"

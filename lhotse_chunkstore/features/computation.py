@@ -19,41 +19,35 @@ from .kinds import NOT_STORED, FeatureKind
 from .lhotse_types import Cut, DataCut, Extractor, MixedCut, PaddingCut, fastcopy
 from .types import depends_on_distant_audio
 
-#: Audio read on each side of a trimmed cut. It covers half of any usual window.
+#: The seconds of audio that are read on each side of a trimmed cut. They cover half of any usual frame length.
 _CONTEXT_SECONDS = 0.25
-#: Where a frame may depend on distant audio, a stored span is computed whole. This bounds what one cut can cost.
+#: The longest stored span that is computed whole, as it must be where a frame may depend on distant audio. This bounds
+#: what one cut can cost.
 _LONGEST_WHOLE_SPAN_SECONDS = 120
-#: Shorter audio is padded to this, which is twice the usual window of 25 ms.
+#: The length to which shorter audio is padded, which is twice the usual frame length of 25 ms.
 _SHORTEST_AUDIO_SECONDS = 0.05
-_ANEW = "Restore the features, or extract the cut anew with `lhotse-chunkstore extract`, without --missing-only"
+#: The remedy in a message about features that cannot be computed again.
+_EXTRACT_ANEW = "Restore the features, or extract the cut anew with `lhotse-chunkstore extract`, without --missing-only"
 
 
 class CannotRecompute(Exception):
-    """The audio is there, and would not give the stored values. The message says why, with no full stop."""
+    """The error for audio that is there, and would not give the stored values. It says why, with no full stop."""
 
 
 class Audio(NamedTuple):
+    """The samples from which a track's features are computed."""
+
     samples: Array
     sampling_rate: int
     #: The track's first frame among those of the samples. None when the samples are just the track's own.
     first_frame: int | None = None
 
 
-def load_own_audio(cut: DataCut | MixedCut) -> Audio:
-    """Returns just the cut's samples, for features that have no stored ones to equal."""
-    if not cut.has_recording:
-        raise AudioLoadingError("it has no recording")
-    if any(map(_is_shar_segment, tracks_of(cut))):
-        raise CannotRecompute(marks.SHAR_SEGMENT_TEXT)
-    bound_the_resampler_cache()
-    samples = cut.load_audio()
-    if _has_mark(cut, marks.MIXED_DOWN):
-        samples = samples.mean(axis=0, keepdims=True)
-    return Audio(samples, cut.sampling_rate)
-
-
 def load_audio(cut: DataCut) -> Audio:
-    """A trimmed cut gets audio that starts on a stored frame, and surrounds it as the stored span did."""
+    """Returns the audio that gives a cut's stored frames. Raises CannotRecompute if none would.
+
+    A trimmed cut gets audio that starts on a stored frame, and surrounds it as the stored span did.
+    """
     features, recording = cut.features, cut.recording
     if recording is None or features.storage_type == NOT_STORED or starts_too_early(features, cut.start):
         return load_own_audio(cut)
@@ -61,8 +55,11 @@ def load_audio(cut: DataCut) -> Audio:
     if span := marks.mark_of({"custom": cut.custom}, marks.TRIMMED):
         whole = fastcopy(features, start=span[0], duration=span[1])
         if starts_too_early(whole, cut.start) or whole.end > recording.duration + features.frame_shift:
-            raise CannotRecompute(f"its features were trimmed, and depend on audio that its recording lacks. {_ANEW}")
-        features, first = whole, first + first_frame(whole, features.start)
+            raise CannotRecompute(
+                f"its features were trimmed, and depend on audio that its recording lacks. {_EXTRACT_ANEW}"
+            )
+        first += first_frame(whole, features.start)
+        features = whole
     end = max(cut.end, min(features.end, recording.duration))
     trimmed_seconds = max(abs(cut.start - features.start), end - cut.end)
     if trimmed_seconds * cut.sampling_rate < 1:  # less than a sample
@@ -77,11 +74,24 @@ def load_audio(cut: DataCut) -> Audio:
     elif end - features.start > _LONGEST_WHOLE_SPAN_SECONDS:
         raise CannotRecompute(
             f"it is a window of {end - features.start:,.0f} s of {features.type} features, whose frames depend on "
-            f"distant audio, and at most {_LONGEST_WHOLE_SPAN_SECONDS} s are computed for one cut. {_ANEW}"
+            f"distant audio, and at most {_LONGEST_WHOLE_SPAN_SECONDS} s are computed for one cut. {_EXTRACT_ANEW}"
         )
     start = features.start + skipped_frames * shift
     widened = fastcopy(cut, start=start, duration=end - start)
     return load_own_audio(widened)._replace(first_frame=first - skipped_frames)
+
+
+def load_own_audio(cut: DataCut | MixedCut) -> Audio:
+    """Returns just the cut's samples, for features that have no stored ones to equal."""
+    if not cut.has_recording:
+        raise AudioLoadingError("it has no recording")
+    if any(map(_is_shar_segment, tracks_of(cut))):
+        raise CannotRecompute(marks.SHAR_SEGMENT_TEXT)
+    bound_the_resampler_cache()
+    samples = cut.load_audio()
+    if _has_mark(cut, marks.MIXED_DOWN):
+        samples = samples.mean(axis=0, keepdims=True)
+    return Audio(samples, cut.sampling_rate)
 
 
 def compute_features(extractor: Extractor, audio: Audio, frames: int) -> Array:
@@ -100,14 +110,15 @@ def compute_features(extractor: Extractor, audio: Audio, frames: int) -> Array:
 
 def compute_frames(extractor: Extractor, audio: Audio, shape: tuple[int, ...]) -> Array:
     """Returns features of this shape, or raises CannotRecompute."""
-    values, fitted = compute_features(extractor, audio, shape[0]), np.empty(shape, np.float32)
+    values = compute_features(extractor, audio, shape[0])
+    fitted = np.empty(shape, np.float32)
     if not copy_frames(values, fitted):
         raise CannotRecompute(f"the extractor gives shape {values.shape} for {shape}")
     return fitted
 
 
 def tracks_of(cut: Cut) -> list[DataCut]:
-    """The cut itself, or the cuts that it mixes at any depth. Padding is left out."""
+    """Returns the cut itself, or the cuts that it mixes at any depth. Padding is left out."""
     if isinstance(cut, MixedCut):
         return [inner for track in cut.tracks for inner in tracks_of(track.cut)]
     return [] if isinstance(cut, PaddingCut) else [cut]
@@ -123,7 +134,7 @@ def _has_mark(cut: DataCut | MixedCut, mark: str) -> bool:
 
 
 def _long_enough_to_extract(audio: Audio) -> Audio:
-    """Truncating a mix can leave a sliver of a track, too short for an extractor's window."""
+    """Pads audio that is too short for one frame, as is the sliver of a track that truncating a mix can leave."""
     samples = audio.samples
     lacking = round(_SHORTEST_AUDIO_SECONDS * audio.sampling_rate) - samples.shape[-1]
     if lacking <= 0:

@@ -13,22 +13,27 @@ from .lhotse_types import Extractor
 from .settings import ExtractorSettings, WrongExtractor
 from .types import ExtractorGuess, feature_type
 
+#: The remedy in a message about an extractor that is wrong or unproven.
 PASS_THE_EXTRACTOR = "Pass the extractor that made the stored features to PrecomputedWithFallback."
-#: Extractors are kept because each track that falls back asks for one. A corpus has few kinds of features.
+#: The number of extractors that are cached, since each track that falls back asks for one. A corpus has few kinds.
 _EXTRACTORS_KEPT = 16
 
 
 class Extractors:
+    """The extractors of one loader or repair, for whichever kinds of features it meets.
+
+    One that is ``given`` serves every kind. Unless ``is_users``, it is itself a guess.
+    """
+
     def __init__(self, given: Extractor | None, is_users: bool = True) -> None:
-        """Unless ``is_users``, the extractor that is given is itself a guess."""
         self.given = given
         self._is_users = is_users and given is not None
-        #: Those that were found beside the archives, by id. They are not looked for if an extractor is given.
+        #: The settings that were found beside the archives, by id. They are not looked for if an extractor is given.
         self.saved: dict[str, ExtractorSettings] = {}
         self._measured_widths: dict[int, int] = {}  # by sampling rate
 
     def own_kind(self, rate: int) -> FeatureKind:
-        """What is computed from audio at this rate when there are no stored features to follow."""
+        """Returns the kind that is computed from audio at this rate when there are no stored features to follow."""
         extractor = self.given or default_extractor(rate)
         config = getattr(extractor, "config", None)
         rate = getattr(config, "sampling_rate", None) or rate
@@ -36,7 +41,7 @@ class Extractors:
         return kind.at_rate(rate)
 
     def check_sizes(self, kind: FeatureKind, cut_id: str) -> None:
-        """Raises if the user's extractor could never stand in for such features."""
+        """Raises FeaturesUnavailableError if the given extractor could never stand in for such features."""
         if self.given is None:
             return
         own = self.own_kind(kind.sampling_rate)
@@ -47,7 +52,10 @@ class Extractors:
             )
 
     def for_kind(self, kind: FeatureKind) -> Extractor:
-        """Raises ``WrongExtractor`` if the user's is of another family, or if none can be built."""
+        """Returns the extractor for a kind: the given one, or else the saved one, or else a guess.
+
+        Raises WrongExtractor if the given one is of another family, or if none can be built.
+        """
         if self.given is None:
             saved = self.saved.get(kind.settings_id)
             return saved.at_any_rate().build(kind.sampling_rate) if saved else guess_extractor(kind)
@@ -56,29 +64,33 @@ class Extractors:
         return self.given
 
     def is_vouched_for(self, kind: FeatureKind) -> bool:
-        """Whether the extractor for this kind is given or saved, and so needs no proof."""
+        """Returns whether the extractor for this kind is the user's or was saved, and so needs no proof."""
         saved = self.saved.get(kind.settings_id)
         return self._is_users or (saved is not None and saved.tell_all)
 
     def width(self, extractor: Extractor, rate: int) -> int:
+        """Returns the number of values in one of the extractor's frames, which is measured if it may say wrongly."""
         if not feature_dim_may_be_wrong(extractor):
             return int(extractor.feature_dim(rate))
         if rate not in self._measured_widths:
-            silence = np.zeros((1, rate // 4), np.float32)  # a quarter of a second, which holds any usual window
+            silence = np.zeros((1, rate // 4), np.float32)  # a quarter of a second, which holds any usual frame
             self._measured_widths[rate] = extractor.extract(silence, rate).shape[-1]
         return self._measured_widths[rate]
 
 
 @functools.lru_cache(_EXTRACTORS_KEPT)
 def default_extractor(sampling_rate: int) -> Extractor:
-    """80-bin ``Fbank``, as icefall computes on the fly."""
+    """Returns an 80-bin ``Fbank``, which is what icefall computes on the fly."""
     extractor: Extractor = lhotse.Fbank(lhotse.FbankConfig(sampling_rate=sampling_rate))
     return extractor
 
 
 @functools.lru_cache(_EXTRACTORS_KEPT)
 def guess_extractor(kind: FeatureKind) -> Extractor:
-    """Settings that a manifest does not record keep their defaults."""
+    """Returns the extractor that a manifest suggests, or raises WrongExtractor if its type has no guess.
+
+    Settings that a manifest does not record keep their defaults.
+    """
     for guess in feature_type(kind.type).guesses:
         if guess.package is None or is_module_available(guess.package):
             return _build_guess(guess, kind)

@@ -1,4 +1,4 @@
-"""Kinds of features, as far as a manifest tells them apart."""
+"""Kinds of features, as far as a manifest tells them apart, and the groups of files that hold one kind."""
 
 import functools
 import math
@@ -13,23 +13,24 @@ from .types import feature_type
 
 #: The storage type of features that exist only as a plan. Their path is the name of their file of settings.
 NOT_STORED = "not-stored"
-#: Covers the rounding of a frame shift to whole samples, which moves 10 ms at 22,050 Hz by 0.2%.
+#: The relative difference within which two frame shifts are the same. It covers their rounding to whole samples, which
+#: moves 10 ms at 22,050 Hz by 0.2%.
 _SHIFT_TOLERANCE = 0.01
 #: A word of a file's name that is a number, or the random label of a process or a task, and the sign before it. The id
 #: of a job's run is shorter, and stays, since it tells two corpora in one folder apart. So does a word such as "cv7".
 _NUMBER = re.compile(r"(?:^|[\W_])(?:\d+|[0-9a-f]{12,})(?![^\W_])")
-#: What follows a file's name: a URL's query, or Kaldi's offset and range.
+#: The text that can follow a file's name in a storage path: a URL's query, or Kaldi's offset and range.
 _AFTER_THE_FILE = re.compile(r"(?<=[^/])(\?.*|:\d+(\[[\d:,]*\])?|/+)$")
 
 
 class FeatureKind(NamedTuple):
-    """What a features manifest says of how it was made."""
+    """The type and the sizes of some features, which is what their manifest says of how they were made."""
 
     type: str
     num_features: int
     frame_shift: float
     sampling_rate: int
-    #: Of the extractor's settings, if ``extract`` saved them.
+    #: The id of the extractor's settings if ``extract`` saved them, and otherwise empty.
     settings_id: str = ""
 
     def __str__(self) -> str:
@@ -47,14 +48,15 @@ class FeatureKind(NamedTuple):
 
     @property
     def shift_in_samples(self) -> int:
-        """Rounded as Lhotse rounds it to count frames."""
+        """The frame shift in samples, rounded as Lhotse rounds it to count frames."""
         return round(self.frame_shift * self.sampling_rate)
 
     def at_rate(self, rate: int) -> "FeatureKind":
-        """The shift becomes a whole number of samples, which 10 ms at 22,050 Hz is not."""
+        """Returns this kind at a sampling rate, with its shift rounded to whole samples. 10 ms at 22,050 Hz is not."""
         return self._replace(frame_shift=round(self.frame_shift * rate) / rate, sampling_rate=rate)
 
     def can_share_batch_with(self, other: "FeatureKind") -> bool:
+        """Returns whether both have one family, width and frame shift, whatever their sampling rates."""
         same_shift = math.isclose(self.frame_shift, other.frame_shift, rel_tol=_SHIFT_TOLERANCE)
         return same_shift and self.family == other.family and self.num_features == other.num_features
 
@@ -83,7 +85,8 @@ def file_of(features: Features) -> str:
 @functools.lru_cache(4096)  # it is asked for each track of each batch
 def _group_of(storage_type: str, path: str, type_name: str, width: int, frame_shift: float, rate: int) -> FeatureGroup:
     may_name_settings = storage_type in storage_types.OURS or storage_type == NOT_STORED
-    kind = FeatureKind(type_name, width, frame_shift, rate, settings_id_in(str(path)) if may_name_settings else "")
+    settings_id = settings_id_in(str(path)) if may_name_settings else ""
+    kind = FeatureKind(type_name, width, frame_shift, rate, settings_id)
     if storage_type in (NOT_STORED, SHAR_PLACEHOLDER):
         return FeatureGroup(kind, None)
     folder, slash, name = _AFTER_THE_FILE.sub("", str(path)).rpartition("/")

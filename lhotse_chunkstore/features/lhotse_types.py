@@ -3,8 +3,8 @@
 Lhotse ships no type information, so mypy takes a name imported from it for ``Any``. When the program runs, the names
 here are Lhotse's own. For mypy they are declared below, with only the members that the strategy uses.
 
-They are declared as they are after the loader's ``planning``. Before it, a cut whose ``has_features`` is false has
-None for its ``features``, ``num_frames``, ``num_features`` and ``frame_shift``.
+They are declared as they are once the loader has planned a batch. Before that, a cut whose ``has_features`` is false
+has None for its ``features``, ``num_frames``, ``num_features`` and ``frame_shift``.
 """
 
 from collections.abc import Iterable
@@ -107,7 +107,7 @@ Cut: TypeAlias = DataCut | MixedCut | PaddingCut
 
 
 class Extractor(Protocol):
-    """What the package uses of a ``FeatureExtractor``."""
+    """The part of a ``FeatureExtractor`` that the package uses."""
 
     name: str
 

@@ -1,6 +1,7 @@
-"""Which tick an array is stored at. Every command asks ``choose_tick``, and docs/recipes.md gives the reasons.
+"""The precision at which arrays are stored: the tick of one array, and the codec and the tick of an extraction.
 
-The codec and the tick of an extraction.
+Every command asks ``choose_tick``, and docs/recipes.md gives the reasons. ``migrate`` and ``export`` do too, so this
+module imports neither Lhotse nor torch.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +14,36 @@ from ..codec.precision import largest_magnitude, tick_for_blocks
 from ..codec.table import BY_NAME, LILCOM, LOSSLESS, codec_named, plan
 from .types import feature_type
 
-#: Natural logarithms of speech, and their cepstra, always reach beyond this.
+#: A magnitude that natural logarithms of speech, and their cepstra, always reach beyond.
 _LEAST_PEAK = 2
+
+
+class Precision(NamedTuple):
+    """The codec and the tick with which an extraction stores its arrays."""
+
+    #: The name of the codec, which is all that a worker needs of it.
+    codec: str
+    #: The tick power of every array. It is None if the codec is lossless, or if each gets the tick that its values
+    #: need.
+    tick_power: int | None
+
+    def __str__(self) -> str:
+        if self.codec == LOSSLESS.name:
+            return "losslessly"
+        if self.tick_power is None:
+            return f"with the {self.codec} codec, each array at the tick that its values need, or else losslessly"
+        return f"with the {self.codec} codec at tick power {self.tick_power}, to within {2.0**self.tick_power / 2:.6g}"
+
+    def encode(self, values: Array) -> tuple[Layout, Iterator[Slab]]:
+        """Returns the layout of an array at this precision, and its chunks, which are encoded as they are taken."""
+        codec = BY_NAME[self.codec]
+        tick_power = choose_tick(self.tick_power, "", lambda: [values]) if codec.lossy else None
+        layout = plan(values.dtype, values.shape, codec, tick_power)
+        return layout, encode_array(layout, rows_of(values))
+
+
+#: The precision that keeps every bit.
+EXACT = Precision(LOSSLESS.name, None)
 
 
 def choose_tick(
@@ -34,40 +63,16 @@ def choose_tick(
     if type_name is None and earlier is None:
         return None
     needed = feature_type(type_name or "").tick_power
-    if needed is None or (needed == DEFAULT_TICK_POWER and earlier is None and _belie_their_type(blocks())):
+    may_be_mislabelled = needed == DEFAULT_TICK_POWER and earlier is None
+    if needed is None or (may_be_mislabelled and _belie_their_type(blocks())):
         needed = tick_for_blocks(blocks())
-    return needed if needed is None or earlier is None else min(needed, earlier)
-
-
-def _belie_their_type(blocks: Iterable[Array]) -> bool:
-    """Lhotse calls whatever it imports from Kaldi fbank, posteriors too."""
-    return all(largest_magnitude(block) <= _LEAST_PEAK for block in blocks)
-
-
-class Precision(NamedTuple):
-    #: Its name, which is all that a worker needs of it.
-    codec: str
-    #: None if the codec is lossless, or if each array gets the tick that its values need.
-    tick_power: int | None
-
-    def __str__(self) -> str:
-        if self.codec == LOSSLESS.name:
-            return "losslessly"
-        if self.tick_power is None:
-            return f"with the {self.codec} codec, each array at the tick that its values need, or else losslessly"
-        return f"with the {self.codec} codec at tick power {self.tick_power}, to within {2.0**self.tick_power / 2:.6g}"
-
-    def encode(self, values: Array) -> tuple[Layout, Iterator[Slab]]:
-        codec = BY_NAME[self.codec]
-        tick_power = choose_tick(self.tick_power, "", lambda: [values]) if codec.lossy else None
-        layout = plan(values.dtype, values.shape, codec, tick_power)
-        return layout, encode_array(layout, rows_of(values))
-
-
-EXACT = Precision(LOSSLESS.name, None)
+    if needed is None or earlier is None:
+        return needed
+    return min(needed, earlier)
 
 
 def check_choice(codec: str | None, tick_power: int | None) -> None:
+    """Checks that a user's codec and tick power are valid and go together. Raises ValueError if not."""
     is_lossless = codec is not None and not codec_named(codec).lossy
     if tick_power is not None:
         check_tick_power(tick_power)
@@ -100,3 +105,11 @@ def choose_precision(
     else:
         precision = Precision(codec or LILCOM.name, None)
     return precision, f"{precision}{reason}"
+
+
+def _belie_their_type(blocks: Iterable[Array]) -> bool:
+    """Returns whether values are too small to be what their type says.
+
+    Lhotse calls whatever it imports from Kaldi fbank, posteriors too.
+    """
+    return all(largest_magnitude(block) <= _LEAST_PEAK for block in blocks)

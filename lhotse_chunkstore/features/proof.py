@@ -1,8 +1,13 @@
-"""Which extractor? One that is given, saved, or proven, and that no stored features contradict.
+"""The proof that an extractor gives the stored features, without which computed ones may not stand in for them.
 
-A *try* loads one track's audio, computes its features, and compares them with the stored ones. Lost features are
-answered for by the tries on their own file, or else by those on its neighbours.
+An extractor is used if it is given, saved or proven, and no stored features contradict it.
+
+1. A *try* loads one track's audio, computes its features, and compares them with the stored ones.
+2. Each try is a vote on the track's file, and the votes on a group's files add up to the evidence for the group.
+3. Lost features are answered for by the tries on their own file, or else by those on its neighbours.
 """
+
+from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -22,30 +27,33 @@ from .kinds import FeatureGroup, FeatureKind, file_of
 from .lhotse_types import DataCut, fastcopy
 from .settings import WrongExtractor, give_the_same_values
 
-#: On real speech, any second of frames tells a Hamming window from Povey's. Half a second may not.
+#: The number of agreeing frames that prove an extractor. On real speech, any second of frames tells a Hamming window
+#: from Povey's, and half a second may not.
 _FRAMES_FOR_A_PROOF = 100
-#: A track with fewer frames than this that could show a difference has no vote.
+#: The fewest frames that could show a difference with which a track has a vote.
 _FEWEST_FRAMES = 12
-#: How much of a track is compared. It bounds the cost of a try.
+#: The most seconds of a track that are compared. This bounds the cost of a try.
 _LONGEST_SAMPLE_SECONDS = 10.0
-#: Tries for a group in one batch, before any track needs the fallback: enough for two tracks to outvote one.
+#: The tries for a group in one batch, before any track needs the fallback: enough for two tracks to outvote one.
 _TRIES_IN_ADVANCE = 3
-#: Only so many groups are tried in advance. The others keep some tracks, for when an answer is needed.
+#: The most groups that are tried in advance.
 _GROUPS_IN_ADVANCE = 16
+#: The number of tracks that an unsettled group keeps, for when an answer is needed.
 _TRACKS_KEPT = 8
-#: Tries for a group in one batch, when computed features wait for the answer.
+#: The tries for a group in one batch, when computed features wait for the answer.
 _TRIES_WHEN_NEEDED = 16
-#: After this many for a group, only a lost array's own file is tried, and as often at most. So a hopeless group does
-#: not slow every batch.
+#: The tries for a group after which only a lost array's own file is tried, and as often at most. So a hopeless group
+#: does not slow every batch.
 _MOST_TRIES = 128
-#: What is known of more groups than this, or of more files of a group, is forgotten, the oldest first.
+#: The most groups, and the most files of a group, that are remembered. The oldest is forgotten first.
 _MOST_REMEMBERED = 1024
-#: Half of Lhotse's default tick. Any features may have been through such a backend, before a migration too.
+#: The least error that is allowed for storage, which is half of Lhotse's default tick. Any features may have been
+#: through such a backend, before a migration too.
 _USUAL_STORAGE_ERROR = 1 / 64
-#: Kaldi's compressed matrices move a value by less than this share of its bin's standard deviation, on average.
+#: The share of a bin's standard deviation within which Kaldi's compressed matrices keep a value, on average.
 _KALDI_COMPRESSION = 0.01
 
-#: The tracks of one batch.
+#: The tracks of one batch, by the group of their features.
 TracksByGroup = dict[FeatureGroup, list[DataCut]]
 
 
@@ -60,61 +68,16 @@ class StoredSample(NamedTuple):
     aligned: bool
 
 
-#: Reads the tracks whose features are stored, current and intact, as they are asked for, and leaves out the others.
+#: A function that reads the tracks whose features are stored, current and intact, as they are asked for, and leaves out
+#: the others.
 ReadSamples = Callable[[list[DataCut]], Iterator[StoredSample]]
 
 
-@dataclass
-class _Votes:
-    """The tries on one file. A track that differs may itself be at fault, so two others can outvote it."""
-
-    #: The frames of each track that agreed, and how each of the others differed, by id.
-    agreeing: dict[str, int] = field(default_factory=dict)
-    differing: dict[str, str] = field(default_factory=dict)
-    tries: int = 0
-
-    @property
-    def objection(self) -> str | None:
-        if len(self.agreeing) > len(self.differing):
-            return None
-        return next((f"for cut {track_id!r}, {how}" for track_id, how in self.differing.items()), None)
-
-    @property
-    def frames(self) -> int:
-        return 0 if self.objection else sum(self.agreeing.values())
-
-    @property
-    def settled(self) -> bool:
-        return self.frames >= _FRAMES_FOR_A_PROOF or len(self.differing) > 1
-
-
-@dataclass
-class _Evidence:
-    """What is known of the extractor for one group."""
-
-    files: dict[str, _Votes] = field(default_factory=dict)
-    #: Set when no track could agree, as when the extractor is of another type.
-    veto: str | None = None
-    #: Of all the files together.
-    objection: str | None = None
-    proven: bool = False
-    settled: bool = False
-    #: Tracks of earlier batches, until it is settled.
-    kept: deque[DataCut] = field(default_factory=lambda: deque(maxlen=_TRACKS_KEPT))
-    batches: int = 0
-    tries: int = 0
-
-    def sum_up(self) -> None:
-        votes = self.files.values()
-        self.objection = self.veto or next(filter(None, (each.objection for each in votes)), None)
-        self.proven = not self.objection and sum(each.frames for each in votes) >= _FRAMES_FOR_A_PROOF
-        self.settled = self.proven or bool(self.veto) or sum(len(each.differing) for each in votes) > 1
-        if self.settled:
-            self.kept.clear()
-
-
 class Prover:
-    """Each process finds out for itself, unless it inherits the answer."""
+    """The keeper of the evidence on a loader's or a repair's extractors, which tries tracks as it needs to.
+
+    Each process finds out for itself, unless it inherits the answer.
+    """
 
     def __init__(self, extractors: Extractors, read_samples: ReadSamples) -> None:
         self._extractors = extractors
@@ -168,18 +131,22 @@ class Prover:
         return _unproven(group.kind, "no cut of that file or its neighbours has both intact features and audio")
 
     def refusal_for_absent(self, kind: FeatureKind, intact: TracksByGroup) -> str | None:
-        """Returns the same for a cut that never had features, and has to match all the stored ones of its kind."""
-        alike = [(group, each) for group, each in list(self._evidence.items()) if group.kind.can_share_batch_with(kind)]
-        for group, evidence in alike:
-            is_open = group in intact or not any(each.proven for _, each in alike)
+        """Returns why a cut that never had features may not get computed ones, or None if it may.
+
+        They have to match all the stored ones of their kind.
+        """
+        alike = {group: each for group, each in list(self._evidence.items()) if group.kind.can_share_batch_with(kind)}
+        for group, evidence in alike.items():
+            is_open = group in intact or not any(each.proven for each in alike.values())
             if is_open and not evidence.settled and evidence.tries < _MOST_TRIES:
-                tracks, evidence.kept = [*intact.get(group, ()), *evidence.kept], deque(maxlen=_TRACKS_KEPT)
+                tracks = [*intact.get(group, ()), *evidence.kept]
+                evidence.kept = deque(maxlen=_TRACKS_KEPT)
                 self._try_tracks(group, tracks, _TRIES_WHEN_NEEDED, _is_group_open)
-        if objection := next(filter(None, (evidence.objection for _, evidence in alike)), None):
+        if objection := _first_objection(alike.values()):
             return objection
         if self._extractors.is_vouched_for(kind):
             return None
-        if any(evidence.proven and group.kind.settings_id == kind.settings_id for group, evidence in alike):
+        if any(evidence.proven and group.kind.settings_id == kind.settings_id for group, evidence in alike.items()):
             return None
         if self._evidence or kind != self._extractors.own_kind(kind.sampling_rate):
             return _unproven(kind, "no cut so far has had both intact features and audio")
@@ -187,10 +154,11 @@ class Prover:
         return None
 
     def is_contradicted(self, group: FeatureGroup) -> bool:
+        """Returns whether the tries so far speak against the group's extractor."""
         return self._evidence_for(group).objection is not None
 
     def forget(self, settings_id: str) -> None:
-        """For settings that were found late: what is known so far is known of a guess."""
+        """Forgets the evidence for settings that were found late, since what is known so far is known of a guess."""
         for group in list(self._evidence):
             if group.kind.settings_id == settings_id:
                 self._evidence[group] = _Evidence()
@@ -200,7 +168,8 @@ class Prover:
         if evidence is None:
             evidence = self._evidence[group] = _Evidence()
             if len(self._evidence) > _MOST_REMEMBERED:
-                self._groups_in_advance.discard(self._evidence.popitem(last=False)[0])
+                oldest, _ = self._evidence.popitem(last=False)
+                self._groups_in_advance.discard(oldest)
         return evidence
 
     def _try_in_advance(self, group: FeatureGroup, tracks: list[DataCut]) -> None:
@@ -217,6 +186,7 @@ class Prover:
             )
 
     def _check_assumption(self, assumed: FeatureKind, group: FeatureGroup, cut_id: str) -> None:
+        """Raises FeaturesUnavailableError if a group shows that the default extractor, already used, was wrong."""
         kind, evidence = group.kind, self._evidence_for(group)
         if not kind.can_share_batch_with(assumed):
             reason = f"it has {kind}"
@@ -232,6 +202,7 @@ class Prover:
         )
 
     def _is_the_default(self, kind: FeatureKind) -> bool:
+        """Returns whether a kind's saved settings give the values of the default extractor."""
         if kind not in self._default_kinds:
             try:
                 saved = self._extractors.for_kind(kind)
@@ -245,7 +216,7 @@ class Prover:
     def _try_tracks(
         self, group: FeatureGroup, tracks: Iterable[DataCut], most: int, is_wanted: Callable[[_Evidence, str], bool]
     ) -> None:
-        """``is_wanted`` says whether a track of some file is still worth a try."""
+        """Tries at ``most`` so many tracks, the best first. ``is_wanted`` says whether a file still needs a try."""
         evidence = self._evidence_for(group)
 
         def is_worth_trying(track: DataCut) -> bool:
@@ -254,7 +225,8 @@ class Prover:
             has_voted = votes is not None and (track.id in votes.agreeing or track.id in votes.differing)
             return not (evidence.veto or has_voted) and is_wanted(evidence, file)
 
-        candidates = sorted((each for each in tracks if each.has_recording and is_worth_trying(each)), key=_drawbacks)
+        candidates = [track for track in tracks if track.has_recording and is_worth_trying(track)]
+        candidates.sort(key=_drawbacks)
         starts = [fastcopy(track, duration=min(track.duration, _LONGEST_SAMPLE_SECONDS)) for track in candidates]
         last_try = evidence.tries + most
         for sample in self._read_samples(starts):
@@ -264,9 +236,12 @@ class Prover:
                     return
 
     def _vote(self, group: FeatureGroup, evidence: _Evidence, sample: StoredSample) -> None:
+        """Tries one track, and adds the result to the evidence."""
         votes = evidence.files.setdefault(file_of(sample.track.features), _Votes())
         if len(evidence.files) > _MOST_REMEMBERED:
-            del evidence.files[min(evidence.files, key=lambda file: bool(evidence.files[file].objection))]
+            # The oldest goes, but one with an objection only if all have one.
+            forgotten = min(evidence.files, key=lambda file: bool(evidence.files[file].objection))
+            del evidence.files[forgotten]
         votes.tries += 1
         evidence.tries += 1
         try:
@@ -283,10 +258,70 @@ class Prover:
         evidence.sum_up()
 
     def _try(self, kind: FeatureKind, sample: StoredSample) -> Comparison:
-        extractor, audio, stored = self._extractors.for_kind(kind), load_audio(sample.track), sample.values
+        extractor = self._extractors.for_kind(kind)
+        audio = load_audio(sample.track)
+        stored = sample.values
         half_tick = max(sample.storage_error, _USUAL_STORAGE_ERROR)
         storage_error = np.maximum(half_tick, _KALDI_COMPRESSION * stored.std(axis=0))
         return compare(stored, lambda: compute_frames(extractor, audio, stored.shape), storage_error, sample.aligned)
+
+
+@dataclass
+class _Votes:
+    """The tries on one file. A track that differs may itself be at fault, so two others can outvote it."""
+
+    #: The frames of each track that agreed, by id.
+    agreeing: dict[str, int] = field(default_factory=dict)
+    #: The words for how each of the others differed, by id.
+    differing: dict[str, str] = field(default_factory=dict)
+    tries: int = 0
+
+    @property
+    def objection(self) -> str | None:
+        """The words for how a track differed, or None if none did or it was outvoted."""
+        if len(self.agreeing) > len(self.differing):
+            return None
+        return next((f"for cut {track_id!r}, {how}" for track_id, how in self.differing.items()), None)
+
+    @property
+    def frames(self) -> int:
+        """The number of frames that count toward a proof."""
+        return 0 if self.objection else sum(self.agreeing.values())
+
+    @property
+    def settled(self) -> bool:
+        """Whether the file needs no more tries."""
+        return self.frames >= _FRAMES_FOR_A_PROOF or len(self.differing) > 1
+
+
+@dataclass
+class _Evidence:
+    """The evidence on the extractor for one group."""
+
+    #: The votes on each of its files.
+    files: dict[str, _Votes] = field(default_factory=dict)
+    #: The reason why no track could agree, as when the extractor is of another type.
+    veto: str | None = None
+    #: The veto, or else the objection of any file. ``sum_up`` sets it, with ``proven`` and ``settled``.
+    objection: str | None = None
+    proven: bool = False
+    settled: bool = False
+    #: Some tracks of earlier batches, until it is settled.
+    kept: deque[DataCut] = field(default_factory=lambda: deque(maxlen=_TRACKS_KEPT))
+    batches: int = 0
+    tries: int = 0
+
+    def sum_up(self) -> None:
+        votes = self.files.values()
+        self.objection = self.veto or _first_objection(votes)
+        self.proven = not self.objection and sum(each.frames for each in votes) >= _FRAMES_FOR_A_PROOF
+        self.settled = self.proven or bool(self.veto) or sum(len(each.differing) for each in votes) > 1
+        if self.settled:
+            self.kept.clear()
+
+
+def _first_objection(records: Iterable[_Votes | _Evidence]) -> str | None:
+    return next((each.objection for each in records if each.objection), None)
 
 
 def _is_group_open(evidence: _Evidence, file: str) -> bool:
@@ -299,14 +334,18 @@ def _is_settled(evidence: _Evidence, file: str) -> bool:
 
 
 def _unproven(kind: FeatureKind, reason: str) -> str:
-    file = settings_file_name(kind.settings_id)
-    settings = (
-        f"the extractor is not known to be that of {file}" if kind.settings_id else "their settings were not saved"
-    )
+    """Returns the refusal for a guess that nothing has proven or contradicted."""
+    if kind.settings_id:
+        settings = f"the extractor is not known to be that of {settings_file_name(kind.settings_id)}"
+    else:
+        settings = "their settings were not saved"
     return f"{settings}, and a guess is unproven, since {reason}"
 
 
 def _drawbacks(track: DataCut) -> tuple[bool, bool]:
-    """A transform can be random, which is worse than being too short for a proof."""
+    """Returns the key that sorts the best tracks to try first.
+
+    A transform can be random, which is worse than being too short for a proof.
+    """
     transformed = track.recording is not None and bool(track.recording.transforms)
     return transformed, track.num_frames < _FRAMES_FOR_A_PROOF + _FEWEST_FRAMES

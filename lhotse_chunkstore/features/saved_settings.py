@@ -13,20 +13,25 @@ from .extractors import guess_extractor
 from .kinds import FeatureKind
 from .settings import ExtractorSettings, WrongExtractor
 
-#: A corpus has few extractors. Settings that find no slot, or are too long for one, stay in their own process.
+#: The number of settings that processes can share, and the bytes for each. A corpus has few extractors. Settings that
+#: find no slot, or are too long for one, stay in their own process.
 _SLOTS = 16
 _SLOT_BYTES = 2048
-#: Settings that were not found are looked for again after this many seconds, perhaps beside another archive.
-RETRY_SECONDS = 10
+#: The seconds after which settings that were not found are looked for again, perhaps beside another archive.
+_RETRY_SECONDS = 10
 
 
 def read_settings(settings_id: str, archive: str) -> ExtractorSettings | None:
-    """Looks beside the archive, and if that is a link, beside its target. A file that was changed does not count."""
+    """Returns the settings of this id from their file, or None if there is none.
+
+    It looks beside the archive, and if that is a link, beside its target. A file that was changed does not count.
+    """
     archive = path_to_read(archive)
     for beside in dict.fromkeys([archive, locate(archive).canonical()]):
-        source = FileByPath(os.path.join(os.path.dirname(beside), settings_file_name(settings_id)))
+        file = FileByPath(os.path.join(os.path.dirname(beside), settings_file_name(settings_id)))
         with contextlib.suppress(ChunkStoreError, WrongExtractor):
-            settings = ExtractorSettings.from_yaml(source.read(0, min(source.size(), LARGEST_SETTINGS_FILE + 1)))
+            content = file.read(0, min(file.size(), LARGEST_SETTINGS_FILE + 1))
+            settings = ExtractorSettings.from_yaml(content)
             if settings.id == settings_id:
                 return settings
     return None
@@ -34,7 +39,10 @@ def read_settings(settings_id: str, archive: str) -> ExtractorSettings | None:
 
 @functools.lru_cache(_SLOTS)
 def usual_settings(kind: FeatureKind) -> ExtractorSettings | None:
-    """Settings that have their defaults need no file, since their id tells that a guess is right."""
+    """Returns a kind's settings if they are those of the guess for it, and otherwise None.
+
+    Settings that have their defaults need no file, since their id tells that the guess is right.
+    """
     try:
         guess = ExtractorSettings.of(guess_extractor(kind))
     except WrongExtractor:
@@ -45,19 +53,22 @@ def usual_settings(kind: FeatureKind) -> ExtractorSettings | None:
 
 
 class SettingsFinder:
-    """What one process finds, the others learn, and so do the DataLoader workers of later epochs."""
+    """A finder of saved settings that remembers them in shared memory.
+
+    What one process finds, the others learn, and so do the DataLoader workers of later epochs.
+    """
 
     def __init__(self) -> None:
         self._memory = SharedMemory(bytes(_SLOTS * _SLOT_BYTES))
         self._last_missed: dict[str, float] = {}
 
     def find(self, settings_id: str, archive: str | None) -> ExtractorSettings | None:
-        """With no ``archive``, it can only remember."""
+        """Returns the settings of this id from memory or from beside the ``archive``, if any is given, or else None."""
         for slot in range(_SLOTS):
             # A slot that two processes wrote at once matches no id, so it needs no lock.
             if (known := self._in_slot(slot)).id == settings_id:
                 return known
-        if archive is None or time.time() - self._last_missed.get(settings_id, 0) < RETRY_SECONDS:
+        if archive is None or time.time() - self._last_missed.get(settings_id, 0) < _RETRY_SECONDS:
             return None
         settings = read_settings(settings_id, archive)
         if settings is None:
@@ -71,7 +82,10 @@ class SettingsFinder:
         return ExtractorSettings(content.rstrip(b"\0").decode(errors="replace"))
 
     def _share(self, settings: ExtractorSettings) -> None:
-        """Each id starts at a slot of its own, so that processes which find different settings seldom meet."""
+        """Puts settings in a free slot, if there is one and they fit.
+
+        Each id starts at a slot of its own, so that processes which find different settings seldom meet.
+        """
         first = int(settings.id[1:], 16)
         slots = ((first + step) % _SLOTS for step in range(_SLOTS))
         slot = next((each for each in slots if self._in_slot(each).text in ("", settings.text)), None)

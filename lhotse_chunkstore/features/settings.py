@@ -1,6 +1,7 @@
-"""An extractor's settings: what tells it from another, and how to build it again.
+"""An extractor's settings, which tell it from another and from which it is built again.
 
-Tells one extractor from another: by its config as JSON data, and by what it gives for some audio.
+They are its config as JSON data. Where that may not tell all, two extractors are told apart by what they give for some
+audio.
 """
 
 import contextlib
@@ -26,42 +27,47 @@ from .computation import Audio, compute_features
 from .lhotse_types import Extractor
 from .types import feature_type
 
-#: Where a config may not tell all, this field has the name of the class. In files from 0.2.0 a digest follows it.
+#: The field that has the name of the extractor's class, where its config may not tell all. In files that 0.2.0 saved, a
+#: digest follows the name.
 _CUSTOM = "custom_extractor"
-#: A frame shift that is within this many samples of a whole number is that number.
+#: The distance in samples within which a frame shift counts as a whole number of them.
 _SAMPLE_TOLERANCE = 1e-6
-#: Each track that falls back asks for an extractor, and a corpus has few.
+#: The number of extractors that are cached, since each track that falls back asks for one. A corpus has few.
 _EXTRACTORS_KEPT = 16
 
-Fields = dict[str, object]
+_Fields = dict[str, object]
 
 
 class WrongExtractor(Exception):
-    """There is no extractor for a kind of features, or for some settings. The message says why."""
+    """The error for a kind of features, or for some settings, that have no extractor. The message says why."""
 
 
 class ExtractorSettings(NamedTuple):
     """The fields of Lhotse's YAML for an extractor, less the device. With no sampling rate, they take the audio's."""
 
-    #: JSON, with its fields sorted. The names of archives hold its digest, so it must never change for the same fields.
+    #: The fields as JSON, sorted. The names of archives hold its digest, so it must never change for the same fields.
     text: str
 
     @classmethod
-    def from_fields(cls, fields: Fields) -> "ExtractorSettings":
+    def from_fields(cls, fields: _Fields) -> "ExtractorSettings":
         return cls(json.dumps(fields, sort_keys=True, default=str))
 
     @classmethod
     def of(cls, extractor: Extractor, is_as_built: bool = True) -> "ExtractorSettings":
+        """Returns an extractor's settings. They name its class too, unless it is Lhotse's and ``is_as_built``."""
         config = getattr(extractor, "config", None)
-        data = plain(config.to_dict() if config and hasattr(config, "to_dict") else config)
-        fields = (data if isinstance(data, dict) else {}) | {"feature_type": extractor.name}
+        if config and hasattr(config, "to_dict"):
+            config = config.to_dict()
+        data = _as_plain_data(config)
+        fields = data if isinstance(data, dict) else {}
+        fields["feature_type"] = extractor.name
         if not (is_as_built and is_lhotses_own(type(extractor))):
             fields[_CUSTOM] = type(extractor).__qualname__
         return cls.from_fields(fields)
 
     @classmethod
     def of_users(cls, extractor: Extractor, rate: int) -> "ExtractorSettings":
-        """For an object whose config or layers may have been changed since it was built."""
+        """Returns the settings of a user's object, whose config or layers may have changed since it was built."""
         settings = cls.of(extractor)
         with contextlib.suppress(WrongExtractor):
             if not settings.tell_all or give_the_same_values(extractor, settings.build(rate), rate):
@@ -70,7 +76,7 @@ class ExtractorSettings(NamedTuple):
 
     @classmethod
     def from_yaml(cls, content: bytes) -> "ExtractorSettings":
-        """Raises WrongExtractor for anything but a small mapping that names a type."""
+        """Returns the settings in a file's content. Raises WrongExtractor unless it is a small mapping with a type."""
         if len(content) > LARGEST_SETTINGS_FILE:
             raise WrongExtractor(f"it is over the limit of {LARGEST_SETTINGS_FILE:,} bytes")
         try:
@@ -86,11 +92,12 @@ class ExtractorSettings(NamedTuple):
     def to_yaml(self) -> bytes:
         return yaml.safe_dump(self.fields()).encode()
 
-    def fields(self) -> Fields:
+    def fields(self) -> _Fields:
         return dict(json.loads(self.text))
 
     @property
     def id(self) -> str:
+        """The short digest by which the names of archives and of the settings' file refer to them."""
         return "x" + xxhash.xxh3_64_hexdigest(self.text.encode())[:SETTINGS_ID_DIGITS]
 
     @property
@@ -106,27 +113,48 @@ class ExtractorSettings(NamedTuple):
 
     @property
     def follows_the_audio(self) -> bool:
+        """Whether they name no sampling rate, and take that of the audio."""
         return self == self.at_any_rate() and _works_at_any_rate(self.fields())
 
     def at_any_rate(self) -> "ExtractorSettings":
-        """Without their sampling rate, if their type can do without."""
+        """Returns them without their sampling rate, if their type can do without."""
         fields = self.fields()
         if _works_at_any_rate(fields):
             fields.pop("sampling_rate", None)
         return self.from_fields(fields)
 
     def build(self, rate: int) -> Extractor:
-        """On the CPU, for audio at ``rate``. Raises WrongExtractor."""
+        """Returns their extractor, on the CPU and for audio at ``rate``. Raises WrongExtractor."""
         return _build(self, rate)
 
 
+def give_the_same_values(one: Extractor, other: Extractor, rate: int) -> bool:
+    """Returns whether two extractors give the same values for a second of noise, and False if either fails.
+
+    The noise is at ``one``'s own sampling rate, if it has any.
+    """
+    rate = getattr(getattr(one, "config", None), "sampling_rate", None) or rate
+    loudness = np.geomspace(0.3, 1e-4, rate)
+    noise = np.random.default_rng(0).normal(size=(1, rate)) * loudness
+    audio = Audio(noise.astype(np.float32), rate)
+
+    def values_of(extractor: Extractor) -> Array:
+        return compute_features(extractor, audio, frames=rate)
+
+    try:
+        with undisturbed_randomness(), torch.no_grad():
+            return compare(values_of(one), lambda: values_of(other), storage_error=0).difference is None
+    except Exception:  # an extractor can raise anything, and will again when it is needed
+        return False
+
+
 def is_whole_samples(frame_shift: float, rate: int) -> bool:
-    """Lhotse counts frames wrongly for any other shift."""
+    """Returns whether a frame shift is a whole number of samples. Lhotse counts frames wrongly for any other."""
     samples = frame_shift * rate
     return 0.5 < samples < math.inf and abs(samples - round(samples)) < _SAMPLE_TOLERANCE
 
 
-def _works_at_any_rate(fields: Fields) -> bool:
+def _works_at_any_rate(fields: _Fields) -> bool:
     return feature_type(str(fields["feature_type"])).works_at_any_rate and _CUSTOM not in fields
 
 
@@ -151,7 +179,8 @@ def _build(settings: ExtractorSettings, rate: int) -> Extractor:
     raise WrongExtractor(f"the settings are those of a {custom}, which cannot be built from them here")
 
 
-def _from_fields(fields: Fields) -> Extractor:
+def _from_fields(fields: _Fields) -> Extractor:
+    """Returns the extractor that Lhotse builds from the fields of its YAML. Raises WrongExtractor."""
     name = fields["feature_type"]
     if name not in tuple(extractor_types()):
         raise WrongExtractor(f"no extractor is registered for the type {name!r}")
@@ -168,36 +197,22 @@ def _from_fields(fields: Fields) -> Extractor:
     return extractor
 
 
-def plain(value: object) -> object:
+def _as_plain_data(value: object) -> object:
     """Returns a config as JSON data that is the same in every process. The device changes no value, and is left out."""
     if isinstance(value, (enum.Enum, os.PathLike, bytes, torch.dtype, np.dtype)):
         return str(value)
     if isinstance(value, np.generic):
-        return plain(value.item())
+        return _as_plain_data(value.item())
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     if isinstance(value, (list, tuple)):
-        return list(map(plain, value))
+        return list(map(_as_plain_data, value))
     if isinstance(value, (set, frozenset)):
-        return sorted(map(plain, value), key=repr)
+        return sorted(map(_as_plain_data, value), key=repr)
     if isinstance(value, dict):
-        return {str(name): plain(each) for name, each in value.items() if name != "device"}
+        return {str(name): _as_plain_data(each) for name, each in value.items() if name != "device"}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
-    return None if isinstance(value, torch.device) else getattr(value, "__qualname__", type(value).__qualname__)
-
-
-def give_the_same_values(one: Extractor, other: Extractor, rate: int) -> bool:
-    """Whether they do for a second of noise, at ``one``'s own sampling rate if it has any. False if either fails."""
-    rate = getattr(getattr(one, "config", None), "sampling_rate", None) or rate
-    loudness = np.geomspace(0.3, 1e-4, rate)
-    audio = Audio((np.random.default_rng(0).normal(size=(1, rate)) * loudness).astype(np.float32), rate)
-
-    def values_of(extractor: Extractor) -> Array:
-        return compute_features(extractor, audio, frames=rate)
-
-    try:
-        with undisturbed_randomness(), torch.no_grad():
-            return compare(values_of(one), lambda: values_of(other), storage_error=0).difference is None
-    except Exception:  # an extractor can raise anything, and will again when it is needed
-        return False
+        return _as_plain_data({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+    if isinstance(value, torch.device):
+        return None
+    return getattr(value, "__qualname__", type(value).__qualname__)

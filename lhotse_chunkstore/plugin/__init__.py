@@ -1,4 +1,4 @@
-"""Lhotse's writer and reader. Importing this registers them."""
+"""The storage backends that Lhotse sees: a writer and a reader for each storage type. Importing this registers them."""
 
 from lhotse.features.io import register_reader, register_writer
 

@@ -1,4 +1,4 @@
-"""Lhotse's reader."""
+"""The readers that Lhotse loads features through, one under the name of each storage type."""
 
 import os
 
@@ -8,15 +8,14 @@ from .. import storage_types
 from ..archive.reader import read_array
 from ..codec.layout import Array
 from ..storage.locations import StrPath, path_to_read
-
-
-def first_row(left_offset_frames: int) -> int:
-    """Lhotse's rounding gives -1 at the start of a cut, and does not mean the last frame by it."""
-    return 0 if left_offset_frames == -1 else left_offset_frames
+from .lhotse_internals import first_row
 
 
 class ChunkStoreReader(FeaturesReader):
-    """Reads all three storage types. Lhotse makes one for every load, so it holds only the path."""
+    """Lhotse's reader for an archive, in any of the three storage types.
+
+    Lhotse makes one for every load, so it holds only the path.
+    """
 
     name = storage_types.LILCOM
 
@@ -29,8 +28,12 @@ class ChunkStoreReader(FeaturesReader):
 
 
 class LosslessChunkStoreReader(ChunkStoreReader):
+    """The same reader, registered under the lossless storage type."""
+
     name = storage_types.LOSSLESS
 
 
 class RiceChunkStoreReader(ChunkStoreReader):
+    """The same reader, registered under the Rice storage type."""
+
     name = storage_types.RICE

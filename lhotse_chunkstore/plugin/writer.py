@@ -1,8 +1,7 @@
-"""Warns, once for each writer, about arrays that will not come back as their user expects.
+"""The writers that Lhotse stores arrays through, one for each storage type.
 
-Writer classes with another default tick, which pickle can find again in any process.
-
-Lhotse's writers.
+Lhotse pickles writers and their classes to its workers, and a process may fork while one is open. So a copy of a writer
+stores in an archive of its own process, and the classes that ``with_precision`` makes can be found again in any.
 """
 
 import contextlib
@@ -30,77 +29,29 @@ from ..redaction import redact
 from ..storage.locations import StrPath, locate
 from .lhotse_internals import called_by_batch_extraction, called_by_copy_feats, tick_is_the_commands_default
 
-
-class ArrayChecks:
-    """Each check warns the first time that it fails."""
-
-    def __init__(self, path: str) -> None:
-        self._path = redact(path)
-        self._said_not_finite = self._said_axis = False
-
-    def check_time_axis(self, axis: int, shape: list[int]) -> None:
-        if not self._said_axis and axis not in (0, -len(shape)):
-            self._said_axis = True
-            self._warn(
-                f"an array of shape {tuple(shape)} has temporal_dim={axis}. Lhotse slices axis 0 whatever that says, "
-                "so a truncated cut would load the wrong part. Store it with time on axis 0."
-            )
-
-    def check_finite(self, chunk: Array) -> None:
-        if not self._said_not_finite and not np.isfinite(chunk).all():
-            self._said_not_finite = True
-            self._warn(
-                "an array has non-finite values (NaN or infinity). They are stored exactly; check the audio "
-                "and the extractor."
-            )
-
-    def _warn(self, message: str) -> None:
-        warnings.warn(f"{self._path}: {message}", ChunkStoreWarning, stacklevel=4)
+_Writer = TypeVar("_Writer", bound="ChunkStoreWriter")
 
 
-#: A pickled writer is a new object for each recording, so its copies in a process share one set of checks.
-checks_for_copies = functools.lru_cache(8)(ArrayChecks)
+class _Variants:
+    """The attribute of a writer's class through which pickle finds the subclasses that ``with_precision`` makes.
 
-
-@functools.cache
-def variant_of(base: type, default_tick_power: int) -> type:
-    """``base`` has a ``Variants`` as its ``_tick_powers``."""
-
-    class Variant(base):
-        __doc__ = base.__doc__
-
-        def __init__(
-            self, storage_path: StrPath, tick_power: int = default_tick_power, mode: str | None = None, **kwargs: object
-        ) -> None:
-            # By name, as a user's subclass may take them in another order.
-            super().__init__(storage_path, tick_power=tick_power, mode=mode, **kwargs)
-
-    # A class is pickled as its module and the attributes that lead to it.
-    Variant.__module__, Variant.__name__ = base.__module__, base.__name__
-    Variant.__qualname__ = f"{base.__qualname__}._tick_powers.{default_tick_power}"
-    return Variant
-
-
-class Variants:
-    """As an attribute of a class, has that class's variant for -10 as its own attribute ``"-10"``."""
+    It has that class's variant for -10 as its own attribute ``"-10"``.
+    """
 
     def __init__(self, base: type = object) -> None:
         self._base = base
 
-    def __get__(self, instance: object, owner: type) -> "Variants":
-        return Variants(owner)
+    def __get__(self, instance: object, owner: type) -> "_Variants":
+        return _Variants(owner)
 
     def __getattr__(self, name: str) -> type:
         if not name.removeprefix("-").isdecimal():
             raise AttributeError(name)
-        return variant_of(self._base, int(name))
-
-
-_Writer = TypeVar("_Writer", bound="ChunkStoreWriter")
+        return _variant_of(self._base, int(name))
 
 
 class ChunkStoreWriter(FeaturesWriter):
-    """Stores float32 and float64 within half of ``2 ** tick_power``, and other numbers exactly.
+    """The writer that stores float32 and float64 within half of ``2 ** tick_power``, and other numbers exactly.
 
     With no ``tick_power``, each array gets the one that its values need, which is -5 for log-mel and MFCC.
     ``storage_path`` is a local path or an fsspec URL, and gets the suffix ``.lcs``.
@@ -112,7 +63,7 @@ class ChunkStoreWriter(FeaturesWriter):
 
     _codec = LILCOM
     name = _codec.storage_type
-    _tick_powers = Variants()
+    _tick_powers = _Variants()
 
     def __init__(
         self,
@@ -128,9 +79,10 @@ class ChunkStoreWriter(FeaturesWriter):
         self.tick_power = check_tick_power(tick_power) if is_given else None
         self._original_path = archive_path(storage_path)
         self._become_a_copy()
-        self._checks = ArrayChecks(self._original_path)
+        self._checks = _ArrayChecks(self._original_path)
         self._latest_path = self._original_path
-        appending, replacing = mode in ("a", "ab"), mode in ("w", "wb")
+        appending = mode in ("a", "ab")
+        replacing = mode in ("w", "wb")
         if appending:
             check_appendable(self._original_path)
         self._archive: ArchiveWriter | None = ArchiveWriter(self._original_path)
@@ -144,15 +96,15 @@ class ChunkStoreWriter(FeaturesWriter):
 
     @classmethod
     def with_precision(cls: type[_Writer], tick_power: int) -> type[_Writer]:
-        """A picklable subclass with this ``tick_power`` as its default, for Lhotse's ``storage_type=``."""
-        return variant_of(cast(type, cls), check_tick_power(tick_power))
+        """Returns a picklable subclass with this ``tick_power`` as its default, for Lhotse's ``storage_type=``."""
+        return _variant_of(cast(type, cls), check_tick_power(tick_power))
 
     def _become_a_copy(self) -> None:
-        """A copy, made by pickling or by a fork, stores in its process's archive, and not in the original's."""
+        """Makes this writer store in its process's archive, as a pickled or forked one does, not in the original's."""
         self._archive = None
         self._pid = os.getpid()
         self._closed = False
-        self._checks = checks_for_copies(self._original_path)
+        self._checks = _checks_for_copies(self._original_path)
         self._unseen_failure: Exception | None = None
         self._opening_thread = threading.get_ident()
         self._latest_path = PROCESS_ARCHIVES.path_for(self._original_path)
@@ -186,7 +138,7 @@ class ChunkStoreWriter(FeaturesWriter):
             raise
 
     def store_array(self, *args: Any, **kwargs: Any) -> Any:
-        """Lhotse's own, with a warning if time is not on axis 0."""
+        """Stores an array as Lhotse's own method does, and warns if time is not on axis 0."""
         manifest = super().store_array(*args, **kwargs)
         if hasattr(manifest, "temporal_dim"):
             self._checks.check_time_axis(manifest.temporal_dim, manifest.shape)
@@ -237,7 +189,8 @@ class ChunkStoreWriter(FeaturesWriter):
             self._latest_path = archive.path
             if _holds(archive, name, array):
                 return name  # encoding it again would only add error
-            return archive.append(name, layout, encode_array(layout, rows_of(array), self._checks.check_finite))
+            chunks = encode_array(layout, rows_of(array), self._checks.check_finite)
+            return archive.append(name, layout, chunks)
 
     def _tick_for(self, array: Array) -> int | None:
         if self.tick_power is None and self._codec.lossy and is_lossy_dtype(array.dtype):
@@ -245,6 +198,7 @@ class ChunkStoreWriter(FeaturesWriter):
         return self.tick_power
 
     def _open_archive(self) -> AbstractContextManager[ArchiveWriter]:
+        """Gives the archive to store in. With ``mode="w"``, the first call decides whether it is emptied."""
         if self._archive is None:
             # `lhotse feat extract -j 2` pickles its writer for every recording, and never closes the copies.
             return PROCESS_ARCHIVES.borrow(self._original_path)
@@ -270,17 +224,71 @@ class ChunkStoreWriter(FeaturesWriter):
 
 
 class LosslessChunkStoreWriter(ChunkStoreWriter):
-    """Stores every array exactly, compressed. ``tick_power`` has no effect."""
+    """The writer that stores every array exactly, compressed. ``tick_power`` has no effect."""
 
     _codec = LOSSLESS
     name = _codec.storage_type
 
 
 class RiceChunkStoreWriter(ChunkStoreWriter):
-    """Stores float32 and float64 as the nearest multiple of ``2 ** tick_power``, and other numbers exactly."""
+    """The writer that stores float32 and float64 as the nearest multiple of ``2 ** tick_power``, and others exactly."""
 
     _codec = RICE
     name = _codec.storage_type
+
+
+@functools.cache
+def _variant_of(base: type, default_tick_power: int) -> type:
+    """Returns the subclass of a writer that has another default tick, named so that pickle can find it again.
+
+    ``base`` has a ``_Variants`` as its ``_tick_powers``.
+    """
+
+    class Variant(base):
+        __doc__ = base.__doc__
+
+        def __init__(
+            self, storage_path: StrPath, tick_power: int = default_tick_power, mode: str | None = None, **kwargs: object
+        ) -> None:
+            # By name, as a user's subclass may take them in another order.
+            super().__init__(storage_path, tick_power=tick_power, mode=mode, **kwargs)
+
+    # A class is pickled as its module and the attributes that lead to it.
+    Variant.__module__, Variant.__name__ = base.__module__, base.__name__
+    Variant.__qualname__ = f"{base.__qualname__}._tick_powers.{default_tick_power}"
+    return Variant
+
+
+class _ArrayChecks:
+    """The checks for arrays that will not come back as their user expects. Each warns the first time it fails."""
+
+    def __init__(self, path: str) -> None:
+        self._path = redact(path)
+        self._said_not_finite = self._said_axis = False
+
+    def check_time_axis(self, axis: int, shape: list[int]) -> None:
+        if not self._said_axis and axis not in (0, -len(shape)):
+            self._said_axis = True
+            self._warn(
+                f"an array of shape {tuple(shape)} has temporal_dim={axis}. Lhotse slices axis 0 whatever that says, "
+                "so a truncated cut would load the wrong part. Store it with time on axis 0."
+            )
+
+    def check_finite(self, chunk: Array) -> None:
+        if not self._said_not_finite and not np.isfinite(chunk).all():
+            self._said_not_finite = True
+            self._warn(
+                "an array has non-finite values (NaN or infinity). They are stored exactly; check the audio "
+                "and the extractor."
+            )
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(f"{self._path}: {message}", ChunkStoreWarning, stacklevel=4)
+
+
+#: The checks for each archive's path, which the copies of its writer in a process share. A pickled writer is a new
+#: object for each recording, and would otherwise warn for each.
+_checks_for_copies = functools.lru_cache(8)(_ArrayChecks)
 
 
 def _as_array(value: Any) -> Array:
@@ -289,14 +297,16 @@ def _as_array(value: Any) -> Array:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         value = value.detach().cpu().resolve_conj().resolve_neg()
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()  # NumPy has no bfloat16
+        if value.dtype == torch.bfloat16:  # NumPy has none
+            value = value.float()
+        value = value.numpy()
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("a mask cannot be stored. Pass array.filled(value), or store the mask by itself.")
     return np.asarray(value)
 
 
 def _holds(archive: ArchiveWriter, name: str, array: Array) -> bool:
-    """Whether ``name`` is the key of this very array in the archive, as when one is copied onto itself."""
+    """Returns whether ``name`` is the key of this very array in the archive, as when one is copied onto itself."""
     key = parse_key(name)
     stored = archive.read_back(key) if key else None
     if stored is None:

@@ -47,23 +47,23 @@ def of_no_known_type(array, writer):
     return cut
 
 
-def recompressed(cuts, way, **options):
+def recompressed(cuts, storage, **options):
     save("in.jsonl", cuts)
-    if way == "export":
+    if storage == "export":
         export("in.jsonl", "out.jsonl", "new", to="lilcom_chunky", progress=False, **options)
     else:
-        migrate("in.jsonl", "out.jsonl", "new", recompress=True, codec=way, progress=False, **options)
+        migrate("in.jsonl", "out.jsonl", "new", recompress=True, codec=storage, progress=False, **options)
     return list(CutSet.from_file("out.jsonl"))
 
 
 @pytest.mark.parametrize("name", ARRAYS)
-@pytest.mark.parametrize("way", [*WRITERS, "lilcom", "rice", "export"])
-def test_no_way_of_storing_ruins_an_array(name, way):
+@pytest.mark.parametrize("storage", [*WRITERS, "lilcom", "rice", "export"])
+def test_no_way_of_storing_ruins_an_array(name, storage):
     array = ARRAYS[name].astype(np.float32)
-    with (way if way in WRITERS else LosslessChunkStoreWriter)("feats") as writer:
+    with (storage if storage in WRITERS else LosslessChunkStoreWriter)("feats") as writer:
         cut = of_no_known_type(array, writer)
-    if way not in WRITERS:
-        (cut,) = recompressed([cut], way)
+    if storage not in WRITERS:
+        (cut,) = recompressed([cut], storage)
     assert_not_ruined(cut.load_features(), array)
 
 
@@ -96,19 +96,19 @@ def test_whispers_features_get_a_fine_tick_even_from_a_writer_that_is_not_told_t
     assert Archive("feats.lcs")[0].tick_power <= -7
 
 
-@pytest.mark.parametrize("way", ["lilcom", "rice", "export"])
-def test_a_tick_is_never_coarsened_and_exact_custom_arrays_stay_exact(tmp_path, way):
+@pytest.mark.parametrize("storage", ["lilcom", "rice", "export"])
+def test_a_tick_is_never_coarsened_and_exact_custom_arrays_stay_exact(tmp_path, storage):
     with ChunkStoreWriter("fine", tick_power=-9) as writer:
         (old,) = with_custom_arrays([feature_cut("a", logmel(300), writer)], tmp_path)
-    (new,) = recompressed([old], way)
+    (new,) = recompressed([old], storage)
     assert np.abs(new.load_features() - old.load_features()).max() < 1.02 * 2**-10
     assert_same_bits(new.load_embedding(), old.load_embedding())
 
 
-@pytest.mark.parametrize("way", ["lilcom", "rice", "export"])
-def test_a_tick_that_is_given_is_obeyed(tmp_path, way):
+@pytest.mark.parametrize("storage", ["lilcom", "rice", "export"])
+def test_a_tick_that_is_given_is_obeyed(tmp_path, storage):
     (old,) = with_custom_arrays(list(feature_cuts(tmp_path / "feats", "chunkstore", [300])), tmp_path)
-    (new,) = recompressed([old], way, tick_power=-3)
+    (new,) = recompressed([old], storage, tick_power=-3)
     assert 2**-5 < np.abs(new.load_features() - old.load_features()).max() < 1.02 * 2**-4
     assert 2**-7 < np.abs(new.load_embedding() - old.load_embedding()).max() < 1.02 * 2**-4
     assert_same_bits(new.load_tokens(), old.load_tokens())
@@ -141,9 +141,9 @@ def test_one_large_column_does_not_answer_for_the_others_at_any_length(width):
         assert tick_for_array(array) != -5
 
 
-@pytest.mark.parametrize("way", ["lilcom", "export"])
-def test_posteriors_that_lhotse_has_imported_from_kaldi_as_fbank(way):
+@pytest.mark.parametrize("storage", ["lilcom", "export"])
+def test_posteriors_that_lhotse_has_imported_from_kaldi_as_fbank(storage):
     array = ARRAYS["posteriors"].astype(np.float32)
     with LosslessChunkStoreWriter("feats") as writer:
         cut = feature_cut("a", array, writer)
-    assert_not_ruined(recompressed([cut], way)[0].load_features(), array)
+    assert_not_ruined(recompressed([cut], storage)[0].load_features(), array)

@@ -22,8 +22,8 @@ COMMANDS = {
 }
 
 
-def command(name, source, output, *options, status=0):
-    return cli(*COMMANDS[name].format(source, output).split(), *options, status=status)
+def command(name, manifest, output, *options, status=0):
+    return cli(*COMMANDS[name].format(manifest, output).split(), *options, status=status)
 
 
 def ids(path):

@@ -203,7 +203,7 @@ def test_lhotse_keeps_every_resampler_until_the_cache_is_bounded(extracted, resa
     internals.bound_the_resampler_cache()
     for cut, audio in zip(cuts, expected, strict=True):
         assert np.array_equal(cut.load_audio(), audio)
-        assert len(resamplers()) == internals.MOST_RESAMPLERS
+        assert len(resamplers()) == internals._MOST_RESAMPLERS
 
 
 def test_a_usual_resampler_outlasts_many_others_and_large_ones(resamplers, tune):

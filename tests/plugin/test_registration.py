@@ -1,3 +1,5 @@
+"""The backends are registered whenever Lhotse is imported, and the hook costs nothing until then."""
+
 import sys
 
 import pytest

@@ -1,3 +1,5 @@
+"""The writer and the reader, as a program calls them."""
+
 import copy
 import pickle
 import warnings

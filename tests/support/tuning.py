@@ -21,7 +21,7 @@ CONSTANTS = {
     "longest_whole_span_seconds": "features.computation._LONGEST_WHOLE_SPAN_SECONDS",
     "hdf5_reads_per_opening": "backends.hdf5_pool._READS_PER_OPENING",
     "hdf5_opening_bytes_per_read": "backends.hdf5_pool._OPENING_BYTES_PER_READ",
-    "resampler_bytes": "plugin.lhotse_internals.MOST_RESAMPLER_BYTES",
+    "resampler_bytes": "plugin.lhotse_internals._MOST_RESAMPLER_BYTES",
     "manifest_block": "manifests.reader._BLOCK",
     "recent_arrays": "archive.writer.RECENT_ARRAYS",
     "staging_memory": "archive.writer._MEMORY_LIMIT",
