@@ -15,7 +15,7 @@ rm -rf "$out/package"
 mkdir -p "$out/package"
 
 echo "Fuzzing the codec"
-clang "${flags[@]}" -fsanitize=fuzzer,address,undefined tests/fuzz/codec.c $sources/{chunks,*_runs,kernel_*}.c -lm -o "$out/codec"
+clang "${flags[@]}" -fsanitize=fuzzer,address,undefined tests/fuzz/codec.c $sources/{chunks,kernel_*}.c -lm -o "$out/codec"
 "$out/codec" -max_len=1024 "${options[@]}"
 
 echo "Fuzzing the record parser"

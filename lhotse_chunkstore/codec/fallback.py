@@ -199,7 +199,7 @@ def _encode_chunk(values: Array, tick_power: int) -> bytes:
 
 
 def _fit(values: Array, tick: float) -> tuple[int, int]:
-    """Least-squares coefficients of the value above and the one to the left, in 256ths, weighted as in csrc/fit.h."""
+    """Least-squares coefficients of the value above and the one to the left, in 256ths, weighted as in C."""
     padded = np.pad(values, [(int(len(values) == 1), 0), (1, 0)])
     terms = np.stack([padded[1:, 1:], padded[:-1, 1:], padded[1:, :-1]])
     if values.shape[1] >= _MIN_WEIGHTED_COLS:

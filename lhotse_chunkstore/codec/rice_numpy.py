@@ -20,7 +20,7 @@ _HEADER = struct.Struct("<BihhH")
 _MAX_RAW_BITS = 16
 _MAX_COEFFICIENT = (1 << 15) - 1
 _MAX_TICKS = (1 << 31) - 1
-#: The encoder's own choices, which csrc/rice_encode.h and csrc/rice_fit.h explain.
+#: The encoder's own choices, which csrc/rice_encoder.h explains.
 _MIN_REPEAT_VALUES = 32
 _SAMPLE_STEP, _MAX_SAMPLE_COLS, _MAX_SAMPLE_VALUES, _SAMPLE_BITS, _FIT_ROUNDS = 4, 32, 4096, 10, 2
 

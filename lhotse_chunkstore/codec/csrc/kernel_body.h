@@ -7,23 +7,15 @@
 /* Always inlined, so that a constant argument, such as `fused`, is no branch in the caller's loop. */
 #define INLINE static inline __attribute__((always_inline)) TARGET
 
-#include "stream_read.h"
+#include "lilcom_stream.h"
 
-#include "fit.h"
-#include "stream_write.h"
-
-#include "restarts.h"
-
-#include "scalar_decode.h"
-#include "scalar_encode.h"
+#include "lilcom_restarts.h"
+#include "lilcom_scalar.h"
 
 #ifdef LANES
 #include "lanes.h"
 
-#include "lanes_read.h"
-
-#include "lanes_decode.h"
-#include "lanes_encode.h"
+#include "lilcom_lanes.h"
 #endif
 
 #include "mixing.h"
@@ -32,13 +24,8 @@
 #include "rice_format.h"
 #include "shorts.h"
 
-#include "rice_read.h"
-#include "rice_write.h"
-
-#include "rice_fit.h"
-
-#include "rice_decode.h"
-#include "rice_encode.h"
+#include "rice_decoder.h"
+#include "rice_encoder.h"
 #endif
 
 /* Advances a raw CRC32C state over the 8 bytes of `word`, low byte first. */

@@ -2,7 +2,7 @@
  * gives a *mask*: all ones, which is -1, in the lanes where it holds, and 0 in the others.
  *
  * A kernel defines the operations declared here with its processor's instructions, under the contracts stated here.
- * In all the lanes_*.h files, a pointer to a vector is aligned to the vector's size. */
+ * Here and in lilcom_lanes.h, a pointer to a vector is aligned to the vector's size. */
 
 typedef uint32_t vint __attribute__((vector_size(sizeof(uint32_t) * LANES)));
 typedef int32_t vsigned __attribute__((vector_size(sizeof(int32_t) * LANES)));

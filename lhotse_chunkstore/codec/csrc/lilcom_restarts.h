@@ -128,7 +128,7 @@ FUNCTION bool find_restarts(const decode_job *job, uint8_t *table) {
 /* MAX_SEGMENTS is how many segments are read at once: one in each lane. */
 #ifdef LANES
 #define MAX_SEGMENTS LANES
-/* lanes_read.h has this, with its contract. */
+/* lilcom_lanes.h has this, with its contract. */
 FUNCTION bool read_segments(stream_reader *in, const uint8_t *table, size_t count, int32_t *out);
 #else
 #define MAX_SEGMENTS 1
