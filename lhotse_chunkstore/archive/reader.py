@@ -1,15 +1,18 @@
-"""Reads an array, or some of its rows, by key.
+"""Reading an array, or a window of it, by its key.
 
-A read in two stages, so that the bytes of many can be fetched together before any is decoded.
+1. Fetch the record's head. For a whole array that is all of the record, and nothing more is fetched.
+2. For a window, fetch its part of the index and then its chunks, unless the head has them.
+3. Check and decode. The C kernel does that alone for an intact lossy record, and ``StoredArray`` for any other.
+4. If that fails, find out why the key did not lead to its array. Only failed reads do this, so extra I/O is fine.
 
-Says why a key did not lead to its array. Only failed reads come here, so extra I/O is fine.
+``read_array`` takes these steps at once. ``StagedRead`` stops after the second, so that the bytes of many arrays can be
+fetched together before any is decoded.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ..codec.chunks import INDEX_ENTRY, SLACK, BadChunk, ByteRange, Bytes, ChunkFault, ChunkRun
 from ..codec.decoding import decode_rows
@@ -21,119 +24,130 @@ from ..storage.fetch import Fetching, FileRange
 from ..storage.files import ReadableFile
 from ..storage.locations import FileByPath, open_for_reading
 from . import format
-from .format import FOOTER_SIZE, HEAD_SIZE, HEADER_SIZE, Key, parse_key
+from .format import FOOTER_SIZE, HEAD_SIZE, HEADER_SIZE, Header, Key, parse_key
 from .scan import ends_cleanly, has_file_header, is_unstarted, not_an_archive, too_new
 
 #: A record of up to this many bytes is fetched in one read when all of it is wanted, and a larger one in slabs.
 _SMALL_RECORD = 1 << 22
 
+_VERIFY = "Run `lhotse-chunkstore verify` on the manifest to list the cuts affected"
+_REPAIR = "extract them again with `lhotse-chunkstore extract --missing-only`"
+
 
 def read_array(
     path: str, key: object, start: int | None = None, stop: int | None = None, allocate: Allocator = np.empty
 ) -> Array:
-    """Returns ``array[start:stop]``, in one read for a whole array and at most three for a part."""
-    read_step = ENGINE.kernel.read_step
+    """Returns ``array[start:stop]``, in one read for a whole array and at most three for a window."""
+    kernel = ENGINE.kernel
     fetched: dict[ByteRange, bytes] = {}
-    step = read_step(key, start, stop, fetched, allocate)
-    if step is None:
+    # With the file at hand, Python's reader fetches its own ranges. So only the kernel is asked for them.
+    wanted = kernel.next_range(key, start, stop, fetched)
+    if wanted is NotImplemented:
         checked_key(path, key)  # a malformed key is the fault, whatever the state of the file
-    with open_for_reading(path) as source:
-        while isinstance(step, tuple):
-            fetched[step] = source.read(*step)
-            step = read_step(key, start, stop, fetched, allocate)
-        if step is not None:
-            return step
-        return read_in_python(PartlyFetched(source, fetched), key, start, stop, allocate)
+    with open_for_reading(path) as file:
+        while isinstance(wanted, tuple):
+            fetched[wanted] = file.read(*wanted)
+            wanted = kernel.next_range(key, start, stop, fetched)
+        array = kernel.read_record(key, start, stop, fetched, allocate)
+        if array is None:
+            return _read_in_python(_PartlyFetched(file, fetched), key, start, stop, allocate)
+        return array
 
 
-def read_in_python(
-    source: ReadableFile, key: object, start: int | None, stop: int | None, allocate: Allocator
-) -> Array:
-    """Reads any record, and says what is wrong with one that it cannot."""
-    parsed = checked_key(source.path, key)
-    low, high, _ = slice(start, stop).indices(parsed.rows)
-    # Lhotse's rounding can ask for all but one frame of a whole array.
-    record = StoredArray(source, parsed, whole=high - low >= parsed.rows - 1)
-    if not record.layout.shape and (start or stop is not None):
-        raise IndexError(f"{source.path}: the array with key {key} has no axes, so it cannot be sliced.")
-    return record.rows(low, high, allocate)
+class StagedRead:
+    """A read in two stages, ``fetch`` and ``decode``, which gives and raises what ``read_array`` does."""
+
+    __slots__ = ("_fetched", "_key", "_path", "_start", "_stop")
+
+    def __init__(self, path: str, key: object, start: int, stop: int) -> None:
+        self._path, self._key, self._start, self._stop = path, key, start, stop
+        self._fetched: dict[ByteRange, bytes] = {}
+
+    def fetch(self) -> Fetching:
+        """Yields each range that the read needs, for ``fetch_together``."""
+        while wanted := next_range(self._key, self._start, self._stop, self._fetched):
+            self._fetched[wanted] = yield FileRange(self._path, *wanted)
+
+    def decode(self, allocate: Allocator) -> Array:
+        """Returns the rows, from the fetched bytes. It goes back to the file only to find out what is wrong."""
+        array = ENGINE.kernel.read_record(self._key, self._start, self._stop, self._fetched, allocate)
+        if array is None:
+            return _read_in_python(self._file(), self._key, self._start, self._stop, allocate)
+        return array
+
+    def layout(self) -> Layout:
+        """Returns the layout of the whole array, from the fetched head."""
+        key = checked_key(self._path, self._key)
+        return StoredArray(self._file(), key, whole=(key.offset, key.size) in self._fetched).layout
+
+    def _file(self) -> ReadableFile:
+        return _PartlyFetched(FileByPath(self._path), self._fetched)
 
 
-class PartlyFetched:
-    """A source that does not ask again for the ranges that have been read."""
+def next_range(key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes]) -> ByteRange | None:
+    """Returns the range of the archive that reading ``array[start:stop]`` needs next, after those in ``fetched``.
 
-    def __init__(self, source: ReadableFile, fetched: dict[ByteRange, bytes]) -> None:
-        self.path = source.path
-        self._source, self._fetched = source, fetched
-
-    def size(self) -> int:
-        return self._source.size()
-
-    def read(self, offset: int, count: int) -> bytes:
-        data = self._fetched.get((offset, count))
-        return self._source.read(offset, count) if data is None else data
-
-
-def checked_key(path: str, key: object) -> Key:
-    parsed = parse_key(key)
-    if parsed is None:
-        raise malformed_key(path, key)
-    return parsed
+    Returns None if it needs no more, or if the key or the bytes are wrong. Decoding then says what is wrong.
+    """
+    wanted = ENGINE.kernel.next_range(key, start, stop, fetched)
+    if wanted is NotImplemented:
+        return _next_range_in_python(key, start, stop, fetched)
+    return wanted
 
 
 class StoredArray:
-    """One record, with its header and descriptor checked against the key."""
+    """One record, with its header and descriptor checked against the key.
 
-    __slots__ = ("_chunks_at", "_head", "_index_at", "_source", "header", "key", "layout")
+    With ``whole``, its first read takes all of the record.
+    """
 
-    def __init__(self, source: ReadableFile, key: Key, whole: bool = False) -> None:
+    __slots__ = ("_file", "_head", "header", "key", "layout")
+
+    def __init__(self, file: ReadableFile, key: Key, whole: bool = False) -> None:
         offset, size, rows, tag = key
-        count = size if whole or size < HEAD_SIZE else HEAD_SIZE
-        head = source.read(offset, count if count > HEADER_SIZE else HEADER_SIZE)
+        count = _head_size(key, whole)
+        head = file.read(offset, count)
         header = format.parse_header(head, offset)
         if header is None or header.tag != tag or header.size != size:
-            raise wrong_header(source, key, head)
+            raise _wrong_header(file, key, head)
         if len(head) < count:
-            raise cut_short(source, key)
+            raise cut_short(file, key)
         try:
             self.layout: Layout = format.parse_layout(head, header)
         except (format.Malformed, format.TooNew) as problem:
-            raise bad_record(source.path, key.offset, problem) from None
+            raise bad_record(file.path, key.offset, problem) from None
         if self.layout.rows != rows:
-            raise wrong_header(source, key, head)
-        self._source, self._head, self.key, self.header = source, head, key, header
-        self._index_at = HEADER_SIZE + header.descriptor_size
-        self._chunks_at = self._index_at + (self.layout.chunks + 1) * INDEX_ENTRY
+            raise _wrong_header(file, key, head)
+        self._file, self._head, self.key, self.header = file, head, key, header
 
     @property
     def name(self) -> str:
         return format.parse_name(self._head, self.header, self.layout)
 
     def rows(self, start: int, stop: int, allocate: Allocator = np.empty) -> Array:
-        """``start`` and ``stop`` are within the array."""
+        """Returns rows [start, stop). Both must be within the array."""
         layout = self.layout
         if stop <= start or not layout.cols:
             return allocate((max(stop - start, 0), *layout.shape[1:]), layout.dtype)
-        first = start // layout.chunk_rows
-        last = (stop - 1) // layout.chunk_rows
-        return self._decode(self._run(first, last + 1), start, stop, allocate)
+        first, end = _chunks_holding(layout, start, stop)
+        return self._decode(self._run(first, end), start, stop, allocate)
 
     def blocks(self, chunks: range) -> Iterator[Array]:
-        """The values of these chunks, a bounded number of rows at a time."""
+        """Yields the values of these chunks, a bounded number of rows at a time."""
         for _, values in self.decoded_runs(chunks):
             yield values
 
     def check(self) -> None:
-        """Decodes all of it, in bounded memory."""
+        """Decodes all of the array, in bounded memory, and raises if it is damaged."""
         deque(self.decoded_runs(range(self.layout.chunks)), maxlen=0)
 
     def has_sound_footer(self) -> bool:
-        """Checks the bytes that no read depends on. In an empty array, they include the index."""
+        """Returns whether the bytes that no read depends on are intact. In an empty array, they include the index."""
         expected = bytes(0 if self.layout.chunks else INDEX_ENTRY) + format.pack_footer(self.key.size)
         return self._bytes(self.key.size - len(expected), len(expected)) == expected
 
     def decoded_runs(self, chunks: range) -> Iterator[tuple[ChunkRun, Array]]:
-        """These chunks as they are stored, with their values, a bounded number at a time."""
+        """Yields these chunks as they are stored, with their values, a bounded number at a time."""
         layout = self.layout
         step = slab_chunks(layout)
         for first in chunks[::step]:
@@ -144,135 +158,53 @@ class StoredArray:
 
     def _run(self, first: int, end: int) -> ChunkRun:
         """Fetches chunks [first, end)."""
-        offsets = self._bytes(self._index_at + first * INDEX_ENTRY, (end - first + 1) * INDEX_ENTRY)
-        low = int.from_bytes(offsets[:INDEX_ENTRY], "little")
-        high = int.from_bytes(offsets[-INDEX_ENTRY:], "little")
-        if not low < high <= self.key.size - FOOTER_SIZE - self._chunks_at:
-            raise bad_record(self._source.path, self.key.offset, BadChunk(first, ChunkFault.INDEX))
-        # The footer is as long as the slack, so this stays inside the record.
-        data = self._bytes(self._chunks_at + low, high - low + SLACK)
-        return ChunkRun(data, offsets, self.key.tag, first)
+        offsets = self._bytes(*_index_part(self.header, first, end))
+        chunks_part = _chunks_part(self.header, self.layout, offsets)
+        if chunks_part is None:
+            raise bad_record(self._file.path, self.key.offset, BadChunk(first, ChunkFault.INDEX))
+        return ChunkRun(self._bytes(*chunks_part), offsets, self.key.tag, first)
 
     def _decode(self, run: ChunkRun, start: int, stop: int, allocate: Allocator) -> Array:
         try:
             return decode_rows(self.layout, run, start, stop, allocate)
         except BadChunk as problem:
-            raise bad_record(self._source.path, self.key.offset, problem) from None
+            raise bad_record(self._file.path, self.key.offset, problem) from None
 
     def _bytes(self, at: int, count: int) -> Bytes:
+        """Returns ``count`` bytes from ``at`` in the record, out of its head if they lie there."""
         if at + count <= len(self._head):
             return memoryview(self._head)[at : at + count]
-        data = self._source.read(self.key.offset + at, count)
+        data = self._file.read(self.key.offset + at, count)
         if len(data) < count:
-            raise cut_short(self._source, self.key)
+            raise cut_short(self._file, self.key)
         return data
 
 
-def open_bounded(source: ReadableFile, key: Key) -> StoredArray:
-    """For going through a whole array: one read if it is small, and bounded memory if it is not."""
-    return StoredArray(source, key, whole=key.size <= _SMALL_RECORD)
+def checked_key(path: str, key: object) -> Key:
+    """Returns the parsed key. Raises StaleKeyError if it is malformed."""
+    parsed = parse_key(key)
+    if parsed is None:
+        raise _malformed_key(path, key)
+    return parsed
 
 
-def is_intact(source: ReadableFile, key: Key) -> bool:
-    """Whether the whole array reads."""
-    return _succeeds(lambda: open_bounded(source, key).check())
+def open_bounded(file: ReadableFile, key: Key) -> StoredArray:
+    """Opens an array for going through all of it: in one read if it is small, and in bounded memory if it is not."""
+    return StoredArray(file, key, whole=key.size <= _SMALL_RECORD)
 
 
-def is_present(source: ReadableFile, key: Key) -> bool:
-    """Whether the record's header is where the key says, and the file is long enough for the rest."""
-    return _succeeds(lambda: StoredArray(source, key)) and source.size() >= key.offset + key.size
+def is_intact(file: ReadableFile, key: Key) -> bool:
+    """Returns whether the whole array reads."""
+    return _succeeds(lambda: open_bounded(file, key).check())
 
 
-def _succeeds(read: Callable[[], object]) -> bool:
-    try:
-        read()
-    except UpgradeNeededError:  # which says nothing against the record
-        raise
-    except ChunkStoreError:
-        return False
-    return True
-
-
-#: A sound read takes no more: the head, a part of the index, and the chunks.
-_MOST_RANGES = 3
-
-
-class _Stop(Exception):
-    """Ends a rehearsal of the read. Its arguments are the range that was missing, if one was."""
-
-
-class _NoFile:
-    """The source of a rehearsal."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-
-    def size(self) -> int:
-        raise _Stop
-
-    def read(self, offset: int, count: int) -> bytes:
-        raise _Stop(offset, count)
-
-
-def _stop_before_decoding(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    raise _Stop
-
-
-class StagedRead:
-    """Gives what ``read_array`` gives for the same arguments, and raises what it raises."""
-
-    __slots__ = ("_fetched", "_key", "_path", "_start", "_stop")
-
-    def __init__(self, path: str, key: object, start: int, stop: int) -> None:
-        self._path, self._key, self._start, self._stop = path, key, start, stop
-        self._fetched: dict[ByteRange, bytes] = {}
-
-    def fetch(self) -> Fetching:
-        while len(self._fetched) < _MOST_RANGES and (wanted := self._rehearse()):
-            self._fetched[wanted] = yield FileRange(self._path, *wanted)
-
-    def decode(self, allocate: Allocator) -> Array:
-        """It goes back to the file only to find out what is wrong."""
-        step = ENGINE.kernel.read_step(self._key, self._start, self._stop, self._fetched, allocate)
-        if step is None or isinstance(step, tuple):
-            return read_in_python(self._source(), self._key, self._start, self._stop, allocate)
-        return step
-
-    def layout(self) -> Layout:
-        key = checked_key(self._path, self._key)
-        return StoredArray(self._source(), key, whole=(key.offset, key.size) in self._fetched).layout
-
-    def _source(self) -> PartlyFetched:
-        return PartlyFetched(FileByPath(self._path), self._fetched)
-
-    def _rehearse(self) -> ByteRange | None:
-        """Takes the read as far as the fetched bytes allow, and returns the range that it needs next."""
-        try:
-            step = ENGINE.kernel.read_step(self._key, self._start, self._stop, self._fetched, _stop_before_decoding)
-            if isinstance(step, tuple):
-                return step
-            source = PartlyFetched(_NoFile(self._path), self._fetched)
-            read_in_python(source, self._key, self._start, self._stop, _stop_before_decoding)
-        except _Stop as stop:
-            return stop.args or None
-        except ChunkStoreError:  # decode raises it again
-            pass
-        return None
-
-
-_VERIFY = "Run `lhotse-chunkstore verify` on the manifest to list the cuts affected"
-_REPAIR = "extract them again with `lhotse-chunkstore extract --missing-only`"
-
-
-def malformed_key(path: str, key: object) -> StaleKeyError:
-    return StaleKeyError(
-        f"{path}: {repr(key)[:80]} is not a chunkstore key. Use the key that write() returned, and check the "
-        "manifest's storage_type; `lhotse-chunkstore ls` lists an archive's keys."
-    )
+def is_present(file: ReadableFile, key: Key) -> bool:
+    """Returns whether the record's header is where the key says, and the file is long enough for the rest."""
+    return _succeeds(lambda: StoredArray(file, key)) and file.size() >= key.offset + key.size
 
 
 def bad_record(path: str, offset: int, problem: Exception) -> ChunkStoreError:
-    """For a record that is the one asked for, and cannot be decoded."""
+    """Returns the error for a record that is the one asked for, and cannot be decoded."""
     if isinstance(problem, format.TooNew):
         return too_new(path, f"{problem} at byte {offset}")
     if isinstance(problem, BadChunk) and problem.fault is ChunkFault.UNKNOWN_METHOD:
@@ -286,38 +218,156 @@ def bad_record(path: str, offset: int, problem: Exception) -> ChunkStoreError:
     )
 
 
-def cut_short(source: ReadableFile, key: Key) -> TruncatedArchiveError:
+def cut_short(file: ReadableFile, key: Key) -> TruncatedArchiveError:
+    """Returns the error for a file that ends before the key's record does."""
     return TruncatedArchiveError(
-        f"{source.path}: it ends at byte {source.size()}, but the record at byte {key.offset} runs to byte "
+        f"{file.path}: it ends at byte {file.size()}, but the record at byte {key.offset} runs to byte "
         f"{key.offset + key.size}. Finish or repeat the copy that made this file. {_VERIFY}."
     )
 
 
-def wrong_header(source: ReadableFile, key: Key, head: bytes) -> ChunkStoreError:
-    """``head`` is what the file holds at the key's offset, and is not the header that the key names."""
+def _read_in_python(file: ReadableFile, key: object, start: int | None, stop: int | None, allocate: Allocator) -> Array:
+    """Returns ``array[start:stop]`` for any record, or raises an error that says what is wrong with it."""
+    parsed = checked_key(file.path, key)
+    low, high, _ = slice(start, stop).indices(parsed.rows)
+    record = StoredArray(file, parsed, _is_whole(parsed, low, high))
+    if not record.layout.shape and (start or stop is not None):
+        raise IndexError(f"{file.path}: the array with key {key} has no axes, so it cannot be sliced.")
+    return record.rows(low, high, allocate)
+
+
+def _next_range_in_python(
+    key_text: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes]
+) -> ByteRange | None:
+    """Does the work of ``next_range`` for any record, with the ranges that ``StoredArray`` reads."""
+    key = parse_key(key_text)
+    if key is None:
+        return None
+    start, stop, _ = slice(start, stop).indices(key.rows)
+
+    head_range = key.offset, _head_size(key, _is_whole(key, start, stop))
+    if head_range not in fetched:
+        return head_range
+    head = fetched[head_range]
+    is_cut_short = len(head) < head_range[1]
+    if is_cut_short or len(head) >= key.size or stop <= start:
+        return None
+    header = format.parse_header(head, key.offset)
+    if header is None or header.tag != key.tag or header.size != key.size:
+        return None
+    try:
+        layout = format.parse_layout(head, header)
+    except (format.Malformed, format.TooNew):
+        return None
+    if layout.rows != key.rows or not layout.cols:
+        return None
+
+    at, count = _index_part(header, *_chunks_holding(layout, start, stop))
+    index_range = key.offset + at, count
+    offsets = head[at : at + count] if at + count <= len(head) else fetched.get(index_range)
+    if offsets is None:
+        return index_range
+    chunks_part = _chunks_part(header, layout, offsets) if len(offsets) == count else None
+    if chunks_part is None:
+        return None
+
+    at, count = chunks_part
+    chunks_range = key.offset + at, count
+    return None if at + count <= len(head) or chunks_range in fetched else chunks_range
+
+
+def _is_whole(key: Key, start: int, stop: int) -> bool:
+    """Returns whether a window is read as the whole array. Lhotse's rounding can ask for all but one frame of one."""
+    return stop - start >= key.rows - 1
+
+
+def _head_size(key: Key, whole: bool) -> int:
+    """Returns how many bytes of a record to read first. They cover a header, whatever size the key claims."""
+    size = key.size if whole or key.size < HEAD_SIZE else HEAD_SIZE
+    return size if size > HEADER_SIZE else HEADER_SIZE
+
+
+def _chunks_holding(layout: Layout, start: int, stop: int) -> tuple[int, int]:
+    """Returns the chunks [first, end) that hold rows [start, stop)."""
+    return start // layout.chunk_rows, (stop - 1) // layout.chunk_rows + 1
+
+
+def _index_part(header: Header, first: int, end: int) -> ByteRange:
+    """Returns where the index entries of chunks [first, end) lie, from the start of their record."""
+    return HEADER_SIZE + header.descriptor_size + first * INDEX_ENTRY, (end - first + 1) * INDEX_ENTRY
+
+
+def _chunks_part(header: Header, layout: Layout, offsets: Bytes) -> ByteRange | None:
+    """Returns where the chunks with these index entries lie, from the start of their record.
+
+    Returns None if the entries are impossible.
+    """
+    chunks_at = HEADER_SIZE + header.descriptor_size + (layout.chunks + 1) * INDEX_ENTRY
+    low = int.from_bytes(offsets[:INDEX_ENTRY], "little")
+    high = int.from_bytes(offsets[-INDEX_ENTRY:], "little")
+    if not low < high <= header.size - FOOTER_SIZE - chunks_at:
+        return None
+    # The footer is as long as the slack, so this stays inside the record.
+    return chunks_at + low, high - low + SLACK
+
+
+class _PartlyFetched:
+    """A ``ReadableFile`` that does not ask again for the ranges that have been read."""
+
+    def __init__(self, file: ReadableFile, fetched: dict[ByteRange, bytes]) -> None:
+        self.path = file.path
+        self._file, self._fetched = file, fetched
+
+    def size(self) -> int:
+        return self._file.size()
+
+    def read(self, offset: int, count: int) -> bytes:
+        data = self._fetched.get((offset, count))
+        return self._file.read(offset, count) if data is None else data
+
+
+def _succeeds(read: Callable[[], object]) -> bool:
+    try:
+        read()
+    except UpgradeNeededError:  # which says nothing against the record
+        raise
+    except ChunkStoreError:
+        return False
+    return True
+
+
+def _malformed_key(path: str, key: object) -> StaleKeyError:
+    return StaleKeyError(
+        f"{path}: {repr(key)[:80]} is not a chunkstore key. Use the key that write() returned, and check the "
+        "manifest's storage_type; `lhotse-chunkstore ls` lists an archive's keys."
+    )
+
+
+def _wrong_header(file: ReadableFile, key: Key, head: bytes) -> ChunkStoreError:
+    """Returns the error for a key whose offset holds ``head``, and not the header that the key names."""
     header = format.parse_header(head, key.offset)
     if header is None:
-        is_archive = has_file_header(source)
-        if len(head) < format.HEADER_SIZE:
-            size = source.size()
-            if not is_archive and not is_unstarted(source, size):
-                return not_an_archive(source.path)
-            if not ends_cleanly(source, size):
-                return cut_short(source, key)
-        elif _has_traces(source, key, head[: format.HEADER_SIZE]):
-            return bad_record(source.path, key.offset, format.Malformed("its header fails its checksum"))
+        is_archive = has_file_header(file)
+        if len(head) < HEADER_SIZE:
+            size = file.size()
+            if not is_archive and not is_unstarted(file, size):
+                return not_an_archive(file.path)
+            if not ends_cleanly(file, size):
+                return cut_short(file, key)
+        elif _has_traces(file, key, head[:HEADER_SIZE]):
+            return bad_record(file.path, key.offset, format.Malformed("its header fails its checksum"))
         elif not is_archive:
-            return not_an_archive(source.path)
+            return not_an_archive(file.path)
     return StaleKeyError(
-        f"{source.path}: it does not hold the array with key {key} at byte {key.offset}. The archive was "
+        f"{file.path}: it does not hold the array with key {key} at byte {key.offset}. The archive was "
         "overwritten or cut short after the manifest was made, or the manifest belongs to another archive. "
         f"{_VERIFY}, then {_REPAIR}."
     )
 
 
-def _has_traces(source: ReadableFile, key: Key, header: bytes) -> bool:
-    """Whether the record was here and has been damaged, rather than replaced by another."""
-    footer = source.read(key.offset + max(key.size - format.FOOTER_SIZE, 0), format.FOOTER_SIZE)
+def _has_traces(file: ReadableFile, key: Key, header: bytes) -> bool:
+    """Returns whether the record was here and has been damaged, rather than replaced by another."""
+    footer = file.read(key.offset + max(key.size - FOOTER_SIZE, 0), FOOTER_SIZE)
     footer_is_left = footer == format.pack_footer(key.size)
     tag_is_left = key.tag.to_bytes(8, "little") in header
     was_zeroed = not any(header)

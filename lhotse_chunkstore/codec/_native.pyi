@@ -1,6 +1,7 @@
 """The C kernels. ``engine.Kernel`` describes all the functions but the last two."""
 
 from collections.abc import Sequence
+from types import NotImplementedType
 
 from .chunks import ByteRange, Bytes
 from .layout import Allocator, Array
@@ -46,15 +47,18 @@ def rice_encode(
     values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int, /
 ) -> tuple[bytearray, list[int]]: ...
 def peak(values: Array, /) -> float: ...
-def read_step(
+def next_range(
+    key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], /
+) -> ByteRange | NotImplementedType | None: ...
+def read_record(
     key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator, /
-) -> ByteRange | Array | None: ...
+) -> Array | None: ...
 def stream_header(stream: Bytes, /) -> tuple[int, tuple[int, ...], tuple[int, ...]]: ...
 def decode_streams(streams: Sequence[LooseStream], cols: int, fused: bool, /) -> list[float | None]: ...
 def exponentiate(values: Array, /) -> float: ...
 def log_of_sum(terms: Sequence[Term], least: float, out: Array, /) -> None: ...
 def kernels() -> list[str]:
-    """The kernels that this processor can run, fastest first."""
+    """Returns the names of the kernels that this processor can run, fastest first."""
 
 def use_kernel(name: str, /) -> None:
-    """Makes the functions above use this one."""
+    """Makes the functions above use the kernel of this name."""

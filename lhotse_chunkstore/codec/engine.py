@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import TYPE_CHECKING, Protocol
 
 from ..errors import ChunkStoreWarning
@@ -84,13 +85,21 @@ class Kernel(Protocol):
     def peak(self, values: Array, /) -> float:
         """The largest magnitude among float32 values, which is NaN if any value is."""
 
-    def read_step(
-        self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator, /
-    ) -> ByteRange | Array | None:
-        """Takes a read of ``array[start:stop]`` as far as the parts of the archive in ``fetched`` allow.
+    def next_range(
+        self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], /
+    ) -> ByteRange | NotImplementedType | None:
+        """Returns the range of the archive that ``read_record`` needs next, or None if ``fetched`` has them all.
 
-        Returns the range that it needs next, or the array. Returns None, and leaves the read to Python, unless
-        the record is sound, lossy, and of a dtype and chunks that the kernel decodes alone.
+        Returns NotImplemented, which leaves the read to Python, once it is plain that the kernel cannot make it.
+        """
+
+    def read_record(
+        self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator, /
+    ) -> Array | None:
+        """Checks and decodes ``array[start:stop]`` from the ranges of the archive in ``fetched``.
+
+        Returns None, which leaves the read to Python, unless every range is there and the record is intact, lossy,
+        and of a dtype and chunks that the kernel decodes alone.
         """
 
     def stream_header(self, stream: Bytes, /) -> tuple[int, tuple[int, ...], tuple[int, ...]]:

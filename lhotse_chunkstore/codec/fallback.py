@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Container, Iterator, Sequence
+from types import NotImplementedType
 
 import google_crc32c
 import lilcom
@@ -156,10 +157,15 @@ def peak(values: Array) -> float:
     return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 
 
-def read_step(
+def next_range(key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes]) -> NotImplementedType:
+    """Leaves every read to Python."""
+    return NotImplemented
+
+
+def read_record(
     key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator
 ) -> None:
-    """Every read is left to Python."""
+    """Leaves every read to Python."""
 
 
 def restart_table(stream: Bytes, rows: int, cols: int) -> bytes:

@@ -1,4 +1,4 @@
-"""A C kernel reads a sound lossy record alone. If it gave up, Python would hide that, and only speed would suffer."""
+"""A C kernel reads an intact lossy record alone. If it gave up, Python would hide that, and only be slower."""
 
 import os
 
@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from lhotse_chunkstore.archive import reader
+from lhotse_chunkstore.archive.format import parse_key
 from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
-from lhotse_chunkstore.codec.table import LILCOM, RICE
+from lhotse_chunkstore.codec.table import LILCOM, LOSSLESS, RICE
+from lhotse_chunkstore.errors import ChunkStoreError
 
-from ..support.archives import reads_for, store
+from ..support.archives import flip, reads_for, store
 from ..support.data import assert_same_bits, logmel
 
 WINDOWS = [(None, None), (0, -1), (5, 6), (np.int64(-70), 2**70), (300, 500)]
@@ -23,7 +25,8 @@ def in_python(kernel, monkeypatch):
 
     def call(function, *arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(ENGINE.kernel, "read_step", lambda *_: None)
+            patch.setattr(ENGINE.kernel, "next_range", lambda *_: NotImplemented)
+            patch.setattr(ENGINE.kernel, "read_record", lambda *_: None)
             return function(*arguments)
 
     return call
@@ -51,6 +54,45 @@ def test_nothing_is_read_twice_when_it_hands_over(tmp_path, in_python, codec):
     for key in store(path, [array, array.astype("f2"), logmel(900).astype(">f4")], codec=codec):
         for window in WINDOWS:
             assert reads_for(path, key, window) == in_python(reads_for, path, key, window)
+
+
+def ranges_for(path, key, window):
+    """The ranges that ``next_range`` asks for, in the form that ``reads_for`` gives."""
+    fetched = {}
+    with open(path, "rb") as file:
+        while wanted := reader.next_range(key, *window, fetched):
+            assert wanted not in fetched
+            fetched[wanted] = os.pread(file.fileno(), wanted[1], wanted[0])
+    return [range(offset, offset + count) for offset, count in fetched]
+
+
+@pytest.mark.parametrize("codec", [LILCOM, RICE, LOSSLESS], ids=lambda codec: codec.name)
+def test_next_range_names_the_reads_that_read_array_makes(tmp_path, kernel, codec):
+    path = str(tmp_path / "a.lcs")
+    arrays = [logmel(3), logmel(900), logmel(900).astype(">f4"), np.zeros((900, 0), "f4"), np.zeros((500, 20480), "u1")]
+    counts = set()
+    for key in store(path, arrays, codec=codec):
+        for window in [(5, 6), (9, 9), (450, 452), (0, None) if parse_key(key).rows != 500 else (0, 1)]:
+            ranges = ranges_for(path, key, window)
+            assert ranges == reads_for(path, key, window)
+            counts.add(len(ranges))
+    assert counts == {1, 2, 3}
+
+
+@pytest.mark.parametrize("codec", [RICE, LOSSLESS], ids=lambda codec: codec.name)
+def test_next_range_leaves_damage_for_decoding_to_report(tmp_path, kernel, codec):
+    path = str(tmp_path / "a.lcs")
+    (key,) = store(path, [logmel(900)], codec=codec)
+    assert ranges_for(path, "not a key", (300, 500)) == []
+    for offset in range(parse_key(key).offset, 200):
+        flip(path, offset, 7)
+        assert len(ranges_for(path, key, (300, 500))) <= 2
+        flip(path, offset, 7)
+    for size in (3000, 100, 20):
+        os.truncate(path, size)
+        assert len(ranges_for(path, key, (300, 500))) <= 2
+        with pytest.raises(ChunkStoreError, match="it ends at byte"):
+            reader.StagedRead(path, key, 300, 500).decode(np.empty)
 
 
 def test_errors_of_the_caller_come_through(tmp_path, kernel):

@@ -60,7 +60,7 @@ def test_the_widest_codes(kernel, peak):
 
 
 @pytest.mark.slow
-def test_long_chunks_with_restart_tables_sound_or_not(kernel):
+def test_long_chunks_with_restart_tables_intact_or_not(kernel):
     rng = np.random.default_rng(3)
     for round in range(60 * ROUNDS):
         shape = int(rng.integers(1, 1500)), int(rng.choice([1, 23, 64, 80]))

@@ -132,10 +132,10 @@ def test_edited_payloads_get_numpys_values_or_its_refusal(kernel):
         pytest.skip("this kernel is the reference")
     rng, verdicts = np.random.default_rng(4), []
     for array, tick_power in awkward_arrays(100 * ROUNDS):
-        sound = rice_numpy.encode(array[:40, :40], tick_power)
+        intact = rice_numpy.encode(array[:40, :40], tick_power)
         shape = array[:40, :40].shape
-        for _ in range(12 if sound else 0):
-            payload = bytearray(sound)
+        for _ in range(12 if intact else 0):
+            payload = bytearray(intact)
             at = rng.integers(min(len(payload), rng.choice([24, 9999])))
             payload[at : at + rng.choice([0, 1, 1, 1, 9])] = rng.choice([rng.bytes(1), rng.bytes(1), b"", bytes(9)])
             try:

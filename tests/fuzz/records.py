@@ -1,6 +1,6 @@
 """An Atheris target for the record parser and the C binding. scripts/fuzz.sh runs it.
 
-It edits a sound record's parts, gives them valid checksums, and then may damage the file too.
+It edits an intact record's parts, gives them valid checksums, and then may damage the file too.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from tests.codec.streams import encode
 from tests.support.data import logmel
 
 
-def sound_parts(array, tick_power, codec=LILCOM):
+def intact_parts(array, tick_power, codec=LILCOM):
     layout, methods, payloads = encode(array, tick_power, codec)
     packed = descriptor(layout.shape, layout.chunk_rows, layout.dtype.str.encode(), layout.codec.id)
     return [packed + b"name", *map(make_chunk, methods, payloads)]
@@ -40,16 +40,16 @@ def with_restarts(array):
 
 
 RECORDS = [
-    sound_parts(logmel(60), -5),
-    sound_parts(np.where(np.arange(40)[:, None] == 3, np.nan, logmel(40)), -5),
-    sound_parts(logmel(20), None),
-    sound_parts(np.arange(600).reshape(50, 4, 3) % 9, None),
-    sound_parts(np.array([True, False]), None),
-    sound_parts(np.zeros((0, 3)), None),
+    intact_parts(logmel(60), -5),
+    intact_parts(np.where(np.arange(40)[:, None] == 3, np.nan, logmel(40)), -5),
+    intact_parts(logmel(20), None),
+    intact_parts(np.arange(600).reshape(50, 4, 3) % 9, None),
+    intact_parts(np.array([True, False]), None),
+    intact_parts(np.zeros((0, 3)), None),
     with_restarts(logmel(7, 300)),
-    sound_parts(np.repeat(logmel(35), 2, axis=0), -5, RICE),
-    sound_parts(np.where(np.arange(70)[:, None] == 66, np.nan, logmel(70)), -5, RICE),
-    sound_parts(logmel(20, 6).reshape(20, 2, 3).astype("f8") * 1e4, -5, RICE),
+    intact_parts(np.repeat(logmel(35), 2, axis=0), -5, RICE),
+    intact_parts(np.where(np.arange(70)[:, None] == 66, np.nan, logmel(70)), -5, RICE),
+    intact_parts(logmel(20, 6).reshape(20, 2, 3).astype("f8") * 1e4, -5, RICE),
 ]
 
 
@@ -81,8 +81,8 @@ def check(data):
         else:
             results.append(whole.tobytes())
             assert not whole.ndim or read_array(PATH, key, *window).tobytes() == whole[slice(*window)].tobytes()
-    # Python, left to itself, makes the checks that the kernel's read_step makes.
-    with mock.patch.object(_native, "read_step", lambda *_: None):
+    # Python, left to itself, makes the checks that the kernel's read_record makes.
+    with mock.patch.object(_native, "read_record", lambda *_: None):
         try:
             results.append(read_array(PATH, key).tobytes())
         except ChunkStoreError as error:

@@ -62,11 +62,11 @@ def test_a_scope_closes_handles_and_restores_the_limit(tmp_path, archives):
 
 def test_a_handle_in_use_outlives_closing_and_eviction(tmp_path, archives):
     set_max_open_files(1)
-    with open_for_reading(archives[0][0]) as source:
+    with open_for_reading(archives[0][0]) as file:
         close_handles()
         read_array(*archives[1])
         assert handle_stats().in_use == 1
-        assert source.read(1, 3) == b"LCS"
+        assert file.read(1, 3) == b"LCS"
     assert really_open(tmp_path) == []
 
 

@@ -168,7 +168,8 @@ FUNCTION bool open_stream(const decode_job *job, stream_reader *in, stream_heade
  *
  * Nothing here checks for room: a buffer of encoded_bound() bytes has enough. */
 
-/* a and b, in 256ths. |up| + |left| never exceeds COEFFICIENT_SCALE, so that a rounding difference cannot grow. */
+/* The coefficients of the value above and of the one to the left, in 256ths. |up| + |left| never exceeds
+ * COEFFICIENT_SCALE, so that a rounding difference cannot grow. */
 typedef struct {
     int up, left;
 } coefficients;

@@ -180,7 +180,7 @@ static bool find_window(reading *state, PyObject *key, PyObject *start, PyObject
     return rows > 0;
 }
 
-/* Finds the record's head, the window's part of its index, and the window's chunks, in the ranges that StoredArray
+/* Finds the record's head, the window's part of its index, and the window's chunks, in the ranges that Python
  * would read. Returns false if one is missing or damaged, and *record and *run must then not be used. */
 static bool find_run(reading *state, lossy_record *record, lcs_run *run) {
     record_key key = state->key;
@@ -249,27 +249,39 @@ static PyObject *decode_window(const reading *state, const lossy_record *record,
     return array;
 }
 
-/* Reads the bytes in `fetched`, and writes only the array that it has allocated. */
-PyObject *py_read_step(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t count) {
-    enum {
-        KEY,
-        START,
-        STOP,
-        FETCHED,
-        ALLOCATE,
-        ARGUMENTS
-    };
-    if (count != ARGUMENTS || !PyDict_Check(args[FETCHED])) {
-        return PyErr_Format(PyExc_TypeError, "read_step takes a key, two offsets, a dict and an allocator");
+/* The arguments of py_next_range, and the one more of py_read_record. */
+enum {
+    KEY,
+    START,
+    STOP,
+    FETCHED,
+    ALLOCATE
+};
+
+PyObject *py_next_range(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t count) {
+    if (count != FETCHED + 1 || !PyDict_Check(args[FETCHED])) {
+        return PyErr_Format(PyExc_TypeError, "next_range takes a key, two offsets and a dict");
+    }
+    reading state = {.fetched = args[FETCHED]};
+    lossy_record record;
+    lcs_run run;
+    if (find_window(&state, args[KEY], args[START], args[STOP]) && find_run(&state, &record, &run)) Py_RETURN_NONE;
+    if (PyErr_Occurred()) {
+        Py_XDECREF(state.wanted);
+        return NULL;
+    }
+    return state.wanted ? state.wanted : Py_NewRef(Py_NotImplemented);
+}
+
+PyObject *py_read_record(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t count) {
+    if (count != ALLOCATE + 1 || !PyDict_Check(args[FETCHED])) {
+        return PyErr_Format(PyExc_TypeError, "read_record takes a key, two offsets, a dict and an allocator");
     }
     reading state = {.fetched = args[FETCHED]};
     lossy_record record;
     lcs_run run;
     bool found = find_window(&state, args[KEY], args[START], args[STOP]) && find_run(&state, &record, &run);
-    PyObject *result = found ? decode_window(&state, &record, &run, args[ALLOCATE]) : state.wanted;
-    if (PyErr_Occurred())
-        Py_CLEAR(result);
-    else if (!result)
-        result = Py_NewRef(Py_None);
-    return result;
+    Py_XDECREF(state.wanted);
+    PyObject *array = found ? decode_window(&state, &record, &run, args[ALLOCATE]) : NULL;
+    return array || PyErr_Occurred() ? array : Py_NewRef(Py_None);
 }
