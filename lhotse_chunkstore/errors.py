@@ -1,4 +1,7 @@
-"""What the package raises. Lhotse re-raises an error as ``type(e)(message)``, so each takes one string."""
+"""The package's errors and its warning, and two helpers for errors that are caught.
+
+Lhotse re-raises an error as ``type(e)(message)``, so each takes one string.
+"""
 
 from .redaction import redact
 
@@ -31,7 +34,7 @@ class UnsupportedFormatError(ChunkStoreError, ValueError):
 
 
 class UpgradeNeededError(UnsupportedFormatError):
-    """The bytes are sound, and a later release wrote them. Private: it keeps these apart from damage."""
+    """The bytes are intact, and a later release wrote them. This private class keeps that apart from damage."""
 
 
 class UnsupportedArrayError(ChunkStoreError, TypeError, ValueError):
@@ -75,12 +78,15 @@ class ChunkStoreWarning(UserWarning):
 
 
 def own_words(error: Exception) -> str:
-    """Its message, without the whole cut that Lhotse adds to one, and without secrets."""
+    """Returns the error's message, without the whole cut that Lhotse adds to one, and without secrets."""
     return redact(str(error).partition("\n[extra info]")[0])
 
 
 def forget_traceback(error: BaseException | None) -> None:
-    """For an error that is kept or handled. Its frames, and their arrays, would wait for the garbage collector."""
+    """Drops the tracebacks of an error that is kept or handled, and of its causes.
+
+    Their stack frames, and the arrays in those, would otherwise wait for the garbage collector.
+    """
     while error is not None:
         error.__traceback__ = None
         error = error.__cause__ or error.__context__

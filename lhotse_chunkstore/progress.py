@@ -6,7 +6,7 @@ from typing import Protocol
 
 from tqdm import tqdm
 
-#: Seconds between redrawings. A log file keeps every one.
+#: The seconds between redrawings, on a terminal and in a log file, which keeps every one.
 _TERMINAL_INTERVAL = 0.2
 _LOG_INTERVAL = 30
 #: The weight of the latest step in the time left. Tasks end in bursts, which would make it jump.
@@ -14,18 +14,20 @@ _STEADY = 0.05
 
 
 class ProgressBar(Protocol):
+    """A bar that is told how much more of the work is done."""
+
     def update(self, n: int = 1) -> object: ...
 
 
 def progress_bar(
     label: str, unit: str, show: bool, total: int | None = None, delay: float = 2
 ) -> AbstractContextManager[ProgressBar]:
-    """Appears after ``delay`` seconds."""
+    """Returns a bar that counts in ``unit``, and appears after ``delay`` seconds if ``show`` is set."""
     return _bar(label, show, total, delay=delay, unit=unit, unit_scale=unit == "B")
 
 
 def hours_bar(label: str, show: bool, total: int, per_hour: int) -> AbstractContextManager[ProgressBar]:
-    """Shows hours of audio, each of which is ``per_hour`` of what it counts."""
+    """Returns a bar that shows hours of audio, each of which is ``per_hour`` of what it counts."""
     layout = "{l_bar}{bar}| {n:,.2f} of {total:,.2f} hours of audio [{elapsed} so far, {remaining} left]"
     return _bar(label, show, max(total, 1), unit_scale=1 / per_hour, bar_format=layout, smoothing=_STEADY)
 

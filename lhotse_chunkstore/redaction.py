@@ -5,12 +5,15 @@ import re
 
 import xxhash
 
-#: A user and a password, up to the last "@" before the path. A password may hold a slash, where a port may not.
+#: A URL's user and password, up to the last "@" before the path. A password may hold a slash, where a port may not.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:\[]*:(?!\d*/)[^\s@]*)@")
-#: A query stops before the punctuation of the sentence around it.
+#: The rest of a query, which stops before the punctuation of the sentence around it.
 _TO_ITS_END = r"""(\S*?)(?=[:,.;)\]'"]*(?:\s|$))"""
 #: What leads up to a query, and the query. A URL with a space in it has no clear end, so any "?a=" or "&a=" counts.
 _QUERY = re.compile(rf"""(://[^\s?"']*\?|[?&](?=[\w.%-]+=)){_TO_ITS_END}""")
+
+#: The package's one logger.
+LOG = logging.getLogger("lhotse_chunkstore")
 
 
 def redact(text: str) -> str:
@@ -27,12 +30,18 @@ def journal_name(path: str) -> str:
     """
     if "://" not in path:
         return path
-    return _QUERY.sub(lambda url: url[1] + xxhash.xxh3_64_hexdigest(url[2].encode()), _CREDENTIALS.sub("", path))
+    without_credentials = _CREDENTIALS.sub("", path)
+    return _QUERY.sub(lambda url: url[1] + xxhash.xxh3_64_hexdigest(url[2].encode()), without_credentials)
 
 
 def journal_key(path: str, key: str) -> str:
-    """Returns the same for a storage key. In ``lilcom_url`` a key is the end of the URL, and so holds its query."""
-    return journal_name(f"://{key}")[3:] if "://" in path and "?" in key else key
+    """Returns what ``journal_name`` does, for a storage key.
+
+    In ``lilcom_url`` a key is the end of the URL, and so holds its query.
+    """
+    if "://" in path and "?" in key:
+        return journal_name(f"://{key}").removeprefix("://")
+    return key
 
 
 def safe_cause(error: BaseException | None) -> BaseException | None:
@@ -50,6 +59,4 @@ def _redact_record(record: logging.LogRecord) -> bool:
     return True
 
 
-#: The package's one logger.
-LOG = logging.getLogger("lhotse_chunkstore")
 LOG.addFilter(_redact_record)

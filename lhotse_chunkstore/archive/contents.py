@@ -44,7 +44,7 @@ class Record:
 
 
 class LaterRecord(NamedTuple):
-    """A record with a sound header, of a kind that only a later release can describe."""
+    """A record with an intact header, of a kind that only a later release can describe."""
 
     offset: int
     size: int
@@ -55,55 +55,8 @@ class LaterRecord(NamedTuple):
 Stretch = Record | Gap | LaterRecord
 
 
-def _describe(path: str, found: RecordHead) -> Record:
-    header = found.header
-    try:
-        layout = format.parse_layout(found.head, header)
-    except (format.Malformed, format.TooNew) as problem:
-        raise bad_record(path, header.offset, problem) from None
-    return _record(path, header, layout, format.parse_name(found.head, header, layout))
-
-
-def _record(path: str, header: format.Header, layout: Layout, name: str) -> Record:
-    return Record(
-        path=path,
-        key=str(Key(header.offset, header.size, layout.rows, header.tag)),
-        name=name,
-        dtype=layout.dtype,
-        shape=layout.shape,
-        codec=layout.codec.name,
-        tick_power=layout.tick_power if layout.codec.lossy else None,
-        offset=header.offset,
-        size=header.size,
-    )
-
-
-def records_and_gaps(path: str, start: int = 0) -> Iterator[Stretch]:
-    """Reads headers only. A record that cannot be described counts as a gap."""
-    for item in scan(FileByPath(path), start):
-        if isinstance(item, Gap):
-            yield item
-            continue
-        try:
-            yield _describe(path, item)
-        except CorruptArchiveError:
-            yield Gap(item.header.offset, item.header.size, unfinished=False)
-        except UpgradeNeededError as error:
-            yield LaterRecord(item.header.offset, item.header.size, error)
-
-
-def record_at(path: str, key: str) -> Record:
-    """Describes the record that a key names, from its header alone."""
-    parsed = checked_key(path, key)
-    with open_for_reading(path) as source:
-        stored = StoredArray(source, parsed)
-        if source.size() < parsed.offset + parsed.size:
-            raise cut_short(source, parsed)
-    return _record(path, stored.header, stored.layout, stored.name)
-
-
 class Archive:
-    """Lists and reads an archive, with no manifest, Lhotse or torch.
+    """An archive to list and read, with no manifest, Lhotse or torch.
 
     It is a sequence of records in the order written. It holds no index and no open file, so ``len``,
     a position and a name each walk the headers, and a key goes straight to its array. A walk warns
@@ -156,6 +109,7 @@ class Archive:
 
 
 def key_for(archive: Archive, key_or_name: str) -> str:
+    """Returns a key as it is, and for a name the key of the one record that has it."""
     if parse_key(key_or_name):
         return key_or_name
     named = list(islice((record for record in archive if record.name == key_or_name), 2))
@@ -164,4 +118,54 @@ def key_for(archive: Archive, key_or_name: str) -> str:
     raise StaleKeyError(
         f"{archive.path}: {'several records are' if named else 'no record is'} named {key_or_name!r}. "
         "Use a key; `lhotse-chunkstore ls` lists them."
+    )
+
+
+def records_and_gaps(path: str, start: int = 0) -> Iterator[Stretch]:
+    """Yields what the archive holds from byte ``start`` on, in order, reading headers only.
+
+    A record that cannot be described counts as a gap.
+    """
+    for item in scan(FileByPath(path), start):
+        if isinstance(item, Gap):
+            yield item
+            continue
+        try:
+            yield _describe(path, item)
+        except CorruptArchiveError:
+            yield Gap(item.header.offset, item.header.size, unfinished=False)
+        except UpgradeNeededError as error:
+            yield LaterRecord(item.header.offset, item.header.size, error)
+
+
+def record_at(path: str, key: str) -> Record:
+    """Describes the record that a key names, from its header alone."""
+    parsed = checked_key(path, key)
+    with open_for_reading(path) as file:
+        stored = StoredArray(file, parsed)
+        if file.size() < parsed.offset + parsed.size:
+            raise cut_short(file, parsed)
+    return _record(path, stored.header, stored.layout, stored.name)
+
+
+def _describe(path: str, found: RecordHead) -> Record:
+    header = found.header
+    try:
+        layout = format.parse_layout(found.head, header)
+    except (format.Malformed, format.TooNew) as problem:
+        raise bad_record(path, header.offset, problem) from None
+    return _record(path, header, layout, format.parse_name(found.head, header, layout))
+
+
+def _record(path: str, header: format.Header, layout: Layout, name: str) -> Record:
+    return Record(
+        path=path,
+        key=str(Key(header.offset, header.size, layout.rows, header.tag)),
+        name=name,
+        dtype=layout.dtype,
+        shape=layout.shape,
+        codec=layout.codec.name,
+        tick_power=layout.tick_power if layout.codec.lossy else None,
+        offset=header.offset,
+        size=header.size,
     )

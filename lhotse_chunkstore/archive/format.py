@@ -1,7 +1,4 @@
-"""Storage keys. A key says where a record is and vouches for it, so a reader needs no index.
-
-The bytes of docs/format.md, packed and parsed. No I/O.
-"""
+"""The bytes of docs/format.md, and the keys that point into them, packed and parsed. No I/O."""
 
 import functools
 import re
@@ -14,67 +11,42 @@ from ..codec.engine import ENGINE
 from ..codec.layout import DTYPES, MAX_AXES, Layout
 from ..codec.table import CODECS
 
-#: 16 TiB and 64 GiB: eleven and nine hex digits, which keep a key within 48 characters.
-MAX_OFFSET = (1 << 44) - 1
-MAX_RECORD_SIZE = (1 << 36) - 1
-
-_PATTERN = re.compile(r"([0-9a-f]{1,11})-([0-9a-f]{1,9})-([0-9a-f]{1,9})-([0-9a-f]{16})")
-
-
-class Key(NamedTuple):
-    offset: int
-    size: int
-    #: Tells a reader, before any I/O, that a slice is the whole array.
-    rows: int
-    tag: int
-
-    def __str__(self) -> str:
-        return f"{self.offset:x}-{self.size:x}-{self.rows:x}-{self.tag:016x}"
-
-
-def rows_in(key: str) -> int:
-    """For a key that a read has accepted. It is quicker than parsing the whole."""
-    return int(key.split("-")[2], 16)
-
-
-def parse_key(text: object) -> Key | None:
-    match = _PATTERN.fullmatch(text) if isinstance(text, str) else None
-    if match is None:
-        return None
-    offset, size, rows, tag = match.groups()
-    return tuple.__new__(Key, (int(offset, 16), int(size, 16), int(rows, 16), int(tag, 16)))  # Key() is slower
-
-
 SUFFIX = ".lcs"
-VERSION = 1
-#: As in PNG, the high bit and the line ends show a transfer that took the file for text.
+_VERSION = 1
+#: The first bytes of an archive. As in PNG, the high bit and the line ends show a transfer that took the file for text.
 MAGIC = b"\x89LCS\r\n\x1a\n"
-#: Starts each record. No UTF-8 text holds the byte F5, so no name does.
+#: The first bytes of each record. No UTF-8 text holds the byte F5, so no name does.
 MARKER = b"\xf5REC"
-
-
-class RecordKind(IntEnum):
-    """A header's kind byte. These numbers are on disk: add, and never change."""
-
-    ARRAY = 1
-
 
 FILE_HEADER_SIZE = 16
 HEADER_SIZE = 40
 FOOTER_SIZE = 8
-#: With the header and the longest shape, a name of this many bytes still lies within HEAD_SIZE.
-MAX_NAME_SIZE = 1024
-#: A read of this many bytes always covers a record's header and descriptor.
+#: The size of a record's head. A read of this many bytes always covers its header and descriptor.
 HEAD_SIZE = 2048
+#: The most bytes in a record's name. With the header and the longest shape, it still lies within HEAD_SIZE.
+_MAX_NAME_SIZE = 1024
+#: The largest offset and size of a record: 16 TiB and 64 GiB. Their eleven and nine hex digits keep a key within 48
+#: characters.
+MAX_OFFSET = (1 << 44) - 1
+MAX_RECORD_SIZE = (1 << 36) - 1
 
+_KEY_PATTERN = re.compile(r"([0-9a-f]{1,11})-([0-9a-f]{1,9})-([0-9a-f]{1,9})-([0-9a-f]{16})")
 _FILE_HEADER = struct.Struct("<8sII")
 _HEADER = struct.Struct("<4sBBHQQQII")
 _DESCRIPTOR = struct.Struct("<4sBbBI")
 #: Where a descriptor has its number of axes.
 _AXES_AT = 6
-_ARRAY = RecordKind.ARRAY  # every read compares with it, and looking up a member is slow
 _SHAPES = [struct.Struct(f"<{axes}Q") for axes in range(MAX_AXES + 1)]
 _DTYPES = {name.encode().ljust(4, b"\0"): dtype for name, dtype in DTYPES.items()}
+
+
+class _RecordKind(IntEnum):
+    """A header's kind byte. These numbers are on disk: add, and never change."""
+
+    ARRAY = 1
+
+
+_ARRAY = _RecordKind.ARRAY  # every read compares with it, and looking up a member is slow
 
 
 class Malformed(Exception):
@@ -82,11 +54,24 @@ class Malformed(Exception):
 
 
 class TooNew(Exception):
-    """The bytes are sound, and use something that this release does not know."""
+    """The bytes are intact, and use something that this release does not know."""
+
+
+class Key(NamedTuple):
+    """A storage key. It says where a record is and vouches for it, so a reader needs no index."""
+
+    offset: int
+    size: int
+    #: The array's rows, which tell a reader, before any I/O, that a window is the whole array.
+    rows: int
+    tag: int
+
+    def __str__(self) -> str:
+        return f"{self.offset:x}-{self.size:x}-{self.rows:x}-{self.tag:016x}"
 
 
 class Header(NamedTuple):
-    """The part that every kind of record shares."""
+    """A record's header, which is the part that every kind of record shares."""
 
     marker: bytes
     kind: int
@@ -99,34 +84,45 @@ class Header(NamedTuple):
     checksum: int
 
 
-def _with_checksum(data: bytes) -> bytes:
-    """Fills in the checksum that ``data`` ends with."""
-    covered = data[:-CHECKSUM_SIZE]
-    return covered + ENGINE.kernel.crc32c(covered).to_bytes(CHECKSUM_SIZE, "little")
+def parse_key(text: object) -> Key | None:
+    """Returns the key that the text spells, or None if it is not one."""
+    match = _KEY_PATTERN.fullmatch(text) if isinstance(text, str) else None
+    if match is None:
+        return None
+    offset, size, rows, tag = match.groups()
+    return tuple.__new__(Key, (int(offset, 16), int(size, 16), int(rows, 16), int(tag, 16)))  # Key() is slower
 
 
-def pack_file_header(version: int = VERSION) -> bytes:
+def rows_in(key: str) -> int:
+    """Returns the rows in a key that a read has accepted. It is quicker than parsing the whole."""
+    return int(key.split("-")[2], 16)
+
+
+def pack_file_header(version: int = _VERSION) -> bytes:
+    """Returns the bytes that start an archive."""
     return _with_checksum(_FILE_HEADER.pack(MAGIC, version, 0))
 
 
 def is_file_header(data: bytes) -> bool:
+    """Returns whether the bytes are an intact file header. Raises TooNew if it is of another version."""
     if len(data) != FILE_HEADER_SIZE:
         return False
     version = _FILE_HEADER.unpack(data)[1]
     if data != pack_file_header(version):
         return False
-    if version != VERSION:
+    if version != _VERSION:
         raise TooNew(f"format version {version}")
     return True
 
 
 def pack_header(offset: int, size: int, tag: int, descriptor: bytes) -> bytes:
-    fields = MARKER, RecordKind.ARRAY, 0, len(descriptor), offset, size, tag, ENGINE.kernel.crc32c(descriptor), 0
+    """Returns the header of the record that is to lie at ``offset``."""
+    fields = MARKER, _RecordKind.ARRAY, 0, len(descriptor), offset, size, tag, ENGINE.kernel.crc32c(descriptor), 0
     return _with_checksum(_HEADER.pack(*fields))
 
 
 def parse_header(data: Bytes, offset: int) -> Header | None:
-    """The header at the start of ``data``, if it is a sound one that was written at ``offset``."""
+    """Returns the header at the start of ``data``, if it is an intact one that was written at ``offset``."""
     if len(data) < HEADER_SIZE:
         return None
     header = tuple.__new__(Header, _HEADER.unpack_from(data))  # Header() is slower
@@ -145,19 +141,17 @@ def pack_footer(size: int) -> bytes:
 
 
 def pack_layout(layout: Layout) -> bytes:
-    """A descriptor up to its name."""
+    """Returns the bytes of a descriptor, up to its name."""
     axes = len(layout.shape)
     fields = layout.dtype.str.encode(), layout.codec.id, layout.tick_power, axes, layout.chunk_rows
     return _DESCRIPTOR.pack(*fields) + _SHAPES[axes].pack(*layout.shape)
 
 
-def pack_name(name: str) -> bytes:
-    """Cuts a long name between two characters."""
-    return name.encode(errors="replace")[:MAX_NAME_SIZE].decode(errors="ignore").encode()
-
-
 def parse_layout(head: bytes, header: Header) -> Layout:
-    """``head`` is the record's first HEAD_SIZE bytes or more, or all of a shorter one."""
+    """Returns the layout in a record's descriptor. Raises Malformed or TooNew.
+
+    ``head`` is the record's first HEAD_SIZE bytes or more, or all of a shorter one.
+    """
     if header.kind != _ARRAY or header.flags:
         raise TooNew(f"record kind {header.kind} with flags {header.flags:#x}")
     descriptor = head[HEADER_SIZE : HEADER_SIZE + header.descriptor_size]
@@ -170,9 +164,32 @@ def parse_layout(head: bytes, header: Header) -> Layout:
     return layout
 
 
+def pack_name(name: str) -> bytes:
+    """Returns the name as a descriptor holds it. A long one is cut between two characters."""
+    cut = name.encode(errors="replace")[:_MAX_NAME_SIZE]
+    return cut.decode(errors="ignore").encode()
+
+
+def parse_name(head: bytes, header: Header, layout: Layout) -> str:
+    """Returns the name in a descriptor that ``parse_layout`` has accepted."""
+    start = HEADER_SIZE + _DESCRIPTOR.size + 8 * len(layout.shape)
+    return head[start : HEADER_SIZE + header.descriptor_size].decode(errors="replace")
+
+
+def record_size(descriptor_size: int, chunks: int, chunks_size: int) -> int:
+    """Returns the bytes in a record whose ``chunks`` chunks take ``chunks_size`` bytes in all."""
+    return HEADER_SIZE + descriptor_size + (chunks + 1) * INDEX_ENTRY + chunks_size + FOOTER_SIZE
+
+
+def _with_checksum(data: bytes) -> bytes:
+    """Fills in the checksum that ``data`` ends with."""
+    covered = data[:-CHECKSUM_SIZE]
+    return covered + ENGINE.kernel.crc32c(covered).to_bytes(CHECKSUM_SIZE, "little")
+
+
 @functools.lru_cache(2048)  # a corpus has about one layout for each length of utterance
 def _unpack_layout(packed: bytes) -> tuple[Layout, int]:
-    """Also returns the least size of a record with this layout, less its descriptor."""
+    """Returns the layout, and the least size of a record that has it, less its descriptor."""
     try:
         dtype, codec, tick_power, axes, chunk_rows = _DESCRIPTOR.unpack_from(packed)
         if dtype not in _DTYPES or codec not in CODECS:
@@ -182,12 +199,3 @@ def _unpack_layout(packed: bytes) -> tuple[Layout, int]:
     except (struct.error, IndexError, ValueError) as error:
         raise Malformed(f"its descriptor is impossible ({error})") from None
     return layout, record_size(0, layout.chunks, layout.chunks * CHUNK_OVERHEAD)
-
-
-def parse_name(head: bytes, header: Header, layout: Layout) -> str:
-    start = HEADER_SIZE + _DESCRIPTOR.size + 8 * len(layout.shape)
-    return head[start : HEADER_SIZE + header.descriptor_size].decode(errors="replace")
-
-
-def record_size(descriptor_size: int, chunks: int, chunks_size: int) -> int:
-    return HEADER_SIZE + descriptor_size + (chunks + 1) * INDEX_ENTRY + chunks_size + FOOTER_SIZE

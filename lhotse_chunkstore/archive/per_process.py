@@ -16,25 +16,32 @@ from ..storage.locations import locate
 from .names import sibling_path
 from .writer import ArchiveWriter
 
-#: Idle archives that stay open. A long-lived worker may serve any number of names, a few at a time.
+#: The most idle archives that stay open. A long-lived worker may serve any number of names, a few at a time.
 _MOST_OPEN = 8
 
 
 class _ProcessArchives:
+    """The archives that this process writes. Safe across threads."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        #: Random, because process ids repeat across the hosts of a cluster.
+        """Starts afresh under a new label, as a forked child must."""
+        #: The label in the names of this process's archives. It is random, because
+        #: process ids repeat across the hosts of a cluster.
         self._label = secrets.token_hex(6)
         self._lock = threading.RLock()
-        #: By the shared name, least recently used first.
+        #: The open archives by their shared name, least recently used first.
         self._writers: OrderedDict[str, ArchiveWriter] = OrderedDict()
         self._borrowers: Counter[str] = Counter()
         self._closes_at_exit = False
 
     def path_for(self, name: str) -> str:
-        """The archive that ``borrow`` gives. For an object store, where each is new, it is ``name`` itself."""
+        """Returns the path of the archive that ``borrow`` gives.
+
+        For an object store, where each is new, it is ``name`` itself.
+        """
         return sibling_path(name, self._label) if locate(name).appendable else name
 
     @contextlib.contextmanager

@@ -10,13 +10,13 @@ Bytes = bytes | bytearray | memoryview
 ByteRange = tuple[int, int]
 
 CHECKSUM_SIZE = 4
-#: The method byte and the checksum.
+#: The bytes of a chunk besides its payload: the method byte and the checksum.
 CHUNK_OVERHEAD = 1 + CHECKSUM_SIZE
-#: Bytes in an index entry: the fewest that hold any offset in a record of 64 GiB.
+#: The bytes in an index entry: the fewest that hold any offset in a record of 64 GiB.
 INDEX_ENTRY = 5
-#: The vector decoder loads 8 bytes at a time, so it is slower without that many after a run's last chunk.
+#: The bytes to have after a run's last chunk. The vector decoder loads 8 at a time, and is slower without them.
 SLACK = 8
-#: A chunk decodes to at most this many times its size, so a small file cannot ask for much memory.
+#: The most times its own size that a chunk decodes to, so that a small file cannot ask for much memory.
 MAX_EXPANSION = 1 << 16
 
 
@@ -33,7 +33,7 @@ class ChunkMethod(IntEnum):
 
 
 class ChunkFault(Enum):
-    """Why a chunk cannot be decoded. A kernel reports the first three, by their values."""
+    """The reason that a chunk cannot be decoded. A kernel reports the first three, by their values."""
 
     INDEX = "index"
     CHECKSUM = "checksum"
@@ -54,7 +54,7 @@ _FAULT_TEXTS = {
 
 
 class BadChunk(Exception):
-    """``number`` counts from the array's first chunk."""
+    """A chunk cannot be decoded. ``number`` counts from the array's first chunk."""
 
     def __init__(self, number: int, fault: ChunkFault) -> None:
         super().__init__(number, fault)
@@ -85,22 +85,24 @@ class ChunkRun(NamedTuple):
 
     @property
     def length(self) -> int:
+        """Returns the number of chunks."""
         return len(self.offsets) // INDEX_ENTRY - 1
 
     def chunk(self, position: int) -> memoryview:
+        """Returns the bytes of the chunk at this position."""
         origin = index_entry(self.offsets, 0)
         start = index_entry(self.offsets, position) - origin
         end = index_entry(self.offsets, position + 1) - origin
         return memoryview(self.data)[start:end]
 
     def unsealed(self) -> Slab:
-        """A copy that can be stored in another record."""
+        """Returns a copy of the chunks that can be stored in another record."""
         chunks = map(self.chunk, range(self.length))
         return join_chunks(make_chunk(chunk[0], payload_of(chunk)) for chunk in chunks)
 
 
 def make_chunk(method: int, payload: Bytes) -> bytes:
-    """Its checksum is zero until it is sealed."""
+    """Returns the chunk that holds this payload. Its checksum is zero until it is sealed."""
     return b"".join((bytes([method]), payload, bytes(CHECKSUM_SIZE)))
 
 
@@ -114,6 +116,7 @@ def join_chunks(chunks: Iterable[Bytes]) -> Slab:
 
 
 def build_index(sizes: Sequence[int]) -> bytes:
+    """Returns the index of chunks of these sizes: where each starts, and where the last ends."""
     return b"".join([end.to_bytes(INDEX_ENTRY, "little") for end in accumulate(sizes, initial=0)])
 
 

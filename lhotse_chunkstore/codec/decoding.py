@@ -1,4 +1,4 @@
-"""Checks a run of chunks and turns it back into values, in any codec."""
+"""Decoding a run of chunks back into values, in any codec, after checking it."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Turns an array into chunks, in any codec, a bounded block of rows at a time."""
+"""Encoding an array into chunks, in any codec, a bounded block of rows at a time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,29 +8,35 @@ import numpy as np
 from . import lossless
 from .chunks import MAX_EXPANSION, Bytes, Slab, join_chunks
 from .layout import Array, Layout
-from .lilcom_codec import LANES
+from .lossy import LANES
 
-#: 4 MB of float32: little memory, and enough work that Python's share of the time is small.
+#: The values in a slab, 4 MB of float32: little memory, and enough work that Python's share of the time is small.
 _SLAB_VALUES = 1 << 20
 
-#: Gives rows [start, stop) of an array that may be too large to hold.
+#: A function that gives rows [start, stop) of an array that may be too large to hold.
 RowReader = Callable[[int, int], Array]
-#: Is shown each chunk of a lossy array that had to go to the lossless codec.
+#: A function that is shown each chunk of a lossy array that had to go to the lossless codec.
 OnRefused = Callable[[Array], None]
 
 
+def encode_array(layout: Layout, read_rows: RowReader, on_refused: OnRefused | None = None) -> Iterator[Slab]:
+    """Yields the array's chunks, unsealed, a slab at a time."""
+    return (_encode_block(layout, block, on_refused) for block in _row_blocks(layout, read_rows))
+
+
 def slab_chunks(layout: Layout) -> int:
-    """How many chunks to handle at once, in whole groups of lanes where they fit."""
+    """Returns how many chunks to handle at once, in whole groups of lanes where they fit."""
     count = max(1, _SLAB_VALUES // (layout.chunk_rows * max(1, layout.cols)))
     return count if count < LANES else count - count % LANES
 
 
 def rows_of(array: Array) -> RowReader:
+    """Returns a ``RowReader`` for an array that is in memory."""
     return lambda start, stop: array[start:stop] if array.ndim else array
 
 
 def rows_from(blocks: Iterator[Array]) -> RowReader:
-    """Serves consecutive requests from consecutive blocks of other lengths."""
+    """Returns a ``RowReader`` that serves consecutive requests from consecutive blocks of other lengths."""
     held: list[Array] = []
 
     def read(start: int, stop: int) -> Array:
@@ -44,27 +50,30 @@ def rows_from(blocks: Iterator[Array]) -> RowReader:
 
 
 def blocks_of(shape: tuple[int, ...], read_rows: RowReader, multiple: int = 1) -> Iterator[Array]:
-    """An array of any shape, some megabytes at a time. Each block but the last has a multiple of ``multiple`` rows."""
+    """Yields an array of any shape, some megabytes at a time.
+
+    Each block but the last has a multiple of ``multiple`` rows.
+    """
     rows = shape[0] if shape else 1
-    step = max(1, _SLAB_VALUES // (max(1, math.prod(shape[1:])) * multiple)) * multiple
+    cols = max(1, math.prod(shape[1:]))
+    step = max(1, _SLAB_VALUES // (cols * multiple)) * multiple
     for start in range(0, rows, step):
         yield read_rows(start, min(start + step, rows))
 
 
-def row_blocks(layout: Layout, read_rows: RowReader) -> Iterator[Array]:
-    """The array as 2-D blocks, each the rows of one slab. There are none if it has no values."""
+def _row_blocks(layout: Layout, read_rows: RowReader) -> Iterator[Array]:
+    """Yields the array as 2-D blocks, each the rows of one slab. There are none if it has no values."""
     step = slab_chunks(layout) * layout.chunk_rows
     for start in range(0, layout.rows if layout.chunks else 0, step):
         stop = min(start + step, layout.rows)
         yield read_rows(start, stop).reshape(stop - start, layout.cols)
 
 
-def encode_array(layout: Layout, read_rows: RowReader, on_refused: OnRefused | None = None) -> Iterator[Slab]:
-    return (encode_block(layout, block, on_refused) for block in row_blocks(layout, read_rows))
+def _encode_block(layout: Layout, block: Array, on_refused: OnRefused | None = None) -> Slab:
+    """Returns the chunks of one block.
 
-
-def encode_block(layout: Layout, block: Array, on_refused: OnRefused | None = None) -> Slab:
-    """A lossy chunk goes to the lossless codec if its own refused it, or made it smaller than a reader accepts."""
+    A lossy chunk goes to the lossless codec if its own refused it, or made it smaller than a reader accepts.
+    """
     slab = layout.codec.encode(layout, block)
     rows = layout.chunk_rows
     smallest = min(rows, len(block)) * layout.cols * block.itemsize / MAX_EXPANSION

@@ -1,4 +1,4 @@
-"""Picks the kernel that does the codecs' work: one in C, or the ``lilcom`` package and NumPy."""
+"""The kernel that does the codecs' work, and its choice: one in C, or the ``lilcom`` package and NumPy."""
 
 import os
 import warnings
@@ -18,7 +18,7 @@ _VARIABLE = "LHOTSE_CHUNKSTORE_KERNEL"
 
 
 class Kernel(Protocol):
-    """What ``_native`` and ``fallback`` both provide.
+    """The functions that ``_native`` and ``numpy_kernel`` both provide.
 
     ``data``, ``offsets``, ``tag`` and ``first`` are the fields of a ``ChunkRun``. A bad chunk raises
     ``ValueError(number, fault)``, where the fault is the value of a ``ChunkFault``.
@@ -57,7 +57,7 @@ class Kernel(Protocol):
         """Returns unsealed lilcom chunks and their sizes. A chunk that lilcom cannot hold has size 0."""
 
     def restart_table(self, stream: Bytes, rows: int, cols: int, /) -> bytes:
-        """The table for a lilcom stream. Empty if there is none to give, as for an invalid stream."""
+        """Returns the table for a lilcom stream. It is empty if there is none to give, as for an invalid stream."""
 
     def rice_decode(
         self,
@@ -75,15 +75,18 @@ class Kernel(Protocol):
         tick_power: int,
         /,
     ) -> list[int]:
-        """As ``decode``, for Rice chunks. ``out`` gets floats of ``itemsize`` bytes, in this machine's byte order."""
+        """Does what ``decode`` does, for Rice chunks.
+
+        ``out`` gets floats of ``itemsize`` bytes, in this machine's byte order.
+        """
 
     def rice_encode(
         self, values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int, /
     ) -> tuple[bytearray, list[int]]:
-        """As ``encode``, for Rice chunks."""
+        """Does what ``encode`` does, for Rice chunks."""
 
     def peak(self, values: Array, /) -> float:
-        """The largest magnitude among float32 values, which is NaN if any value is."""
+        """Returns the largest magnitude among float32 values, which is NaN if any value is."""
 
     def next_range(
         self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], /
@@ -103,7 +106,7 @@ class Kernel(Protocol):
         """
 
     def stream_header(self, stream: Bytes, /) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-        """The fields of a lilcom stream's ``StreamHeader``. Raises ValueError if it has none."""
+        """Returns the fields of a lilcom stream's ``StreamHeader``. Raises ValueError if it has none."""
 
     def decode_streams(self, streams: Sequence[LooseStream], cols: int, fused: bool, /) -> list[float | None]:
         """Decodes each lilcom stream whole, and writes its window.
@@ -122,7 +125,7 @@ class Kernel(Protocol):
 
 
 def available_kernels() -> list[str]:
-    """Fastest first."""
+    """Returns the names of the kernels that can run here, fastest first."""
     try:
         from . import _native
     except ImportError:
@@ -130,8 +133,11 @@ def available_kernels() -> list[str]:
     return [*_native.kernels(), FALLBACK]
 
 
-class Engine:
-    """Holds the process's kernel. It is chosen at first use, so a program that only imports Lhotse hears no warning."""
+class _Engine:
+    """The holder of the process's kernel.
+
+    That is chosen at first use, so a program that only imports Lhotse hears no warning.
+    """
 
     kernel: Kernel
     _name: str | None = None
@@ -139,7 +145,10 @@ class Engine:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Kernel:
-            """Runs until ``kernel`` is set. Before Python 3.12, cached_property has a lock that a fork can catch."""
+            """Chooses ``kernel`` at its first use.
+
+            Before Python 3.12, cached_property has a lock that a fork can catch.
+            """
             if name != "kernel":
                 raise AttributeError(name)
             self._choose()
@@ -150,10 +159,11 @@ class Engine:
         return self._name or self._choose()
 
     def use_kernel(self, name: str) -> None:
+        """Makes the whole process use the kernel of this name."""
         if name == FALLBACK:
-            from . import fallback
+            from . import numpy_kernel
 
-            self.kernel = fallback
+            self.kernel = numpy_kernel
         else:
             from . import _native
 
@@ -162,6 +172,7 @@ class Engine:
         self._name = name
 
     def _choose(self) -> str:
+        """Starts to use the kernel that the user asked for, or else the fastest. Returns its name."""
         kernels = available_kernels()
         asked_for = os.environ.get(_VARIABLE)
         name = asked_for if asked_for and asked_for in kernels else kernels[0]
@@ -179,4 +190,4 @@ class Engine:
         return name
 
 
-ENGINE = Engine()
+ENGINE = _Engine()

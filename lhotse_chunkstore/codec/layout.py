@@ -1,7 +1,4 @@
-"""How one array is cut into chunks, the limits on that, and what a codec must be able to do.
-
-Memory for batches and for the tracks of their mixes.
-"""
+"""The layout of an array: how it is cut into chunks, the limits on that, and how it lies in memory for a kernel."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -15,25 +12,28 @@ from numpy.typing import NDArray
 from .chunks import ChunkRun, Slab
 
 Array = NDArray[Any]
-#: Makes the C-contiguous array, of the given shape and dtype, that a read fills.
+#: A function that makes the C-contiguous array, of the given shape and dtype, that a read fills.
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
-#: NumPy's own limit before version 2.
+#: The most axes in an array, which is NumPy's own limit before version 2.
 MAX_AXES = 32
-#: A key has nine hex digits for the rows.
+#: The most rows in an array, for which a key has nine hex digits.
 MAX_ROWS = (1 << 36) - 1
-#: The longest axis that the lilcom encoder takes.
-MAX_ROW_VALUES = (1 << 28) - 1
-#: Enough for ten hours of 80-bin features in one chunk, as a copy from ``lilcom_files`` has, three times over.
-MAX_CHUNK_VALUES = 1 << 30
-#: At 16 bytes per value, an array's size in bytes still fits in 64 bits.
+#: The most values in a row, which is the longest axis that the lilcom encoder takes.
+_MAX_ROW_VALUES = (1 << 28) - 1
+#: The most values in a chunk: three times ten hours of 80-bin features. A copy from ``lilcom_files`` is one chunk.
+_MAX_CHUNK_VALUES = 1 << 30
+#: The most values in an array. At 16 bytes per value, its size in bytes still fits in 64 bits.
 _MAX_VALUES = (1 << 56) - 1
-#: Lilcom's own range.
+#: The powers of two that a tick can be, which are lilcom's own range.
 TICK_POWERS = range(-20, 21)
-#: Lhotse's default for its lilcom backends.
+#: The default tick's power, which is Lhotse's for its lilcom backends.
 DEFAULT_TICK_POWER = -5
+#: The bytes of a cache line, and of the widest vector.
+_ALIGNMENT = 64
 
 _KINDS = ["b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
+#: The dtypes that can be stored, by their ``str``.
 DTYPES = {dtype.str: dtype for dtype in (np.dtype(order + kind) for order in "<>" for kind in _KINDS)}
 
 
@@ -48,10 +48,10 @@ class CodecId(IntEnum):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Codec:
-    """One row of ``table.CODECS``."""
+    """A way to store values, which is one row of ``table.CODECS``."""
 
     id: CodecId
-    #: As ``Record.codec`` and the commands give it.
+    #: The name that ``Record.codec`` and the commands give.
     name: str
     #: What a manifest calls an array in this codec.
     storage_type: str
@@ -88,9 +88,9 @@ class Layout:
         self.cols = cols = math.prod(shape[1:])
         # An axis of length 0 must not hide the others from the limits.
         row_values = cols or math.prod(length or 1 for length in shape[1:])
-        if len(shape) > MAX_AXES or rows > MAX_ROWS or row_values > MAX_ROW_VALUES or rows * row_values > _MAX_VALUES:
+        if len(shape) > MAX_AXES or rows > MAX_ROWS or row_values > _MAX_ROW_VALUES or rows * row_values > _MAX_VALUES:
             raise ValueError(f"shape {shape} is over the limit of {MAX_AXES} axes, 2^36 rows or 2^28 values a row")
-        if not 0 < self.chunk_rows * (cols or 1) <= MAX_CHUNK_VALUES:
+        if not 0 < self.chunk_rows * (cols or 1) <= _MAX_CHUNK_VALUES:
             raise ValueError(f"a chunk of {self.chunk_rows} x {cols} values is empty or over the limit of 2^30")
         if self.codec.lossy and not (is_lossy_dtype(self.dtype) and self.tick_power in TICK_POWERS):
             raise ValueError(f"{self.codec.name} cannot hold {self.dtype} at tick_power {self.tick_power}")
@@ -98,7 +98,7 @@ class Layout:
 
     @property
     def largest_error(self) -> float:
-        """The most that storing a value in this way moves it by."""
+        """Returns the most that storing a value in this way moves it by."""
         return 2.0**self.tick_power / 2 if self.codec.lossy else 0.0
 
 
@@ -107,17 +107,19 @@ def divide_up(total: int, step: int) -> int:
 
 
 def is_lossy_dtype(dtype: np.dtype[Any]) -> bool:
+    """Returns whether a lossy codec takes the dtype."""
     return dtype.char in "fd"
 
 
 def check_tick_power(tick_power: int | None) -> int:
+    """Returns a user's tick power as an int. Raises ValueError if it is not one of ``TICK_POWERS``."""
     if tick_power is None or tick_power not in TICK_POWERS:
         raise ValueError(f"tick_power must be a whole number from -20 to 20, not {tick_power!r}.")
     return int(tick_power)
 
 
 def for_a_kernel(block: Array) -> Array:
-    """The block as C reads it: contiguous, aligned, and in this machine's byte order."""
+    """Returns the block as C reads it: contiguous, aligned, and in this machine's byte order."""
     flags = block.flags
     if flags.c_contiguous and flags.aligned and block.dtype.isnative:
         return block
@@ -131,12 +133,11 @@ def copy_overlap(chunk_values: Array, chunk_start: int, out: Array, out_start: i
     out[start - out_start : stop - out_start] = chunk_values[start - chunk_start : stop - chunk_start]
 
 
-#: The bytes of a cache line, and of the widest vector.
-_ALIGNMENT = 64
-
-
 def empty_features(*shape: int) -> Array:
-    """An aligned float32 array. NumPy asks for huge pages, and torch's small ones cost a large batch half its time."""
+    """Returns an aligned float32 array, for a batch or for a track of a mix.
+
+    NumPy asks for huge pages, and torch's small ones cost a large batch half its time.
+    """
     size = math.prod(shape) * np.float32().itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, np.float32, memory, -memory.ctypes.data % _ALIGNMENT)

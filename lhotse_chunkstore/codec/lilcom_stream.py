@@ -14,16 +14,19 @@ import numpy as np
 from .chunks import Bytes, ChunkMethod, make_chunk, payload_of
 from .layout import TICK_POWERS, Array
 
-#: A restart table has an entry of 4 bytes after each 512 values but the last.
+#: The values in a segment. A restart table has an entry of 4 bytes after each segment but the last.
 _SEGMENT_VALUES = 512
 _RESTART_ENTRY = 4
 
 
 class _Form(NamedTuple):
+    """The kind of lilcom chunk that a method stands for."""
+
     fused: bool
     has_restarts: bool
 
 
+#: The methods of lilcom chunks.
 METHODS: dict[int, _Form] = {
     ChunkMethod.LILCOM_PLAIN: _Form(fused=False, has_restarts=False),
     ChunkMethod.LILCOM_FUSED: _Form(fused=True, has_restarts=False),
@@ -33,26 +36,16 @@ METHODS: dict[int, _Form] = {
 _METHOD_OF = {form: method for method, form in METHODS.items()}
 
 
-def to_chunk(stream: bytes, fused: bool, restarts: bytes = b"") -> bytes:
-    return make_chunk(_METHOD_OF[_Form(fused, bool(restarts))], stream + restarts)
-
-
-def from_chunk(chunk: memoryview, values: int) -> tuple[bytes, bool]:
-    """The stream in a chunk of so many values, and whether its arithmetic is the fused one."""
-    fused, has_restarts = METHODS[chunk[0]]
-    payload = payload_of(chunk)
-    table_size = (values - 1) // _SEGMENT_VALUES * _RESTART_ENTRY if has_restarts else 0
-    return bytes(payload[: max(0, len(payload) - table_size)]), fused
-
-
 class StreamHeader(NamedTuple):
+    """The fields that a stream starts with."""
+
     tick_power: int
     shape: tuple[int, ...]
     coefficients: tuple[int, ...]  # in 256ths
 
     @property
     def stable(self) -> bool:
-        """Whether a rounding difference stays small, so that the arithmetic hardly matters."""
+        """Returns whether a rounding difference stays small, so that the arithmetic hardly matters."""
         return len(self.shape) == 1 or sum(map(abs, self.coefficients)) <= 256
 
 
@@ -63,8 +56,69 @@ class LooseStream(NamedTuple):
     rows: int
     start: int
     stop: int
-    #: Float32, for rows [start, stop).
+    #: The float32 array that gets rows [start, stop).
     out: Array
+
+
+def to_chunk(stream: bytes, fused: bool, restarts: bytes = b"") -> bytes:
+    """Returns the unsealed chunk that holds a stream, and its restart table if it has one."""
+    return make_chunk(_METHOD_OF[_Form(fused, bool(restarts))], stream + restarts)
+
+
+def from_chunk(chunk: memoryview, values: int) -> tuple[bytes, bool]:
+    """Returns the stream in a chunk of so many values, and whether its arithmetic is the fused one."""
+    fused, has_restarts = METHODS[chunk[0]]
+    payload = payload_of(chunk)
+    table_size = (values - 1) // _SEGMENT_VALUES * _RESTART_ENTRY if has_restarts else 0
+    return bytes(payload[: max(0, len(payload) - table_size)]), fused
+
+
+def read_header(stream: Bytes) -> StreamHeader:
+    """Returns the header at the start of a stream."""
+    return _take_header(iter(_Numbers(stream)))
+
+
+def decode(stream: Bytes, fused: bool) -> Array:
+    """Returns all of a stream's values, in the fused arithmetic or the plain one."""
+    reader = _Numbers(stream)
+    numbers = iter(reader)
+    tick_power, shape, coefficients = _take_header(numbers)
+    count = math.prod(shape)
+    values = np.fromiter(numbers, np.int32, count).astype(np.float32) * np.float32(2.0**tick_power)
+    if (reader.bits_read + 7) // 8 != len(stream):
+        raise ValueError("its lilcom stream has bytes left over")
+
+    # Elements whose indexes have the same sum lie on a diagonal, and do not depend on each other.
+    indexes = np.indices(shape, np.int32).reshape(len(shape), count)
+    sums = indexes.sum(axis=0)
+    diagonals = np.split(np.argsort(sums), np.bincount(sums).cumsum()[:-1])
+    last = len(shape) - 1
+    axes = [last, *(axis for axis in range(last) if coefficients[axis])]
+    with np.errstate(all="ignore"):
+        for diagonal in diagonals:
+            prediction = np.zeros(len(diagonal), np.float32)
+            for axis in axes:
+                inner = indexes[axis, diagonal] > 0
+                previous = values[diagonal[inner] - math.prod(shape[axis + 1 :])]
+                factor = np.float32(coefficients[axis] / 256)
+                if fused and axis != last:
+                    prediction[inner] = _multiply_add(previous, factor, prediction[inner])
+                else:
+                    prediction[inner] += previous * factor
+            values[diagonal] += prediction
+    return values.reshape(shape)
+
+
+@functools.cache
+def machine_is_fused() -> bool:
+    """Returns whether the ``lilcom`` package that is installed here has the fused arithmetic, found by trying it."""
+    import lilcom
+    import lilcom_extension
+
+    values = np.sin(np.arange(144, dtype=np.float32)).reshape(12, 12)
+    # Coefficients as large as those that lilcom fits to speech, under which the two arithmetics soon part.
+    stream = lilcom_extension.compress_float(values, [-5, 251, 191])
+    return not np.array_equal(lilcom.decompress(stream), decode(stream, fused=False))
 
 
 class _Numbers:
@@ -77,7 +131,7 @@ class _Numbers:
         self.bits_read = 16
 
     def _take(self, count: int) -> int:
-        """The next ``count`` bits. Up to 32 of them, from any bit of a byte, lie within 5 bytes."""
+        """Returns the next ``count`` bits. Up to 32 of them, from any bit of a byte, lie within 5 bytes."""
         byte, shift = divmod(self.bits_read, 8)
         self.bits_read += count
         if self.bits_read > 8 * len(self._stream):
@@ -125,42 +179,8 @@ def _take_header(numbers: Iterator[int]) -> StreamHeader:
     raise ValueError("its lilcom header is impossible")
 
 
-def read_header(stream: Bytes) -> StreamHeader:
-    return _take_header(iter(_Numbers(stream)))
-
-
-def decode(stream: Bytes, fused: bool) -> Array:
-    reader = _Numbers(stream)
-    numbers = iter(reader)
-    tick_power, shape, coefficients = _take_header(numbers)
-    count = math.prod(shape)
-    values = np.fromiter(numbers, np.int32, count).astype(np.float32) * np.float32(2.0**tick_power)
-    if (reader.bits_read + 7) // 8 != len(stream):
-        raise ValueError("its lilcom stream has bytes left over")
-
-    # Elements whose indexes have the same sum lie on a diagonal, and do not depend on each other.
-    indexes = np.indices(shape, np.int32).reshape(len(shape), count)
-    sums = indexes.sum(axis=0)
-    diagonals = np.split(np.argsort(sums), np.bincount(sums).cumsum()[:-1])
-    last = len(shape) - 1
-    axes = [last, *(axis for axis in range(last) if coefficients[axis])]
-    with np.errstate(all="ignore"):
-        for diagonal in diagonals:
-            prediction = np.zeros(len(diagonal), np.float32)
-            for axis in axes:
-                inner = indexes[axis, diagonal] > 0
-                previous = values[diagonal[inner] - math.prod(shape[axis + 1 :])]
-                factor = np.float32(coefficients[axis] / 256)
-                if fused and axis != last:
-                    prediction[inner] = _multiply_add(previous, factor, prediction[inner])
-                else:
-                    prediction[inner] += previous * factor
-            values[diagonal] += prediction
-    return values.reshape(shape)
-
-
 def _multiply_add(a: Array, b: np.float32, c: Array) -> Array:
-    """a * b + c with one float32 rounding. Rounding the float64 sum to odd makes the second harmless."""
+    """Returns a * b + c with one float32 rounding. Rounding the float64 sum to odd makes the second harmless."""
     product, addend = a.astype(np.float64) * float(b), c.astype(np.float64)
     total = product + addend
     part = total - product
@@ -168,15 +188,3 @@ def _multiply_add(a: Array, b: np.float32, c: Array) -> Array:
     is_even = (total.view(np.int64) & 1) == 0
     nudge = np.isfinite(total) & (lost != 0) & is_even
     return np.where(nudge, np.nextafter(total, np.copysign(np.inf, lost)), total).astype(np.float32)
-
-
-@functools.cache
-def machine_is_fused() -> bool:
-    """The arithmetic of the ``lilcom`` package that is installed here, found by trying it."""
-    import lilcom
-    import lilcom_extension
-
-    values = np.sin(np.arange(144, dtype=np.float32)).reshape(12, 12)
-    # Coefficients as large as those that lilcom fits to speech, under which the two arithmetics soon part.
-    stream = lilcom_extension.compress_float(values, [-5, 251, 191])
-    return not np.array_equal(lilcom.decompress(stream), decode(stream, fused=False))

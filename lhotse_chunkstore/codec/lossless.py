@@ -18,37 +18,43 @@ from .chunks import (
 from .engine import ENGINE
 from .layout import Array, Layout
 
-#: Level 8 saves under 1% more on log-mel features, and takes 60% longer.
+#: The compression level of pcodec. Level 8 saves under 1% more on log-mel features, and takes 60% longer.
 _LEVEL = 6
-#: 256 frames of 80 bins. Each chunk pays for pcodec's header and tables, and a window decodes whole chunks.
+#: The usual size of a chunk: 256 frames of 80 bins. Each chunk pays for pcodec's header and tables, and a window
+#: decodes whole chunks.
 _CHUNK_VALUES = 20480
-#: A pcodec file's versions lie within this many bytes.
+#: The bytes at the start of a pcodec file within which its versions lie.
 _HEADER_SIZE = 17
 #: The highest code of a number type in pcodec 1.0.
 _NUMBER_TYPES = 11
-#: We choose the delta for float chunks of at least this many values, from half as many in their middle.
+#: The fewest values in a float chunk for which we choose the delta, from half as many in its middle.
 _DELTA_SAMPLE = 1024
 
 _KNOWN_METHODS = frozenset(ChunkMethod)
 
 
 def chunk_rows(rows: int, cols: int) -> int:
+    """Returns the rows in a lossless chunk."""
     return max(1, _CHUNK_VALUES // cols)
 
 
 def encode(layout: Layout, block: Array) -> Slab:
+    """Does the work of ``Codec.encode`` for the lossless codec."""
     starts = range(0, len(block), layout.chunk_rows)
     return join_chunks(encode_chunk(block[start : start + layout.chunk_rows]) for start in starts)
 
 
 def check_run(layout: Layout, run: ChunkRun, rows: int, start: int, stop: int, out: Array) -> range:
-    """Leaves every chunk to ``decode_chunk``, which also serves the exact chunks of lossy arrays."""
+    """Does the work of ``Codec.decode``, by checking the checksums alone.
+
+    It leaves every chunk to ``decode_chunk``, which also serves the exact chunks of lossy arrays.
+    """
     ENGINE.kernel.check(*run)
     return range(run.length)
 
 
 def encode_chunk(values: Array) -> bytes:
-    """Returns an unsealed chunk."""
+    """Returns the unsealed chunk that holds the values exactly."""
     from pcodec import ChunkConfig, standalone
 
     flat = np.require(values, values.dtype.newbyteorder("<"), ["C", "A"]).reshape(-1)
@@ -61,7 +67,7 @@ def encode_chunk(values: Array) -> bytes:
 
 
 def decode_chunk(chunk: memoryview, number: int, dtype: np.dtype[Any], count: int) -> Array:
-    """Returns ``count`` values. Raises BadChunk if the chunk does not hold exactly that."""
+    """Returns the chunk's ``count`` values. Raises BadChunk if it does not hold exactly that many."""
     method, payload = chunk[0], payload_of(chunk)
     dtype = dtype.newbyteorder("<")
     if method == ChunkMethod.PCODEC:
@@ -76,6 +82,7 @@ def decode_chunk(chunk: memoryview, number: int, dtype: np.dtype[Any], count: in
 
 
 def _decompress(payload: memoryview, dtype: np.dtype[Any], count: int) -> Array | None:
+    """Returns a pcodec payload's values, or None unless it holds exactly ``count`` of them."""
     from pcodec import standalone
 
     values = np.empty(count, dtype)
@@ -90,7 +97,7 @@ def _decompress(payload: memoryview, dtype: np.dtype[Any], count: int) -> Array 
 
 
 def _is_too_new(payload: memoryview) -> bool:
-    """Whether a payload that did not decode names a later format than the installed pcodec writes."""
+    """Returns whether a payload that did not decode names a later format than the installed pcodec writes."""
     from pcodec import ChunkConfig, standalone
 
     ours = standalone.simple_compress(np.zeros(0, np.float32), ChunkConfig())
@@ -99,7 +106,7 @@ def _is_too_new(payload: memoryview) -> bool:
 
 
 def _versions(file: bytes) -> bytes:
-    """The version of a standalone pcodec file, then the major and minor versions of the format inside it.
+    """Returns the version of a standalone pcodec file, then the major and minor versions of the format inside it.
 
     After the 4-byte magic come the first version, a number type and a count, whose 6 low bits give its length less one.
     """
@@ -118,7 +125,7 @@ def _number_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _choose_delta(numbers: Array) -> Any:
-    """For floats, pcodec's own search for a delta takes longer than the compression."""
+    """Returns pcodec's ``DeltaSpec``. For floats, its own search for one takes longer than the compression."""
     from pcodec import DeltaSpec
 
     if numbers.dtype.kind != "f" or len(numbers) < _DELTA_SAMPLE:

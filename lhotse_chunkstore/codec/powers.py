@@ -11,7 +11,7 @@ from .layout import Array
 class Term(NamedTuple):
     """One of the things that a mix adds up."""
 
-    #: Float32, in C order.
+    #: Its powers, as float32 in C order.
     powers: Array
     #: The position in the mix of its first value, counted in values.
     offset: int
@@ -19,10 +19,12 @@ class Term(NamedTuple):
 
 
 def exponentiate(values: Array) -> float:
+    """Does the work of ``Kernel.exponentiate``."""
     return float(np.exp(values, out=values).sum())
 
 
 def log_of_sum(terms: Sequence[Term], least: float, out: Array) -> None:
+    """Does the work of ``Kernel.log_of_sum``."""
     sums = np.zeros(out.size, np.float32)
     for number, (powers, offset, gain) in enumerate(terms):
         overlap = sums[offset : offset + powers.size]

@@ -14,19 +14,21 @@ from .encoding import blocks_of, rows_of
 from .engine import ENGINE
 from .layout import DEFAULT_TICK_POWER, TICK_POWERS, Array, for_a_kernel
 
-#: A value moves by half a tick at most, so these give 40 dB of signal to noise and a median relative error of 2%.
+#: The largest tick, as a share of the root mean square and of the median magnitude. A value moves by half a tick at
+#: most, so these give 40 dB of signal to noise and a median relative error of 2%.
 _TICK_PER_RMS = 0.02
 _TICK_PER_MEDIAN = 0.04
-#: Whisper's features span 2 at most, and so get -7 or finer. A fifth of a second of log-mel speech spans over 3.
+#: The span under which values lie close together. Whisper's features span 2 at most, and so get -7 or finer. A fifth of
+#: a second of log-mel speech spans over 3.
 _NARROW_SPAN = 2.5
 _TICKS_IN_A_NARROW_SPAN = 160
-#: Values of more ticks than this gain little from rounding, and are stored exactly.
+#: The most ticks that a rounded value has. Larger values gain little from rounding, and are stored exactly.
 _MOST_TICKS = 1 << 15
-#: Every write is judged, so this many values are looked at first.
+#: The number of values that are looked at first, since every write is judged.
 _SAMPLE = 128
-#: Where they lie, as shares of the array. Even steps could keep to a few of its columns.
+#: The places of those values, as shares of the array. Even steps could keep to a few of its columns.
 _PLACES = np.sort(random.Random(0).sample(range(1 << 32), _SAMPLE)) / (1 << 32)
-#: A sample overstates the share of large values by less than this, which is over five standard errors.
+#: The most by which a sample overstates the share of large values, which is over five standard errors.
 _CHANCE = 0.25
 _DEFAULT_TICK = 2.0**DEFAULT_TICK_POWER
 _FLOAT32 = np.dtype(np.float32)
@@ -40,7 +42,10 @@ def tick_for_array(array: Array) -> int | None:
 
 
 def tick_for_blocks(blocks: Iterable[Array]) -> int | None:
-    """Returns the same for an array that comes in blocks. NaN and infinity are always kept, and do not count."""
+    """Returns what ``tick_for_array`` does, for an array that comes in blocks.
+
+    NaN and infinity are always kept, and do not count.
+    """
     powers = range(TICK_POWERS.start, DEFAULT_TICK_POWER + 1)
     # For each of those powers, how many values are large enough for it to be the coarsest that suits them.
     counts = np.zeros(len(powers) + 1, np.int64)
@@ -55,9 +60,11 @@ def tick_for_blocks(blocks: Iterable[Array]) -> int | None:
             low, high = min(low, float(values.min())), max(high, float(values.max()))
     if not (count := int(counts.sum())):
         return DEFAULT_TICK_POWER
-    by_median = 2.0 ** (powers.start - 1 + int(np.searchsorted(counts.cumsum(), count / 2)))
+    median_bin = int(np.searchsorted(counts.cumsum(), count / 2))
+    by_median = 2.0 ** (powers.start - 1 + median_bin)
     by_span = (high - low) / _TICKS_IN_A_NARROW_SPAN if high - low < _NARROW_SPAN else math.inf
-    tick = min(by_median, by_span, math.sqrt(squares / count) * _TICK_PER_RMS)
+    by_rms = math.sqrt(squares / count) * _TICK_PER_RMS
+    tick = min(by_median, by_span, by_rms)
     if tick >= _DEFAULT_TICK:
         return DEFAULT_TICK_POWER
     if tick < 2.0**powers.start or max(high, -low) > _MOST_TICKS * tick:
@@ -65,21 +72,23 @@ def tick_for_blocks(blocks: Iterable[Array]) -> int | None:
     return math.floor(math.log2(tick))
 
 
-def _plainly_takes_the_default(array: Array) -> bool:
-    """Whether a sample leaves no doubt, as one of log-mel speech does. It saves a pass over the values."""
-    sample = array.flat[(_PLACES * array.size).astype(np.intp)]
-    sample.sort()
-    # A half of this magnitude makes the median large enough, and a quarter of the other the root mean square.
-    median, rms = _DEFAULT_TICK / _TICK_PER_MEDIAN, 2 * _DEFAULT_TICK / _TICK_PER_RMS
-    a, b, c, d = (sample.searchsorted((-median, median, -rms, rms)) / len(sample)).tolist()
-    is_wide = _NARROW_SPAN <= float(sample[-1]) - float(sample[0]) < math.inf
-    return is_wide and bool(1 - (b - a) > 1 / 2 + _CHANCE and 1 - (d - c) > 1 / 4 + _CHANCE)
-
-
 def largest_magnitude(values: Array) -> float:
-    """Returns infinity if any value is NaN, and 0 for an array that holds no floats."""
+    """Returns the largest magnitude among the values: infinity if any is NaN, and 0 if they are not floats."""
     if values.dtype == _FLOAT32:
         peak = ENGINE.kernel.peak(for_a_kernel(values))
     else:
         peak = float(np.abs(values).max(initial=0)) if values.dtype.kind in "fc" else 0.0
     return math.inf if math.isnan(peak) else peak
+
+
+def _plainly_takes_the_default(array: Array) -> bool:
+    """Returns whether a sample leaves no doubt, as one of log-mel speech does. It saves a pass over the values."""
+    sample = array.flat[(_PLACES * array.size).astype(np.intp)]
+    sample.sort()
+    # A half of this magnitude makes the median large enough, and a quarter of the other the root mean square.
+    median, rms = _DEFAULT_TICK / _TICK_PER_MEDIAN, 2 * _DEFAULT_TICK / _TICK_PER_RMS
+    shares_below = (sample.searchsorted((-median, median, -rms, rms)) / len(sample)).tolist()
+    beyond_median = 1 - (shares_below[1] - shares_below[0])
+    beyond_rms = 1 - (shares_below[3] - shares_below[2])
+    is_wide = _NARROW_SPAN <= float(sample[-1]) - float(sample[0]) < math.inf
+    return is_wide and bool(beyond_median > 1 / 2 + _CHANCE and beyond_rms > 1 / 4 + _CHANCE)

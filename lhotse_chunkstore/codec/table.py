@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import storage_types
 from ..errors import UnsupportedArrayError
-from . import lilcom_codec, lossless, rice_codec
+from . import lossless, lossy
 from .layout import DTYPES, Codec, CodecId, Layout, is_lossy_dtype
 
 LOSSLESS = Codec(
@@ -26,29 +26,31 @@ LILCOM = Codec(
     name="lilcom",
     storage_type=storage_types.LILCOM,
     lossy=True,
-    chunk_rows=lilcom_codec.chunk_rows,
-    encode=lilcom_codec.encode,
-    decode=lilcom_codec.decode,
+    chunk_rows=lossy.lilcom_chunk_rows,
+    encode=lossy.lilcom_encode,
+    decode=lossy.lilcom_decode,
 )
-#: Marks chunks that were copied from an ARM machine's files. Each chunk's method tells the decoder the same.
+#: The codec of chunks that were copied from an ARM machine's files. Each chunk's method tells the decoder the same.
 LILCOM_FUSED = replace(LILCOM, id=CodecId.LILCOM_FUSED, name="lilcom-fused")
 RICE = Codec(
     id=CodecId.RICE,
     name="rice",
     storage_type=storage_types.RICE,
     lossy=True,
-    chunk_rows=rice_codec.chunk_rows,
-    encode=rice_codec.encode,
-    decode=rice_codec.decode,
-    stand_in=rice_codec.nearest_multiples,
+    chunk_rows=lossy.rice_chunk_rows,
+    encode=lossy.rice_encode,
+    decode=lossy.rice_decode,
+    stand_in=lossy.nearest_multiples,
 )
 
+#: Every codec, by the byte that a descriptor has for it.
 CODECS: dict[int, Codec] = {codec.id: codec for codec in (LOSSLESS, LILCOM, LILCOM_FUSED, RICE)}
 #: The codecs that a user can ask for.
 BY_NAME = {codec.name: codec for codec in (LILCOM, RICE, LOSSLESS)}
 
 
 def codec_named(name: str) -> Codec:
+    """Returns the codec that a user asked for. Raises ValueError if there is none of that name."""
     if name not in tuple(BY_NAME):
         raise ValueError(f"codec must be one of {', '.join(BY_NAME)}, not {name!r}.")
     return BY_NAME[name]
@@ -56,7 +58,10 @@ def codec_named(name: str) -> Codec:
 
 @functools.lru_cache(2048)  # a corpus has about one layout for each length of utterance
 def plan(dtype: np.dtype[Any], shape: tuple[int, ...], codec: Codec, tick_power: int | None) -> Layout:
-    """The layout for a new array. It is lossless if there is no tick, or if ``codec`` does not take the dtype."""
+    """Returns the layout for a new array.
+
+    It is lossless if there is no tick, or if ``codec`` does not take the dtype.
+    """
     if dtype.str not in DTYPES:
         raise UnsupportedArrayError(
             f"dtype {dtype} cannot be stored. Convert it to booleans, integers, or floating-point or "

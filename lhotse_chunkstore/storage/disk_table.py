@@ -13,19 +13,23 @@ import numpy as np
 
 from ..errors import ChunkStoreError
 
-#: Their offsets take 8 MB at most. A lookup makes one more read for each million entries.
+#: The number of buckets, whose offsets take 8 MB at most. A lookup makes one more read for each million entries.
 _BUCKETS = 1 << 20
-#: An entry is its value, its key and this: where its bucket's previous entry ends, and the sizes of key and value.
+#: The end of an entry, after its value and its key: where its bucket's previous entry ends, and the sizes of key and
+#: value.
 _LINK = struct.Struct("<QII")
 
 
 class DiskTable:
-    """Gives each key any number of values. One thread at a time may use it, in the process that made it."""
+    """A table that gives each key any number of values.
+
+    One thread at a time may use it, in the process that made it.
+    """
 
     def __init__(self) -> None:
-        #: In bytes. It grows with each entry.
+        #: The size of the file in bytes, which grows with each entry.
         self.size = 0
-        #: The end of each bucket's latest entry, or 0.
+        #: The end of each bucket's latest entry. It is 0 for an empty bucket.
         self._latest = np.zeros(_BUCKETS, np.uint64).data
         try:
             # It has no buffer, which a forked child would flush into its parent's file.
@@ -35,7 +39,7 @@ class DiskTable:
         self.close = weakref.finalize(self, self._file.close)
 
     def add(self, key: bytes, value: bytes) -> None:
-        """After an error the table is as it was."""
+        """Gives the key one more value. After an error the table is as it was."""
         bucket = hash(key) % _BUCKETS
         entry = value + key + _LINK.pack(self._latest[bucket], len(key), len(value))
         written = 0
@@ -68,5 +72,5 @@ class DiskTable:
 
 
 def _restated(error: OSError) -> ChunkStoreError:
-    """It is no OSError, so that no caller takes it for a failure of the user's data."""
+    """Returns the error to raise. It is no OSError, so that no caller takes it for a failure of the user's data."""
     return ChunkStoreError(f"Cannot keep a temporary index: {error.strerror}. Set TMPDIR to a folder with free space.")

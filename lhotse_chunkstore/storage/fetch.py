@@ -1,8 +1,9 @@
-"""Makes the requests of many reads together, so that their waits overlap.
+"""Fetching the bytes of many reads together, so that their waits overlap.
 
-The reads are served one after another on the calling thread until one has to wait for its storage. So a warm cache
-pays for nothing more, and a store that is down is found out by one request. After a short wait, as from a cold SSD,
-the system is told of all the ranges that will be read. After a long one, they are joined and given to threads.
+1. The reads are served one after another on the calling thread, until one has to wait for its storage. So a warm cache
+   pays for nothing more, and a store that is down is found out by one request.
+2. After a short wait, as from a cold SSD, the system is told of all the ranges that will be read.
+3. After a long one, the ranges are joined and given to threads.
 """
 
 import resource
@@ -19,17 +20,19 @@ from .locations import locate, open_for_reading
 from .outages import OutageBudget, current_budget
 from .pool import descriptor_share
 
-#: Threads cost more than they save on a wait shorter than this.
+#: The shortest wait that is worth threads. On a shorter one they cost more than they save.
 _LONG_WAIT_SECONDS = 0.0005
-#: No disk answers sooner.
+#: The shortest time that can be a wait, since no disk answers sooner.
 _SHORTEST_WAIT_SECONDS = 0.00003
-#: Ranges of a file this near each other are read as one. The bytes between them cost less than a request.
+#: The largest gap between two ranges of a file that are read as one. The bytes in it cost less than a request.
 _LARGEST_GAP = 1 << 15
-#: Ranges are joined up to this many bytes, since a store sends several responses faster than one long one.
+#: The most bytes that ranges are joined into, since a store sends several responses faster than one long one.
 _LARGEST_JOINED = 1 << 21
 
 
 class FileRange(NamedTuple):
+    """Some consecutive bytes of a file."""
+
     path: str
     offset: int
     size: int
@@ -40,52 +43,6 @@ Request = FileRange | Callable[[], None]
 #: One read. It yields each request, and is sent the bytes of a range, which are fewer at the end of a file.
 Fetching = Generator[Request, bytes, None]
 _Answer = bytes | Exception
-
-
-class _Read:
-    """A ``Fetching`` under way."""
-
-    __slots__ = ("_fetching", "error", "request")
-
-    def __init__(self, fetching: Fetching) -> None:
-        self._fetching = fetching
-        self.error: Exception | None = None
-        #: What it waits for. None once it has ended.
-        self.request: Request | None = None
-        self.take(None)
-
-    def take(self, answer: _Answer | None) -> None:
-        """None starts it."""
-        self.request = None
-        if isinstance(answer, Exception):
-            self.error = answer
-            return
-        try:
-            self.request = next(self._fetching) if answer is None else self._fetching.send(answer)
-        except StopIteration:
-            pass
-        except Exception as error:
-            self.error = error
-
-
-class _Waits:
-    """Those of this thread. A long copy takes time too, and so does losing the processor, but only a wait sleeps."""
-
-    def __init__(self) -> None:
-        #: In seconds.
-        self.longest = 0.0
-        self._sleeps = _count_sleeps()
-
-    def note(self, started: float) -> None:
-        seconds = time.perf_counter() - started
-        if seconds > _SHORTEST_WAIT_SECONDS and (sleeps := _count_sleeps()) > self._sleeps:
-            self._sleeps, self.longest = sleeps, max(self.longest, seconds)
-
-
-def _count_sleeps() -> int:
-    """macOS does not count a thread's, so there the result always rises, and time alone decides."""
-    this_thread = getattr(resource, "RUSAGE_THREAD", None)
-    return time.perf_counter_ns() if this_thread is None else resource.getrusage(this_thread).ru_nvcsw
 
 
 def fetch_together(fetchings: Sequence[Fetching]) -> list[Exception | None]:
@@ -103,6 +60,60 @@ def fetch_together(fetchings: Sequence[Fetching]) -> list[Exception | None]:
     return errors
 
 
+class _Read:
+    """A ``Fetching`` under way."""
+
+    __slots__ = ("_fetching", "error", "request")
+
+    def __init__(self, fetching: Fetching) -> None:
+        self._fetching = fetching
+        self.error: Exception | None = None
+        #: The request that it waits for. It is None once the read has ended.
+        self.request: Request | None = None
+        self.take(None)
+
+    def take(self, answer: _Answer | None) -> None:
+        """Gives the read the answer to its request, and notes its next one. An answer of None starts the read."""
+        self.request = None
+        if isinstance(answer, Exception):
+            self.error = answer
+            return
+        try:
+            self.request = next(self._fetching) if answer is None else self._fetching.send(answer)
+        except StopIteration:
+            pass
+        except Exception as error:
+            self.error = error
+
+
+class _Waits:
+    """The waits of this thread for its storage.
+
+    A long copy takes time too, and so does losing the processor, but only a wait sleeps.
+    """
+
+    def __init__(self) -> None:
+        #: The longest wait so far, in seconds.
+        self.longest = 0.0
+        self._sleeps = _count_sleeps()
+
+    def note(self, started: float) -> None:
+        """Counts the time since ``started`` as a wait, if the thread has slept in it."""
+        seconds = time.perf_counter() - started
+        if seconds > _SHORTEST_WAIT_SECONDS and (sleeps := _count_sleeps()) > self._sleeps:
+            self._sleeps = sleeps
+            self.longest = max(self.longest, seconds)
+
+
+def _count_sleeps() -> int:
+    """Returns how often this thread has slept.
+
+    macOS does not count that, so there the result always rises, and time alone decides.
+    """
+    this_thread = getattr(resource, "RUSAGE_THREAD", None)
+    return time.perf_counter_ns() if this_thread is None else resource.getrusage(this_thread).ru_nvcsw
+
+
 def _serve(read: _Read, request: Request, waits: _Waits) -> None:
     """Answers the read's request, and those that follow in the same file for as long as nothing has had to wait."""
     started = time.perf_counter()
@@ -111,9 +122,9 @@ def _serve(read: _Read, request: Request, waits: _Waits) -> None:
         waits.note(started)
         return
     try:
-        with open_for_reading(request.path) as source:
+        with open_for_reading(request.path) as file:
             while True:
-                read.take(source.read(request.offset, request.size))
+                read.take(file.read(request.offset, request.size))
                 waits.note(started)
                 if waits.longest or not isinstance(read.request, FileRange) or read.request.path != request.path:
                     return
@@ -124,9 +135,13 @@ def _serve(read: _Read, request: Request, waits: _Waits) -> None:
 
 
 def _serve_in_rounds(reads: list[_Read], waits: _Waits) -> None:
-    """Each round answers one request of every read. The threads end with the call, so a later fork finds none."""
-    # It starts a thread only for a request that finds no idle one.
-    with ThreadPoolExecutor(max(1, min(MOST_IN_FLIGHT, descriptor_share())), "chunkstore-fetch") as threads:
+    """Answers one request of every read in each round, until all have ended.
+
+    The threads end with the call, so a later fork finds none.
+    """
+    most_threads = max(1, min(MOST_IN_FLIGHT, descriptor_share()))
+    # The executor starts a thread only for a request that finds no idle one.
+    with ThreadPoolExecutor(most_threads, "chunkstore-fetch") as threads:
         while waiting := deque((read, read.request) for read in reads if read.request is not None):
             if waits.longest < _LONG_WAIT_SECONDS:
                 for _, request in waiting:
@@ -144,15 +159,16 @@ def _answer(request: Request) -> _Answer:
         if not isinstance(request, FileRange):
             request()
             return b""
-        with open_for_reading(request.path) as source:
-            return source.read(request.offset, request.size)
+        with open_for_reading(request.path) as file:
+            return file.read(request.offset, request.size)
     except Exception as error:
         return error
 
 
 def _answer_on_threads(threads: ThreadPoolExecutor, requests: list[Request]) -> list[_Answer]:
     answers: dict[int, _Answer] = {}
-    answer_group, groups = partial(_answer_group, current_budget(), requests), list(_groups(requests))
+    answer_group = partial(_answer_group, current_budget(), requests)
+    groups = list(_groups(requests))
     try:
         results = threads.map(answer_group, groups)
     except RuntimeError:  # the process may start no more threads, or its main thread has ended
@@ -163,13 +179,14 @@ def _answer_on_threads(threads: ThreadPoolExecutor, requests: list[Request]) -> 
 
 
 class _Group(NamedTuple):
-    """Requests that one can stand for."""
+    """Some requests, by their numbers, and the one request that stands for them."""
 
     joined: Request
     numbers: list[int]
 
 
 def _groups(requests: list[Request]) -> Iterator[_Group]:
+    """Yields the requests in groups, joining the ranges that lie near each other in a file."""
     ranges = []
     for number, request in enumerate(requests):
         if isinstance(request, FileRange):
@@ -191,8 +208,9 @@ def _groups(requests: list[Request]) -> Iterator[_Group]:
         yield _Group(FileRange(path, start, size), numbers)
 
 
-def _answer_group(patience: OutageBudget, requests: list[Request], group: _Group) -> dict[int, _Answer]:
-    with patience.shared():
+def _answer_group(budget: OutageBudget, requests: list[Request], group: _Group) -> dict[int, _Answer]:
+    """Returns the answer to each request of the group, by its number."""
+    with budget.shared():
         answer = _answer(group.joined)
         may_be_one_bad_spot = isinstance(answer, ArchiveIOError) and not isinstance(answer, MissingArchiveError)
         if may_be_one_bad_spot and len(group.numbers) > 1:
@@ -201,6 +219,7 @@ def _answer_group(patience: OutageBudget, requests: list[Request], group: _Group
 
 
 def _part_of(answer: _Answer, joined: Request, request: Request) -> _Answer:
+    """Returns one request's part of the answer to a joined one."""
     if isinstance(answer, bytes) and isinstance(joined, FileRange) and isinstance(request, FileRange):
         start = request.offset - joined.offset
         return answer[start : start + request.size]

@@ -1,6 +1,6 @@
-"""The two interfaces that every byte goes through. Nothing above them asks what kind of file it has.
+"""The two interfaces that every byte goes through, and the errors that they raise.
 
-Restates a failure of the system as an error that names the file and the remedy.
+Nothing above them asks what kind of file it has.
 """
 
 import errno
@@ -11,8 +11,20 @@ from typing import Protocol
 from ..errors import ArchiveIOError, MissingArchiveError
 
 Buffer = bytes | bytearray | memoryview
+
 #: The most requests that a batch has under way. Each takes a thread, and a descriptor or a connection.
 MOST_IN_FLIGHT = 64
+#: The environment variable that has paths read from other prefixes.
+PATH_MAP_VARIABLE = "LHOTSE_CHUNKSTORE_PATH_MAP"
+
+_FULL = "Free some space, and run the job again."
+_REMEDIES = {
+    errno.ENOSPC: _FULL,
+    errno.EDQUOT: _FULL,
+    errno.EACCES: "Check its permissions, and those of its folders.",
+    errno.EISDIR: "Name a file, not a folder.",
+    errno.EMFILE: "Raise `ulimit -n`, or find what else in the process holds files open.",
+}
 
 
 class ReadableFile(Protocol):
@@ -23,7 +35,7 @@ class ReadableFile(Protocol):
     def size(self) -> int: ...
 
     def read(self, offset: int, count: int) -> bytes:
-        """Returns fewer than ``count`` bytes only at the end of the file."""
+        """Returns ``count`` bytes from ``offset``, or fewer only at the end of the file."""
 
 
 class WritableFile(Protocol):
@@ -38,45 +50,37 @@ class WritableFile(Protocol):
     scratch_folder: str | None
 
     def earlier_size(self) -> int | None:
-        """The size of what the path holds, asked before any change. None if the store does not say."""
+        """Returns the size of what the path holds, or None if the store does not say. Ask before any change."""
 
     def read_back(self) -> ReadableFile | None:
-        """The bytes up to ``end``. None if they cannot be read before ``close``."""
+        """Returns the bytes up to ``end`` as a file, or None if they cannot be read before ``close``."""
 
     def append(self, parts: Sequence[Buffer]) -> None: ...
 
     def truncate(self, size: int) -> None:
-        """Takes back what follows ``size``. A sink that cannot gives up the file, and fails from then on."""
+        """Takes back what follows ``size``. A file that cannot do that is given up, and fails from then on."""
 
     def write_back(self) -> None:
-        """A hint that the disk may start on what was appended. It promises nothing."""
+        """Hints that the disk may start on what was appended. It promises nothing."""
 
     def sync(self) -> None:
         """Makes durable whatever ``read_back`` gives."""
 
     def close(self, failed: bool) -> None:
-        """Makes the file durable. If its job has ``failed``, a sink that can still leave the earlier file does."""
+        """Makes the file durable, and closes it. If its job has ``failed``, the earlier file stays if it still can."""
 
     def discard(self) -> None:
-        """Closes it, and makes nothing durable."""
+        """Closes the file, and makes nothing durable."""
 
     def abandon(self) -> None:
-        """Lets go of it in a forked child, without disturbing the parent."""
-
-
-PATH_MAP_VARIABLE = "LHOTSE_CHUNKSTORE_PATH_MAP"
-_FULL = "Free some space, and run the job again."
-_REMEDIES = {
-    errno.ENOSPC: _FULL,
-    errno.EDQUOT: _FULL,
-    errno.EACCES: "Check its permissions, and those of its folders.",
-    errno.EISDIR: "Name a file, not a folder.",
-    errno.EMFILE: "Raise `ulimit -n`, or find what else in the process holds files open.",
-}
+        """Lets go of the file in a forked child, without disturbing the parent."""
 
 
 def restate(error: Exception, action: str, path: str) -> ArchiveIOError:
-    """``action`` completes "cannot ...", as in "read at byte 16"."""
+    """Returns a failure of the system as an error that names the file and the remedy.
+
+    ``action`` completes "cannot ...", as in "read at byte 16".
+    """
     if isinstance(error, ArchiveIOError):
         return error
     number = getattr(error, "errno", None)

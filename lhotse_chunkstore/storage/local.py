@@ -1,7 +1,4 @@
-"""A local file as a ``Source``, opened through the process's pool.
-
-A local file as a ``Sink``: its lock, its appends and its sync.
-"""
+"""Local files: reading through the process's pool, and writing with a lock, appends and a sync."""
 
 import contextlib
 import errno
@@ -17,59 +14,25 @@ from ..errors import ArchiveIOError, ArchiveLockedError, ChunkStoreError
 from .files import Buffer, ReadableFile, restate
 from .pool import POOL, Handle
 
-#: Above this, a read is first cut to the file's size, since the count may come from a bad key.
+#: The size above which a read is first cut to the file's size, since the count may come from a bad key.
 _LARGE_READ = 1 << 24
-#: The most to ask of one system call. macOS refuses 2 GiB, and Linux stops just short of it.
-LARGEST_TRANSFER = 1 << 30
+#: The most bytes to ask of one system call. macOS refuses 2 GiB, and Linux stops just short of it.
+_LARGEST_TRANSFER = 1 << 30
+#: Enough new bytes to be worth a system call, and for the disk to write them in one go.
+_WRITE_BACK_SIZE = 1 << 22
+#: Linux's internal code, which has no name in user space. Cray DVS and some NFS servers let it out.
+_KERNEL_ENOTSUPP = 524
+#: The errors with which a filesystem says that it has no locks, or cannot sync a folder.
+_NOT_SUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, _KERNEL_ENOTSUPP}
+
+#: The files open for writing. A forked child shares their locks, and would keep them after the parent died.
+_OPEN: "weakref.WeakSet[LocalWritableFile]" = weakref.WeakSet()
+#: The lock that holds off a fork while a file is open and not yet in ``_OPEN``.
+_NO_FORK = threading.Lock()
 
 
-class LocalFile:
-    """Positional reads, so threads and forked processes can share the descriptor."""
-
-    def __init__(self, path: str, descriptor: int) -> None:
-        self.path = path
-        self.descriptor = descriptor
-
-    def size(self) -> int:
-        try:
-            return os.fstat(self.descriptor).st_size
-        except OSError as error:
-            raise restate(error, "find its size", self.path) from error
-
-    def read(self, offset: int, count: int) -> bytes:
-        first_count = count
-        if count > _LARGE_READ:
-            count = max(0, min(count, self.size() - offset))
-            first_count = min(count, LARGEST_TRANSFER)
-        try:
-            data = os.pread(self.descriptor, first_count, offset)
-            if len(data) == count:
-                return data
-            parts, done = [data], len(data)
-            while parts[-1] and done < count:
-                parts.append(os.pread(self.descriptor, min(count - done, LARGEST_TRANSFER), offset + done))
-                done += len(parts[-1])
-            return b"".join(parts)
-        except OSError as error:
-            raise restate(error, f"read at byte {offset}", self.path) from error
-
-
-class _PooledFile(LocalFile, Handle):
-    def __enter__(self) -> "_PooledFile":
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, ArchiveIOError):  # a stale NFS handle never recovers
-            POOL.discard(self.path)
-        POOL.release(self)
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # nothing was written through it
-            os.close(self.descriptor)
-
-
-def open_local(path: str) -> _PooledFile:
-    """The pooled handle, if the path still names the file that it has open, and otherwise a new one."""
+def open_local(path: str) -> "_PooledFile":
+    """Returns the pooled handle, if the path still names the file that it has open, and otherwise a new one."""
     try:
         status = os.stat(path)
         handle = POOL.borrow(path, (status.st_ino, status.st_dev))
@@ -84,52 +47,6 @@ def start_reading(path: str, offset: int, count: int) -> None:
     if hasattr(os, "posix_fadvise"):  # macOS has none
         with contextlib.suppress(ChunkStoreError, OSError, OverflowError), open_local(path) as file:
             os.posix_fadvise(file.descriptor, offset, count, os.POSIX_FADV_WILLNEED)
-
-
-def _open_anew(path: str, status: os.stat_result) -> _PooledFile:
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError(errno.EISDIR, "it is not a regular file")
-    limit = POOL.make_room()
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        if error.errno not in (errno.EMFILE, errno.ENFILE):
-            raise
-        POOL.shrink(0)
-        descriptor = os.open(path, os.O_RDONLY)
-    handle = _PooledFile(path, descriptor)
-    try:
-        status = os.fstat(descriptor)
-    except OSError:
-        handle.close()
-        raise
-    handle.identity = status.st_ino, status.st_dev
-    return POOL.adopt(path, handle, limit)
-
-
-#: Linux's internal code, which has no name in user space. Cray DVS and some NFS servers let it out.
-_KERNEL_ENOTSUPP = 524
-_NOT_SUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, _KERNEL_ENOTSUPP}
-#: Enough new bytes to be worth a system call, and for the disk to write them in one go.
-_WRITE_BACK_SIZE = 1 << 22
-
-
-def _lock(descriptor: int, path: str) -> bool:
-    """False on a filesystem without locks. Raises if someone else holds the lock.
-
-    This is ``flock``: a POSIX lock would be lost as soon as a reader in this process closed the file.
-    """
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            raise ArchiveLockedError(
-                f"{path}: another writer has it open. Close that writer, or give each job a path of its own."
-            ) from None
-        if error.errno not in _NOT_SUPPORTED:
-            raise
-        return False
-    return True
 
 
 def sync_folder(path: str) -> None:
@@ -155,8 +72,55 @@ def make_folders_for(path: str) -> None:
         sync_folder(folder)
 
 
-class LocalWritableFile(LocalFile):
-    """Opens or creates the file and locks it, without changing what it holds."""
+class _LocalFile:
+    """A local ``ReadableFile``. Its reads are positional, so threads and forked processes can share the descriptor."""
+
+    def __init__(self, path: str, descriptor: int) -> None:
+        self.path = path
+        self.descriptor = descriptor
+
+    def size(self) -> int:
+        try:
+            return os.fstat(self.descriptor).st_size
+        except OSError as error:
+            raise restate(error, "find its size", self.path) from error
+
+    def read(self, offset: int, count: int) -> bytes:
+        first_count = count
+        if count > _LARGE_READ:
+            count = max(0, min(count, self.size() - offset))
+            first_count = min(count, _LARGEST_TRANSFER)
+        try:
+            data = os.pread(self.descriptor, first_count, offset)
+            if len(data) == count:
+                return data
+            parts, done = [data], len(data)
+            while parts[-1] and done < count:
+                parts.append(os.pread(self.descriptor, min(count - done, _LARGEST_TRANSFER), offset + done))
+                done += len(parts[-1])
+            return b"".join(parts)
+        except OSError as error:
+            raise restate(error, f"read at byte {offset}", self.path) from error
+
+
+class _PooledFile(_LocalFile, Handle):
+    """A local file that is borrowed from the pool until its ``with`` block ends."""
+
+    def __enter__(self) -> "_PooledFile":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, ArchiveIOError):  # a stale NFS handle never recovers
+            POOL.discard(self.path)
+        POOL.release(self)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # nothing was written through it
+            os.close(self.descriptor)
+
+
+class LocalWritableFile(_LocalFile):
+    """A local ``WritableFile``. It opens or creates the file and locks it, without changing what it holds."""
 
     capacity = sys.maxsize
 
@@ -187,7 +151,7 @@ class LocalWritableFile(LocalFile):
         try:
             self._check_unchanged()
             while data:
-                written = os.pwrite(self.descriptor, data[:LARGEST_TRANSFER], self.end)
+                written = os.pwrite(self.descriptor, data[:_LARGEST_TRANSFER], self.end)
                 if not written:
                     raise OSError(errno.EIO, "the write made no progress")
                 self.end += written
@@ -210,7 +174,10 @@ class LocalWritableFile(LocalFile):
         self.end = size
 
     def sync(self) -> None:
-        """Linux reports a lost write to one sync only, and threads share this file. So a failure is kept."""
+        """Makes the file and its name durable.
+
+        Linux reports a lost write to one sync only, and threads share this file. So a failure is kept.
+        """
         if self._sync_failure is None:
             try:
                 self._check_unchanged()
@@ -223,7 +190,7 @@ class LocalWritableFile(LocalFile):
         raise restate(self._sync_failure, action, self.path) from self._sync_failure
 
     def close(self, failed: bool) -> None:
-        """What a failed job appended is kept, since its keys were returned."""
+        """Syncs and closes the file. What a failed job appended is kept, since its keys were returned."""
         try:
             self.sync()
         finally:
@@ -248,9 +215,7 @@ class LocalWritableFile(LocalFile):
         """Catches a second writer where there are no locks, and a file removed from under this one."""
         status = os.fstat(self.descriptor)
         # Some FUSE filesystems count no links for any file, so the name decides.
-        removed = status.st_nlink == 0 and not (
-            os.path.exists(self._absolute) and os.path.samestat(status, os.stat(self._absolute))
-        )
+        removed = status.st_nlink == 0 and not _is_at(self._absolute, status)
         if status.st_size != self.end or removed:
             raise ArchiveIOError(
                 f"{self.path}: it was {'removed' if removed else 'changed'} while this writer had it open. Give "
@@ -258,15 +223,55 @@ class LocalWritableFile(LocalFile):
             )
 
 
-# A forked child shares its parent's locks, and would keep them after the parent died.
-_OPEN: "weakref.WeakSet[LocalWritableFile]" = weakref.WeakSet()
-_NO_FORK = threading.Lock()
+def _open_anew(path: str, status: os.stat_result) -> _PooledFile:
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EISDIR, "it is not a regular file")
+    limit = POOL.make_room()
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE):
+            raise
+        POOL.shrink(0)
+        descriptor = os.open(path, os.O_RDONLY)
+    handle = _PooledFile(path, descriptor)
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        handle.close()
+        raise
+    handle.identity = status.st_ino, status.st_dev
+    return POOL.adopt(path, handle, limit)
+
+
+def _lock(descriptor: int, path: str) -> bool:
+    """Takes the file's lock. Returns False on a filesystem without locks, and raises if someone else holds it.
+
+    This is ``flock``: a POSIX lock would be lost as soon as a reader in this process closed the file.
+    """
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            raise ArchiveLockedError(
+                f"{path}: another writer has it open. Close that writer, or give each job a path of its own."
+            ) from None
+        if error.errno not in _NOT_SUPPORTED:
+            raise
+        return False
+    return True
+
+
+def _is_at(path: str, status: os.stat_result) -> bool:
+    """Returns whether the path names the file that has this status."""
+    return os.path.exists(path) and os.path.samestat(status, os.stat(path))
 
 
 def _drop_inherited() -> None:
+    """Closes a forked child's copies of the files that its parent is writing."""
     _NO_FORK.release()
-    for sink in list(_OPEN):
-        sink.abandon()
+    for file in list(_OPEN):
+        file.abandon()
 
 
 os.register_at_fork(before=_NO_FORK.acquire, after_in_parent=_NO_FORK.release, after_in_child=_drop_inherited)

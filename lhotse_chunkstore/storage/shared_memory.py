@@ -10,7 +10,10 @@ from typing import Protocol
 
 
 class SharedMemory:
-    """It has no name to leave behind. A tensor would not do: torch moves one when its sharing strategy changes."""
+    """Shared memory that has no name to leave behind.
+
+    A tensor would not do: torch moves one when its sharing strategy changes.
+    """
 
     def __init__(self, content: bytes | None, descriptor: int | None = None) -> None:
         """Makes new memory that holds ``content``, or takes over the ``descriptor`` of existing memory."""
@@ -22,7 +25,7 @@ class SharedMemory:
         self.buffer = mmap.mmap(descriptor, 0)
 
     def __reduce__(self) -> tuple[type["SharedMemory"], tuple[bytes]]:
-        """A plain copy starts from the same bytes, and goes its own way."""
+        """Pickles a plain copy, which starts from the same bytes and goes its own way."""
         return SharedMemory, (self.buffer[:],)
 
 
@@ -34,7 +37,7 @@ def _unnamed_file() -> int:
 
 
 class _SentDescriptor(Protocol):
-    """What ``DupFd`` returns."""
+    """A descriptor on its way to another process, as ``DupFd`` returns it."""
 
     def detach(self) -> int: ...
 
@@ -46,7 +49,7 @@ def _attach(descriptor: _SentDescriptor) -> SharedMemory:
 def _reduce_for_worker(
     memory: SharedMemory,
 ) -> tuple[Callable[[_SentDescriptor], SharedMemory], tuple[_SentDescriptor]]:
-    """A copy that ``multiprocessing`` sends to another process is the same memory."""
+    """Pickles it for ``multiprocessing``, so that the other process gets the same memory."""
     return _attach, (DupFd(memory._descriptor),)
 
 

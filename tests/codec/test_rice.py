@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from lhotse_chunkstore.codec import fallback, rice_numpy
+from lhotse_chunkstore.codec import numpy_kernel, rice_numpy
 from lhotse_chunkstore.codec.chunks import BadChunk, ChunkMethod, ChunkRun, build_index, join_chunks, make_chunk
 from lhotse_chunkstore.codec.decoding import decode_rows, decode_slab
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
@@ -76,7 +76,7 @@ def test_every_kernel_writes_what_numpy_writes(kernel):
         native = array.astype(array.dtype.char)
         arguments = native, native.itemsize, *array.shape, layout_for(array, tick_power, RICE).chunk_rows, tick_power
         data, sizes = ENGINE.kernel.rice_encode(*arguments)
-        assert (data, sizes) == fallback.rice_encode(*arguments)
+        assert (data, sizes) == numpy_kernel.rice_encode(*arguments)
         refused += 0 in sizes
         raw_bits.update(data[1:2])
         repeats.update(data[10:11])

@@ -15,13 +15,14 @@ from lhotse_chunkstore import (
     MissingArchiveError,
     PrecomputedWithFallback,
     TruncatedArchiveError,
+    UnsupportedFormatError,
+    close_handles,
 )
 from lhotse_chunkstore.archive.names import archive_path, sibling_path
 
 from ..support.archives import store
 from ..support.cuts import audio_cuts
 from ..support.http import serving
-from ..support.processes import python
 
 pytest.importorskip("aiohttp")
 
@@ -81,20 +82,10 @@ def test_where_the_suffix_goes():
     assert [archive_path(path) for path in ("s3://b/why?.lcs", "why?")] == ["s3://b/why?.lcs", "why?.lcs"]
 
 
-FORKING = """
-import os, signal, sys
-from fsspec import asyn
-from lhotse_chunkstore import Archive
-assert len(Archive(sys.argv[1])) == 1
-parents = asyn.loop[0], asyn.iothread[0]
-if os.fork() == 0:
-    signal.alarm(60)
-    asyn.loop[0], asyn.iothread[0] = parents  # as fsspec left them before 2025.3.2
-    os._exit(len(Archive(sys.argv[1])) - 1)
-print(os.wait()[1])
-"""
-
-
-@pytest.mark.slow
-def test_a_forked_child_does_not_wait_for_its_parents_event_loop(server):
-    assert python(FORKING, f"{server.url}/a.lcs").stdout == "0\n"
+def test_an_fsspec_that_would_hang_after_a_fork_is_refused(server, monkeypatch):
+    close_handles()
+    monkeypatch.setattr("fsspec.__version__", "2025.3.0")
+    with pytest.raises(UnsupportedFormatError, match=r"needs fsspec 2025\.3\.2 or later"):
+        Archive(f"{server.url}/a.lcs")
+    monkeypatch.setattr("fsspec.__version__", "2025.3.2")
+    assert len(Archive(f"{server.url}/a.lcs")) == 1

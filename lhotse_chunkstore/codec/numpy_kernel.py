@@ -26,8 +26,9 @@ from .chunks import (
 )
 from .layout import Allocator, Array, copy_overlap
 
-#: Values stay under this many ticks, so that a code, which is the difference of two, is far inside 32 bits.
+#: The bound on values, in ticks. It keeps a code, which is the difference of two, far inside 32 bits.
 _LARGEST_TICKS = 2**27
+#: The fewest columns for which the fit gives each row a weight.
 _MIN_WEIGHTED_COLS = 12
 
 stream_header = lilcom_stream.read_header
@@ -37,19 +38,6 @@ log_of_sum = powers.log_of_sum
 
 def crc32c(data: Bytes) -> int:
     return int(google_crc32c.value(bytes(data)))
-
-
-def _checksums(run: ChunkRun) -> Iterator[tuple[memoryview, bytes]]:
-    """Each chunk, with the checksum that it should end in."""
-    origin = index_entry(run.offsets, 0)
-    for position in range(run.length):
-        number = run.first + position
-        start, end = index_entry(run.offsets, position), index_entry(run.offsets, position + 1)
-        if end < start + CHUNK_OVERHEAD or end - origin > len(run.data):
-            raise ValueError(number, ChunkFault.INDEX.value)
-        chunk = run.chunk(position)
-        checksum = crc32c(struct.pack("<QQ", run.tag, number) + chunk[:-CHECKSUM_SIZE])
-        yield chunk, struct.pack("<I", checksum)
 
 
 def check(data: Bytes, offsets: Bytes, tag: int, first: int) -> None:
@@ -79,6 +67,18 @@ def decode(
     return _decode_run(run, lilcom_stream.METHODS, _decode_chunk, (rows, cols, chunk_rows), range(start, stop), out)
 
 
+def encode(
+    values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int
+) -> tuple[bytearray, list[int]]:
+    starts = range(0, rows, chunk_rows)
+    return join_chunks(_encode_chunk(values[start : start + chunk_rows], tick_power) for start in starts)
+
+
+def restart_table(stream: Bytes, rows: int, cols: int) -> bytes:
+    """Returns no table, since one is only a hint, and too slow to find in Python."""
+    return b""
+
+
 def rice_decode(
     data: Bytes,
     offsets: Bytes,
@@ -101,6 +101,56 @@ def rice_decode(
     return _decode_run(run, {ChunkMethod.RICE}, decode_chunk, (rows, cols, chunk_rows), range(start, stop), native)
 
 
+def rice_encode(
+    values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int
+) -> tuple[bytearray, list[int]]:
+    payloads = (
+        rice_numpy.encode(values[start : start + chunk_rows], tick_power) for start in range(0, rows, chunk_rows)
+    )
+    return join_chunks(make_chunk(ChunkMethod.RICE, payload) if payload else b"" for payload in payloads)
+
+
+def peak(values: Array) -> float:
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+
+
+def next_range(key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes]) -> NotImplementedType:
+    """Leaves every read to Python."""
+    return NotImplemented  # type: ignore[no-any-return]  # mypy takes it for Any
+
+
+def read_record(
+    key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator
+) -> None:
+    """Leaves every read to Python."""
+
+
+def decode_streams(streams: Sequence[lilcom_stream.LooseStream], cols: int, fused: bool) -> list[float | None]:
+    peaks: list[float | None] = []
+    for data, rows, start, stop, out in streams:
+        try:
+            values = _decode_stream(bytes(data), rows, cols, fused).reshape(rows, cols)
+        except ValueError:
+            peaks.append(None)
+        else:
+            out.reshape(-1, cols)[:] = values[start:stop]
+            peaks.append(float(np.abs(values).max()))
+    return peaks
+
+
+def _checksums(run: ChunkRun) -> Iterator[tuple[memoryview, bytes]]:
+    """Yields each chunk, with the checksum that it should end in."""
+    origin = index_entry(run.offsets, 0)
+    for position in range(run.length):
+        number = run.first + position
+        start, end = index_entry(run.offsets, position), index_entry(run.offsets, position + 1)
+        if end < start + CHUNK_OVERHEAD or end - origin > len(run.data):
+            raise ValueError(number, ChunkFault.INDEX.value)
+        chunk = run.chunk(position)
+        checksum = crc32c(struct.pack("<QQ", run.tag, number) + chunk[:-CHECKSUM_SIZE])
+        yield chunk, struct.pack("<I", checksum)
+
+
 def _decode_run(
     run: ChunkRun,
     methods: Container[int],
@@ -109,6 +159,7 @@ def _decode_run(
     window: range,
     out: Array,
 ) -> list[int]:
+    """Checks a run, and decodes the window's rows from the chunks of these methods. Returns the others' positions."""
     check(*run)
     rows, cols, chunk_rows = shape
     others = []
@@ -131,19 +182,6 @@ def _decode_chunk(chunk: memoryview, rows: int, cols: int) -> Array:
     return _decode_stream(stream, rows, cols, fused)
 
 
-def decode_streams(streams: Sequence[lilcom_stream.LooseStream], cols: int, fused: bool) -> list[float | None]:
-    peaks: list[float | None] = []
-    for data, rows, start, stop, out in streams:
-        try:
-            values = _decode_stream(bytes(data), rows, cols, fused).reshape(rows, cols)
-        except ValueError:
-            peaks.append(None)
-        else:
-            out.reshape(-1, cols)[:] = values[start:stop]
-            peaks.append(float(np.abs(values).max()))
-    return peaks
-
-
 def _decode_stream(stream: bytes, rows: int, cols: int, fused: bool) -> Array:
     shape = lilcom_stream.read_header(stream).shape
     if (shape[0], math.prod(shape[1:])) != (rows, cols):
@@ -153,44 +191,8 @@ def _decode_stream(stream: bytes, rows: int, cols: int, fused: bool) -> Array:
     return np.asarray(lilcom.decompress(stream))
 
 
-def peak(values: Array) -> float:
-    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
-
-
-def next_range(key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes]) -> NotImplementedType:
-    """Leaves every read to Python."""
-    return NotImplemented
-
-
-def read_record(
-    key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator
-) -> None:
-    """Leaves every read to Python."""
-
-
-def restart_table(stream: Bytes, rows: int, cols: int) -> bytes:
-    """A table is only a hint, and too slow to find in Python."""
-    return b""
-
-
-def encode(
-    values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int
-) -> tuple[bytearray, list[int]]:
-    starts = range(0, rows, chunk_rows)
-    return join_chunks(_encode_chunk(values[start : start + chunk_rows], tick_power) for start in starts)
-
-
-def rice_encode(
-    values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int
-) -> tuple[bytearray, list[int]]:
-    payloads = (
-        rice_numpy.encode(values[start : start + chunk_rows], tick_power) for start in range(0, rows, chunk_rows)
-    )
-    return join_chunks(make_chunk(ChunkMethod.RICE, payload) if payload else b"" for payload in payloads)
-
-
 def _encode_chunk(values: Array, tick_power: int) -> bytes:
-    """Empty if lilcom cannot hold the values to within half a tick."""
+    """Returns a lilcom chunk. It is empty if lilcom cannot hold the values to within half a tick."""
     tick = 2.0**tick_power
     limit = _LARGEST_TICKS * tick
     if not -limit < float(values.min()) <= float(values.max()) < limit:
@@ -205,7 +207,10 @@ def _encode_chunk(values: Array, tick_power: int) -> bytes:
 
 
 def _fit(values: Array, tick: float) -> tuple[int, int]:
-    """Least-squares coefficients of the value above and the one to the left, in 256ths, weighted as in C."""
+    """Returns the least-squares coefficients of the value above and of the one to the left, in 256ths.
+
+    The rows are weighted as in csrc/lilcom_scalar.h.
+    """
     padded = np.pad(values, [(int(len(values) == 1), 0), (1, 0)])
     terms = np.stack([padded[1:, 1:], padded[:-1, 1:], padded[1:, :-1]])
     if values.shape[1] >= _MIN_WEIGHTED_COLS:
