@@ -28,8 +28,7 @@ class _ProcessArchives:
 
     def reset(self) -> None:
         """Starts afresh under a new label, as a forked child must."""
-        #: The label in the names of this process's archives. It is random, because
-        #: process ids repeat across the hosts of a cluster.
+        #: The label of this process's archives. It is random, because process ids repeat across the hosts of a cluster.
         self._label = secrets.token_hex(6)
         self._lock = threading.RLock()
         #: The open archives by their shared name, least recently used first.

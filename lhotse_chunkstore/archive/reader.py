@@ -38,20 +38,18 @@ def read_array(
     path: str, key: object, start: int | None = None, stop: int | None = None, allocate: Allocator = np.empty
 ) -> Array:
     """Returns ``array[start:stop]``, in one read for a whole array and at most three for a window."""
-    kernel = ENGINE.kernel
+    read_step = ENGINE.kernel.read_step
     fetched: dict[ByteRange, bytes] = {}
-    # With the file at hand, Python's reader fetches its own ranges. So only the kernel is asked for them.
-    wanted = kernel.next_range(key, start, stop, fetched)
-    if wanted is NotImplemented:
+    step = read_step(key, start, stop, fetched, allocate)
+    if step is None:
         checked_key(path, key)  # a malformed key is the fault, whatever the state of the file
     with open_for_reading(path) as file:
-        while isinstance(wanted, tuple):
-            fetched[wanted] = file.read(*wanted)
-            wanted = kernel.next_range(key, start, stop, fetched)
-        array = kernel.read_record(key, start, stop, fetched, allocate)
-        if array is None:
-            return _read_in_python(_PartlyFetched(file, fetched), key, start, stop, allocate)
-        return array
+        while isinstance(step, tuple):
+            fetched[step] = file.read(*step)
+            step = read_step(key, start, stop, fetched, allocate)
+        if step is not None:
+            return step
+        return _read_in_python(_PartlyFetched(file, fetched), key, start, stop, allocate)
 
 
 class StagedRead:
@@ -70,10 +68,10 @@ class StagedRead:
 
     def decode(self, allocate: Allocator) -> Array:
         """Returns the rows, from the fetched bytes. It goes back to the file only to find out what is wrong."""
-        array = ENGINE.kernel.read_record(self._key, self._start, self._stop, self._fetched, allocate)
-        if array is None:
+        step = ENGINE.kernel.read_step(self._key, self._start, self._stop, self._fetched, allocate)
+        if step is None or isinstance(step, tuple):
             return _read_in_python(self._file(), self._key, self._start, self._stop, allocate)
-        return array
+        return step
 
     def layout(self) -> Layout:
         """Returns the layout of the whole array, from the fetched head."""

@@ -91,18 +91,18 @@ class Kernel(Protocol):
     def next_range(
         self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], /
     ) -> ByteRange | NotImplementedType | None:
-        """Returns the range of the archive that ``read_record`` needs next, or None if ``fetched`` has them all.
+        """Returns the range of the archive that reading ``array[start:stop]`` needs next, after those in ``fetched``.
 
-        Returns NotImplemented, which leaves the read to Python, once it is plain that the kernel cannot make it.
+        Returns None if it needs no more, and NotImplemented if it is for Python to say. It decodes nothing.
         """
 
-    def read_record(
+    def read_step(
         self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator, /
-    ) -> Array | None:
-        """Checks and decodes ``array[start:stop]`` from the ranges of the archive in ``fetched``.
+    ) -> ByteRange | Array | None:
+        """Takes a read of ``array[start:stop]`` as far as the ranges of the archive in ``fetched`` allow.
 
-        Returns None, which leaves the read to Python, unless every range is there and the record is intact, lossy,
-        and of a dtype and chunks that the kernel decodes alone.
+        Returns the range that it needs next, or the array. Returns None, and leaves the read to Python, unless the
+        record is intact, lossy, and of a dtype and chunks that the kernel decodes alone.
         """
 
     def stream_header(self, stream: Bytes, /) -> tuple[int, tuple[int, ...], tuple[int, ...]]:

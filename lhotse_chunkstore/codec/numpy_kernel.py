@@ -119,7 +119,7 @@ def next_range(key: object, start: int | None, stop: int | None, fetched: dict[B
     return NotImplemented  # type: ignore[no-any-return]  # mypy takes it for Any
 
 
-def read_record(
+def read_step(
     key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator
 ) -> None:
     """Leaves every read to Python."""

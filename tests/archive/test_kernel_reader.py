@@ -26,7 +26,7 @@ def in_python(kernel, monkeypatch):
     def call(function, *arguments):
         with monkeypatch.context() as patch:
             patch.setattr(ENGINE.kernel, "next_range", lambda *_: NotImplemented)
-            patch.setattr(ENGINE.kernel, "read_record", lambda *_: None)
+            patch.setattr(ENGINE.kernel, "read_step", lambda *_: None)
             return function(*arguments)
 
     return call

@@ -81,8 +81,8 @@ def check(data):
         else:
             results.append(whole.tobytes())
             assert not whole.ndim or read_array(PATH, key, *window).tobytes() == whole[slice(*window)].tobytes()
-    # Python, left to itself, makes the checks that the kernel's read_record makes.
-    with mock.patch.object(_native, "read_record", lambda *_: None):
+    # Python, left to itself, makes the checks that the kernel's read_step makes.
+    with mock.patch.object(_native, "read_step", lambda *_: None):
         try:
             results.append(read_array(PATH, key).tobytes())
         except ChunkStoreError as error:

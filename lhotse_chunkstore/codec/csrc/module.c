@@ -451,7 +451,7 @@ static PyMethodDef methods[] = {
     {"rice_decode", py_rice_decode, METH_VARARGS, NULL},
     {"rice_encode", py_rice_encode, METH_VARARGS, NULL},
     {"next_range", (PyCFunction)(void (*)(void))py_next_range, METH_FASTCALL, NULL},
-    {"read_record", (PyCFunction)(void (*)(void))py_read_record, METH_FASTCALL, NULL},
+    {"read_step", (PyCFunction)(void (*)(void))py_read_step, METH_FASTCALL, NULL},
     {"stream_header", py_stream_header, METH_O, NULL},
     {"decode_streams", py_decode_streams, METH_VARARGS, NULL},
     {"peak", py_peak, METH_VARARGS, NULL},

@@ -249,7 +249,7 @@ static PyObject *decode_window(const reading *state, const lossy_record *record,
     return array;
 }
 
-/* The arguments of py_next_range, and the one more of py_read_record. */
+/* The arguments of py_next_range, and the one more of py_read_step. */
 enum {
     KEY,
     START,
@@ -273,15 +273,18 @@ PyObject *py_next_range(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssi
     return state.wanted ? state.wanted : Py_NewRef(Py_NotImplemented);
 }
 
-PyObject *py_read_record(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t count) {
+PyObject *py_read_step(PyObject *Py_UNUSED(self), PyObject *const *args, Py_ssize_t count) {
     if (count != ALLOCATE + 1 || !PyDict_Check(args[FETCHED])) {
-        return PyErr_Format(PyExc_TypeError, "read_record takes a key, two offsets, a dict and an allocator");
+        return PyErr_Format(PyExc_TypeError, "read_step takes a key, two offsets, a dict and an allocator");
     }
     reading state = {.fetched = args[FETCHED]};
     lossy_record record;
     lcs_run run;
     bool found = find_window(&state, args[KEY], args[START], args[STOP]) && find_run(&state, &record, &run);
-    Py_XDECREF(state.wanted);
-    PyObject *array = found ? decode_window(&state, &record, &run, args[ALLOCATE]) : NULL;
-    return array || PyErr_Occurred() ? array : Py_NewRef(Py_None);
+    PyObject *result = found ? decode_window(&state, &record, &run, args[ALLOCATE]) : state.wanted;
+    if (PyErr_Occurred())
+        Py_CLEAR(result);
+    else if (!result)
+        result = Py_NewRef(Py_None);
+    return result;
 }
