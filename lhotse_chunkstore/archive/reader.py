@@ -29,6 +29,8 @@ from .scan import ends_cleanly, has_file_header, is_unstarted, not_an_archive, t
 
 #: A record of up to this many bytes is fetched in one read when all of it is wanted, and a larger one in slabs.
 _SMALL_RECORD = 1 << 22
+#: The most ranges that an intact read takes: the head, a part of the index, and the chunks.
+_MOST_RANGES = 3
 
 _VERIFY = "Run `lhotse-chunkstore verify` on the manifest to list the cuts affected"
 _REPAIR = "extract them again with `lhotse-chunkstore extract --missing-only`"
@@ -63,7 +65,10 @@ class StagedRead:
 
     def fetch(self) -> Fetching:
         """Yields each range that the read needs, for ``fetch_together``."""
-        while wanted := next_range(self._key, self._start, self._stop, self._fetched):
+        for _ in range(_MOST_RANGES):
+            wanted = next_range(self._key, self._start, self._stop, self._fetched)
+            if wanted is None:
+                return
             self._fetched[wanted] = yield FileRange(self._path, *wanted)
 
     def decode(self, allocate: Allocator) -> Array:
