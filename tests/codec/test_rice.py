@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from lhotse_chunkstore.codec import fallback, rice_numpy
+from lhotse_chunkstore.codec import numpy_kernel, rice_numpy
 from lhotse_chunkstore.codec.chunks import BadChunk, ChunkMethod, ChunkRun, build_index, join_chunks, make_chunk
 from lhotse_chunkstore.codec.decoding import decode_rows, decode_slab
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
@@ -76,7 +76,7 @@ def test_every_kernel_writes_what_numpy_writes(kernel):
         native = array.astype(array.dtype.char)
         arguments = native, native.itemsize, *array.shape, layout_for(array, tick_power, RICE).chunk_rows, tick_power
         data, sizes = ENGINE.kernel.rice_encode(*arguments)
-        assert (data, sizes) == fallback.rice_encode(*arguments)
+        assert (data, sizes) == numpy_kernel.rice_encode(*arguments)
         refused += 0 in sizes
         raw_bits.update(data[1:2])
         repeats.update(data[10:11])
@@ -132,10 +132,10 @@ def test_edited_payloads_get_numpys_values_or_its_refusal(kernel):
         pytest.skip("this kernel is the reference")
     rng, verdicts = np.random.default_rng(4), []
     for array, tick_power in awkward_arrays(100 * ROUNDS):
-        sound = rice_numpy.encode(array[:40, :40], tick_power)
+        intact = rice_numpy.encode(array[:40, :40], tick_power)
         shape = array[:40, :40].shape
-        for _ in range(12 if sound else 0):
-            payload = bytearray(sound)
+        for _ in range(12 if intact else 0):
+            payload = bytearray(intact)
             at = rng.integers(min(len(payload), rng.choice([24, 9999])))
             payload[at : at + rng.choice([0, 1, 1, 1, 9])] = rng.choice([rng.bytes(1), rng.bytes(1), b"", bytes(9)])
             try:
