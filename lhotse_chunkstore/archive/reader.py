@@ -144,7 +144,7 @@ class StoredArray:
         """Decodes all of the array, in bounded memory, and raises if it is damaged."""
         deque(self.decoded_runs(range(self.layout.chunks)), maxlen=0)
 
-    def has_sound_footer(self) -> bool:
+    def has_intact_footer(self) -> bool:
         """Returns whether the bytes that no read depends on are intact. In an empty array, they include the index."""
         expected = bytes(0 if self.layout.chunks else INDEX_ENTRY) + format.pack_footer(self.key.size)
         return self._bytes(self.key.size - len(expected), len(expected)) == expected

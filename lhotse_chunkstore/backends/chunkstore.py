@@ -38,7 +38,7 @@ class ChunkStore(Backend):
         """Looks for the record itself, by its header and its footer."""
         try:
             with open_for_reading(path) as file:
-                if not StoredArray(file, checked_key(path, key)).has_sound_footer():
+                if not StoredArray(file, checked_key(path, key)).has_intact_footer():
                     return Problem(Failure.CORRUPT, f"{path}: the record with key {key} is damaged")
         except ChunkStoreError as error:
             return Problem(Failure.UNREADABLE, str(error).rstrip("."))

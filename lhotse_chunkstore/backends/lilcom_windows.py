@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..codec.chunks import Bytes
-from ..codec.engine import ENGINE, FALLBACK
+from ..codec.engine import ENGINE, NUMPY_KERNEL
 from ..codec.layout import Array
 from ..codec.lilcom_stream import LooseStream, StreamHeader, machine_is_fused
 from ..redaction import LOG
@@ -185,7 +185,7 @@ def _proves_itself(window: LilcomWindow) -> bool:
 def _needs_a_second_reading(window: LilcomWindow) -> bool:
     if not any(map(_arithmetic_matters, window.headers)):
         return False
-    if ENGINE.kernel_name == FALLBACK:  # which is too slow in the other arithmetic to try it on a mere doubt
+    if ENGINE.kernel_name == NUMPY_KERNEL:  # which is too slow in the other arithmetic to try it on a mere doubt
         return window.peak > _IMPOSSIBLE_PEAK
     return window.peak >= ORDINARY_PEAK or not window.evidence.is_known or window.fused != window.evidence.fused
 

@@ -5,7 +5,6 @@ import sys
 
 from .. import storage_types
 from ..failures import Problem
-from ..manifests import shar
 from ..manifests.references import Address
 from .base import Backend
 from .chunkstore import ChunkStore
@@ -30,7 +29,7 @@ BACKENDS: dict[str, type[Backend]] = {
     "numpy_files": NumpyFiles,
     "numpy_hdf5": NumpyHdf5,
     "kaldiio": Kaldi,
-    shar.STORAGE_TYPE: SharMembers,
+    storage_types.SHAR_MEMBER: SharMembers,
 }
 
 

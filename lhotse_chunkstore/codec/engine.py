@@ -13,7 +13,7 @@ from .lilcom_stream import LooseStream
 from .powers import Term
 
 #: The name of the kernel that needs no compiler.
-FALLBACK = "lilcom"
+NUMPY_KERNEL = "lilcom"
 _VARIABLE = "LHOTSE_CHUNKSTORE_KERNEL"
 
 
@@ -129,8 +129,8 @@ def available_kernels() -> list[str]:
     try:
         from . import _native
     except ImportError:
-        return [FALLBACK]
-    return [*_native.kernels(), FALLBACK]
+        return [NUMPY_KERNEL]
+    return [*_native.kernels(), NUMPY_KERNEL]
 
 
 class _Engine:
@@ -160,7 +160,7 @@ class _Engine:
 
     def use_kernel(self, name: str) -> None:
         """Makes the whole process use the kernel of this name."""
-        if name == FALLBACK:
+        if name == NUMPY_KERNEL:
             from . import numpy_kernel
 
             self.kernel = numpy_kernel
@@ -180,7 +180,7 @@ class _Engine:
         if asked_for and asked_for != name:
             message = f"{_VARIABLE}={asked_for!r} is not one of {', '.join(kernels)}. Using {name}."
             warnings.warn(message, ChunkStoreWarning, stacklevel=2)
-        elif name == FALLBACK and not asked_for:
+        elif name == NUMPY_KERNEL and not asked_for:
             warnings.warn(
                 "lhotse-chunkstore was installed without its C codec, and is much slower through NumPy and the lilcom "
                 "package. Install a C compiler and Python's headers, then reinstall it.",

@@ -29,8 +29,6 @@ _MAX_VALUES = (1 << 56) - 1
 TICK_POWERS = range(-20, 21)
 #: The default tick's power, which is Lhotse's for its lilcom backends.
 DEFAULT_TICK_POWER = -5
-#: The bytes of a cache line, and of the widest vector.
-_ALIGNMENT = 64
 
 _KINDS = ["b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
 #: The dtypes that can be stored, by their ``str``.
@@ -131,13 +129,3 @@ def copy_overlap(chunk_values: Array, chunk_start: int, out: Array, out_start: i
     start = max(chunk_start, out_start)
     stop = min(chunk_start + len(chunk_values), out_start + len(out))
     out[start - out_start : stop - out_start] = chunk_values[start - chunk_start : stop - chunk_start]
-
-
-def empty_features(*shape: int) -> Array:
-    """Returns an aligned float32 array, for a batch or for a track of a mix.
-
-    NumPy asks for huge pages, and torch's small ones cost a large batch half its time.
-    """
-    size = math.prod(shape) * np.float32().itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, np.float32, memory, -memory.ctypes.data % _ALIGNMENT)

@@ -205,7 +205,7 @@ def _check_array(path: str, key: str, footer: bool) -> Verdict:
         with open_for_reading(path) as source:
             stored = open_bounded(source, parsed)
             verdict = Verdict(Contents.of(stored.layout.shape, stored.blocks(range(stored.layout.chunks))))
-            if footer and not stored.has_sound_footer():
+            if footer and not stored.has_intact_footer():
                 raise bad_record(path, offset, Malformed("its footer is wrong, though its values read right"))
     except ChunkStoreError as error:
         return verdict._replace(finding=finding_for(error, path, offset, key))

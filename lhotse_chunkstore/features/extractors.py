@@ -66,7 +66,7 @@ class Extractors:
     def is_vouched_for(self, kind: FeatureKind) -> bool:
         """Returns whether the extractor for this kind is the user's or was saved, and so needs no proof."""
         saved = self.saved.get(kind.settings_id)
-        return self._is_users or (saved is not None and saved.tell_all)
+        return self._is_users or (saved is not None and saved.are_complete)
 
     def width(self, extractor: Extractor, rate: int) -> int:
         """Returns the number of values in one of the extractor's frames, which is measured if it may say wrongly."""

@@ -70,7 +70,7 @@ class ExtractorSettings(NamedTuple):
         """Returns the settings of a user's object, whose config or layers may have changed since it was built."""
         settings = cls.of(extractor)
         with contextlib.suppress(WrongExtractor):
-            if not settings.tell_all or give_the_same_values(extractor, settings.build(rate), rate):
+            if not settings.are_complete or give_the_same_values(extractor, settings.build(rate), rate):
                 return settings
         return cls.of(extractor, is_as_built=False)
 
@@ -107,7 +107,7 @@ class ExtractorSettings(NamedTuple):
         return str(fields["feature_type"]) if fields.get("use_log_fbank", True) else ""
 
     @property
-    def tell_all(self) -> bool:
+    def are_complete(self) -> bool:
         """Whether what is built from them is sure to be the extractor that they were saved for."""
         return _CUSTOM not in self.fields()
 

@@ -98,7 +98,7 @@ def feature_type(name: str) -> FeatureType:
     return FEATURE_TYPES.get(name, _UNKNOWN)
 
 
-def impossible_among(values: Array, type_name: str) -> str | None:
+def describe_impossible(values: Array, type_name: str) -> str | None:
     """Describes the computed values that the type cannot have, or returns None. With any, their audio is bad."""
     largest = feature_type(type_name).largest
     if largest is None:

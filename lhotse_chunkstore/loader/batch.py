@@ -16,7 +16,7 @@ import torch
 from lhotse.features.io import MemoryRawWriter
 from lhotse.utils import LOG_EPSILON
 
-from ..codec.layout import Array, empty_features
+from ..codec.layout import Array
 from ..errors import FeaturesUnavailableError, forget_traceback, own_words
 from ..failures import raise_unless_about_the_data
 from ..features.computation import CannotRecompute, compute_features, load_audio, load_own_audio, tracks_of
@@ -32,10 +32,11 @@ from ..features.stored import (
     fetch,
     reason_not_to_read,
 )
-from ..features.types import impossible_among
+from ..features.types import describe_impossible
 from ..plugin.lhotse_internals import audible_tracks, copy_frames, trailing_padding_value
 from ..redaction import safe_cause
 from ..storage.outages import OutageBudget
+from .memory import empty_features
 from .mix import LogMelMix, log_mel_reference
 from .monitor import TrackOutcome
 
@@ -230,7 +231,7 @@ class SlotFiller(NamedTuple):
                 f"gave {values.shape}. Pass the extractor that made the stored features, and one that keeps "
                 "Lhotse's frame count (snip_edges=False)."
             )
-        if impossible := impossible_among(out, kind.type):
+        if impossible := describe_impossible(out, kind.type):
             raise NoFeaturesOrAudio(f"{lacking} and bad audio: it gives {impossible}. {_REMEDY}")
 
 

@@ -10,12 +10,13 @@ from lhotse.utils import EPSILON
 
 from ..codec import powers
 from ..codec.engine import ENGINE
-from ..codec.layout import Array, empty_features
+from ..codec.layout import Array
 from ..errors import FeaturesUnavailableError
 from ..features.lhotse_types import Cut, MixedCut, MixTrack, PaddingCut, compute_num_frames
 from ..features.types import feature_type
 from ..manifests.timing import MOST_FRAMES_MENDED
 from ..plugin.lhotse_internals import audible_tracks, snr_reference_track
+from .memory import empty_features
 
 #: Sees to it that an array gets a cut's features.
 Place = Callable[[Cut, Array], None]

@@ -15,7 +15,6 @@ from lhotse import CutSet, FeatureExtractor
 from lhotse.dataset import PrecomputedFeatures
 
 from ..archive.names import settings_file_name
-from ..codec.layout import empty_features
 from ..errors import FeaturesUnavailableError
 from ..features.computation import tracks_of
 from ..features.extractors import Extractors, default_extractor
@@ -26,6 +25,7 @@ from ..features.saved_settings import SettingsFinder, usual_settings
 from ..features.stored import read_samples
 from ..storage.outages import OutageBudget
 from .batch import ExecutorType, NoFeaturesOrAudio, SlotFiller, SlotResult, fallback_refused, fill_slots
+from .memory import empty_features
 from .monitor import Monitor, TrackOutcome
 
 #: The sampling rate of Lhotse's ``FbankConfig()``.

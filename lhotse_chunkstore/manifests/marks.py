@@ -54,10 +54,10 @@ def is_shar_segment(cut: Item) -> bool:
     """Returns whether the cut has the mark ``SHAR_SEGMENT``, or is straight from Shar and would get it."""
     storage_types = (reference.fields.get("storage_type") for reference in all_references(cut))
     is_from_shar = has_mark(cut, "shard_origin") or "shar" in storage_types
-    return has_mark(cut, SHAR_SEGMENT) or (is_from_shar and is_part_of_a_file(cut))
+    return has_mark(cut, SHAR_SEGMENT) or (is_from_shar and has_longer_recording(cut))
 
 
-def is_part_of_a_file(cut: Item) -> bool:
+def has_longer_recording(cut: Item) -> bool:
     """Returns whether the cut's recording lies outside Shar, and is longer than its features.
 
     A cut with no features is measured by its own duration.

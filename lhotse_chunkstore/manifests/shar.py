@@ -19,14 +19,12 @@ import numpy as np
 from ..codec.lilcom_stream import read_header
 from ..errors import ManifestError
 from ..failures import Failure, Problem
+from ..storage_types import SHAR_MEMBER
 from . import limits, marks
 from .formats import NotUtf8
 from .items import Entry, Item
 from .reader import read_manifest
 from .references import Address, Reference
-
-#: The storage type of a reference to a member of a tar file. Journals store it, and no manifest on disk has it.
-STORAGE_TYPE = "shar_member"
 
 #: The name of a file of Shar, such as "features.000001.tar". Its shard is ".000001", and may be empty.
 _FILE_NAME = re.compile(r"(?P<field>[^.]+)(?P<shard>(\..*?)?)\.(?P<kind>tar|jsonl)(\.gz|\.bz2|\.xz)?")
@@ -94,7 +92,7 @@ class Shards:
             fields = [stack.enter_context(contextlib.closing(_FieldFile(name, path))) for name, path in files.items()]
             for entry in read_manifest(manifest):
                 problems = [field.fill(entry) for field in fields]
-                if "recording" not in files and marks.is_part_of_a_file(entry.item):
+                if "recording" not in files and marks.has_longer_recording(entry.item):
                     marks.set_mark(entry.item, marks.SHAR_SEGMENT)
                 first_problem = next(filter(None, [entry.problem, *problems]), None)
                 yield entry._replace(problem=first_problem)
@@ -233,7 +231,7 @@ def _manifest_of(path: str, file: IO[bytes], data: tarfile.TarInfo, described: t
         manifest["sources"][0].update(type="file", source=f"{path}/{data.name}")
         return manifest
     reference = Reference(manifest.get("array", manifest), manifest)
-    reference.point_at(Address(STORAGE_TYPE, path, f"{data.offset_data},{data.size},{data.name}"))
+    reference.point_at(Address(SHAR_MEMBER, path, f"{data.offset_data},{data.size},{data.name}"))
     file.seek(data.offset_data)
     with contextlib.suppress(*_DAMAGE):  # reported when the array is read
         # Shar stores only a cut's own rows, and declares those of the array that it took them from.

@@ -7,7 +7,7 @@ import pytest
 
 from lhotse_chunkstore.archive import reader
 from lhotse_chunkstore.archive.format import parse_key
-from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
+from lhotse_chunkstore.codec.engine import ENGINE, NUMPY_KERNEL
 from lhotse_chunkstore.codec.table import LILCOM, LOSSLESS, RICE
 from lhotse_chunkstore.errors import ChunkStoreError
 
@@ -20,7 +20,7 @@ WINDOWS = [(None, None), (0, -1), (5, 6), (np.int64(-70), 2**70), (300, 500)]
 @pytest.fixture
 def in_python(kernel, monkeypatch):
     """Calls a function with every read left to Python."""
-    if kernel == FALLBACK:
+    if kernel == NUMPY_KERNEL:
         pytest.skip("with no compiler, Python reads every record")
 
     def call(function, *arguments):

@@ -6,7 +6,7 @@ from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.codec.chunks import ChunkMethod
 from lhotse_chunkstore.codec.decoding import decode_slab
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
-from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
+from lhotse_chunkstore.codec.engine import ENGINE, NUMPY_KERNEL
 
 from ..support.archives import layout_for
 from ..support.data import ROUNDS, assert_same_bits, assert_within_half_tick, logmel, shared
@@ -57,7 +57,7 @@ def test_lilcom_reads_every_chunk_and_the_coefficients_are_stable(kernel):
 
 @pytest.mark.slow
 def test_c_kernels_and_architectures_write_the_same_bytes(kernel):
-    if kernel == FALLBACK:
+    if kernel == NUMPY_KERNEL:
         pytest.skip("the lilcom package fits its coefficients in float64")
     written = [encode(*case) for case in awkward_arrays(60 * ROUNDS)]
     decoded = [round_trip(*case) for case in awkward_arrays(60)]

@@ -7,7 +7,7 @@ import pytest
 
 from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.codec.chunks import BadChunk
-from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
+from lhotse_chunkstore.codec.engine import ENGINE, NUMPY_KERNEL
 
 from ..support.data import ROUNDS, assert_same_bits, assert_within_half_tick, logmel
 from ..support.lilcom_files import SAMPLES, lilcom_files
@@ -72,7 +72,7 @@ def test_long_chunks_with_restart_tables_intact_or_not(kernel):
         coefficients = [[0, 0], [120, 130], [251, 191]][round % 3]
         chunks = [lilcom_extension.compress_float(part, [-5, *coefficients]) for part in split(array, rows)]
         expected, tables = oracle(chunks), restart_tables(chunks)
-        assert len(tables[0]) == (0 if kernel == FALLBACK else (min(rows, shape[0]) * shape[1] - 1) // 512 * 4)
+        assert len(tables[0]) == (0 if kernel == NUMPY_KERNEL else (min(rows, shape[0]) * shape[1] - 1) // 512 * 4)
         if round % 2 and tables[0]:
             tables[0] = bytearray(tables[0])
             tables[0][rng.integers(len(tables[0]))] ^= 1 << int(rng.integers(8))
@@ -82,7 +82,7 @@ def test_long_chunks_with_restart_tables_intact_or_not(kernel):
 
 
 def test_a_restart_table_gives_the_bits_of_each_segment(kernel):
-    if kernel == FALLBACK:
+    if kernel == NUMPY_KERNEL:
         pytest.skip("the lilcom package has no use for restart tables")
     array = logmel(200)
     array[50:80] = 0

@@ -10,7 +10,7 @@ from lhotse_chunkstore.codec import numpy_kernel, rice_numpy
 from lhotse_chunkstore.codec.chunks import BadChunk, ChunkMethod, ChunkRun, build_index, join_chunks, make_chunk
 from lhotse_chunkstore.codec.decoding import decode_rows, decode_slab
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
-from lhotse_chunkstore.codec.engine import ENGINE, FALLBACK
+from lhotse_chunkstore.codec.engine import ENGINE, NUMPY_KERNEL
 from lhotse_chunkstore.codec.layout import Layout
 from lhotse_chunkstore.codec.table import LILCOM, RICE
 
@@ -69,7 +69,7 @@ def test_every_value_is_the_nearest_multiple_and_storing_it_again_changes_nothin
 
 @pytest.mark.slow
 def test_every_kernel_writes_what_numpy_writes(kernel):
-    if kernel == FALLBACK:
+    if kernel == NUMPY_KERNEL:
         pytest.skip("this kernel is the reference")
     raw_bits, repeats, refused = set(), set(), 0
     for array, tick_power in awkward_arrays(280 * ROUNDS):
@@ -128,7 +128,7 @@ def test_every_window_of_a_chunk_with_repeats_and_raw_bits(kernel):
 
 @pytest.mark.slow
 def test_edited_payloads_get_numpys_values_or_its_refusal(kernel):
-    if kernel == FALLBACK:
+    if kernel == NUMPY_KERNEL:
         pytest.skip("this kernel is the reference")
     rng, verdicts = np.random.default_rng(4), []
     for array, tick_power in awkward_arrays(100 * ROUNDS):

@@ -9,7 +9,7 @@ from lhotse import CutSet, Fbank, FbankConfig, LilcomHdf5Writer
 from lhotse.dataset import K2SpeechRecognitionDataset
 
 from lhotse_chunkstore import Archive, ChunkStoreWriter, FeaturesUnavailableError
-from lhotse_chunkstore.codec.engine import FALLBACK
+from lhotse_chunkstore.codec.engine import NUMPY_KERNEL
 from lhotse_chunkstore.codec.table import LILCOM, RICE
 
 from ..support.archives import open_writer, put
@@ -57,7 +57,7 @@ def test_the_hex_example_is_what_the_writer_writes(tmp_path, kernel, name, codec
     (tmp_path / "example.lcs").write_bytes(example)
     (record,) = Archive(tmp_path / "example.lcs")
     assert np.array_equal(record.read(), array) and f"`{record.key}`" in page.read_text()
-    if kernel != FALLBACK or codec is RICE:
+    if kernel != NUMPY_KERNEL or codec is RICE:
         with open_writer(tmp_path / "a.lcs") as writer:
             put(writer, array, "utt", codec=codec)
         assert (tmp_path / "a.lcs").read_bytes() == example

@@ -14,6 +14,7 @@ from lhotse import FeatureExtractor
 
 from ...errors import ExtractionError
 from ...features.precision import check_choice, choose_precision
+from ...features.types import DEFAULT_TYPE
 from ...jobs.databases import scratch_database
 from ...jobs.job import Options, restated_as
 from ...jobs.report import JobReport
@@ -24,7 +25,7 @@ from ...storage.locations import StrPath
 from .clips import ExtractionOptions
 from .cuts import MixPolicy
 from .dry_run import DryRun
-from .extractor import DEFAULT_TYPE, spec_for
+from .extractor import spec_for
 from .inputs import InputCuts, Manifest, name_of
 from .job import VALUES_PER_SECOND, Extraction, JobFolder
 from .repair import match_stored

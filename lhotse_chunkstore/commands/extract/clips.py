@@ -18,7 +18,7 @@ from ...features.comparison import compare
 from ...features.computation import Audio, CannotRecompute, compute_features, load_audio
 from ...features.lhotse_types import Extractor
 from ...features.precision import Precision
-from ...features.types import impossible_among
+from ...features.types import describe_impossible
 from ...jobs.job import JobError, SourceError
 from ...manifests import marks
 from ...manifests.items import Item
@@ -205,7 +205,7 @@ def _checked(recipe: ExtractorSpec, clip: Clip, values: Array, frame_shift: floa
             f"the extractor gave shape {values.shape}, and {duration:g} s need a matrix of {frames} frames. Use one "
             "channel or --mono, and an extractor that keeps Lhotse's frame count (snip_edges=False)",
         )
-    if impossible := impossible_among(values, recipe.type_name):
+    if impossible := describe_impossible(values, recipe.type_name):
         return _failure(clip, f"it is bad audio: it gives {impossible}. Mend the file")
     return values
 

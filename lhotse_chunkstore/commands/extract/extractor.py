@@ -14,7 +14,6 @@ from ...features.extractors import Extractors
 from ...features.kinds import FeatureKind
 from ...features.lhotse_types import Extractor
 from ...features.settings import ExtractorSettings, WrongExtractor, give_the_same_values, is_whole_samples
-from ...features.types import DEFAULT_TYPE as DEFAULT_TYPE
 from ...features.types import feature_type
 from ...jobs.job import JobError, SourceError
 from ...plugin.lhotse_internals import extractor_types, is_lhotses_own

@@ -28,6 +28,7 @@ from ...features.saved_settings import read_settings, usual_settings
 from ...features.settings import ExtractorSettings, WrongExtractor
 from ...features.sources import declared_by
 from ...features.stored import NOTHING_STORED, is_stale, read_samples
+from ...features.types import DEFAULT_TYPE
 from ...jobs.databases import DiskDict, as_blob, from_blob
 from ...jobs.job import JobError, SourceError
 from ...manifests.items import Item
@@ -35,7 +36,7 @@ from ...manifests.references import Reference
 from ...progress import progress_bar
 from ...storage.locations import path_to_read
 from .cuts import MALFORMED, CutFields, to_lhotse
-from .extractor import DEFAULT_TYPE, ExtractorSpec, spec_for, spec_from
+from .extractor import ExtractorSpec, spec_for, spec_from
 from .inputs import InputCuts
 
 #: The cuts of one long recording can be spread over many tasks.
@@ -157,7 +158,7 @@ def match_stored(
                 is_trusted = True
                 continue
             # Settings that tell all, and have another id than the stored ones, are no better than a guess.
-            is_given = given is not None and not (kind.settings_id and recipe.settings.tell_all)
+            is_given = given is not None and not (kind.settings_id and recipe.settings.are_complete)
             for is_objection, reason in _prove(recipe, kind, is_given, scratch, refusals):
                 is_trusted |= reason is None
                 objection = objection or (f"its {kind}: {reason}" if is_objection else None)
@@ -239,7 +240,7 @@ def _are_the_saved(recipe: ExtractorSpec, kind: FeatureKind, saved: ExtractorSet
     settings = recipe.settings
     spellings = settings, settings.at_any_rate(), ExtractorSettings.of(recipe.extractor(kind.sampling_rate))
     is_same = saved is not None and saved.at_any_rate() == settings.at_any_rate()
-    return settings.tell_all and (is_same or kind.settings_id in (each.id for each in spellings))
+    return settings.are_complete and (is_same or kind.settings_id in (each.id for each in spellings))
 
 
 def _precision_of(tracks: Iterator[Any]) -> Precision | None:

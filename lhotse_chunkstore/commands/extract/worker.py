@@ -117,7 +117,7 @@ class FeatureMaker(Maker):
                 return False
             if difference or frames:
                 return not difference
-        return bool(with_audio) or self.method.recipe.settings.tell_all
+        return bool(with_audio) or self.method.recipe.settings.are_complete
 
     def _compare(self, item: WorkItem) -> Comparison:
         def values() -> Array:
