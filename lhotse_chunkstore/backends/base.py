@@ -41,6 +41,8 @@ class Backend(ABC):
 
     #: Whether it is one of the storage types of our own archives.
     is_ours = False
+    #: Whether it is one of Lhotse's own storage types, and so gives way to a user's reader that takes its name.
+    is_lhotses = False
     #: Whether one file holds many arrays. If not, a path is a folder.
     shares_files = True
     #: Whether it can hold stock lilcom streams, whose arithmetic the cut's audio may have to show.

@@ -28,6 +28,7 @@ class _ChunkyOutput(FlatOutputFile):
 
 
 class LilcomChunky(LilcomBackend):
+    is_lhotses = True
     stream_rows = CHUNK_ROWS
     output = _ChunkyOutput
 

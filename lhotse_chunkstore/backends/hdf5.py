@@ -135,6 +135,7 @@ class _NumpyOutput(_Hdf5Output):
 
 
 class _Hdf5(Backend):
+    is_lhotses = True
     #: Whether its datasets can be virtual, or keep their values in raw files. Those of bytes never do.
     _may_be_virtual = False
 

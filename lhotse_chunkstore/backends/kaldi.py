@@ -52,6 +52,7 @@ class _ArkOutput(FlatOutputFile):
 
 
 class Kaldi(Backend):
+    is_lhotses = True
     output = _ArkOutput
     has_script = True
 

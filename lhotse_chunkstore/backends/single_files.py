@@ -57,6 +57,7 @@ class _NumpyFolder(_OutputFolder):
 
 
 class _SingleFiles(Backend):
+    is_lhotses = True
     shares_files = False
 
     def file_of(self, path: str, key: str) -> str:

@@ -49,16 +49,17 @@ def exportable_types() -> list[str]:
 def _users_reader(storage_type: str) -> type | None:
     """Returns the reader that a user has registered for the type. Until Lhotse is imported there can be none."""
     get_reader = getattr(sys.modules.get("lhotse.features.io"), "get_reader", None)
-    if get_reader is None or storage_type in storage_types.OURS:
+    if get_reader is None:
         return None
     reader: type | None = get_reader(storage_type)
     return reader if reader and is_users(reader) else None
 
 
 def _new_backend(storage_type: str, users_reader: type | None) -> Backend:
-    if users_reader is None and storage_type in BACKENDS:
-        return BACKENDS[storage_type](storage_type)
-    return Registered(storage_type, users_reader)
+    backend_class = BACKENDS.get(storage_type)
+    if backend_class is None or (backend_class.is_lhotses and users_reader):
+        return Registered(storage_type, users_reader)
+    return backend_class(storage_type)
 
 
 _shared_backend = functools.lru_cache(64)(_new_backend)

@@ -101,3 +101,11 @@ def test_the_demo_and_training_on_real_speech():
     losses = [float(loss) for loss in re.findall(r"loss (\S+),", done.stdout)]
     assert len(losses) == 3 and losses[2] < losses[0] and "'missing': 28" in done.stdout
     assert "falls back" in done.stderr and "cannot reproduce" not in done.stderr
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/reliability.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_page_names_are_there(page):
+    package = ROOT / "lhotse_chunkstore"
+    names = re.findall(r"`([\w/]+(?:\.(?:py|c|h|sh)|/))`", (ROOT / page).read_text())
+    homes = ROOT, package, package / "codec/csrc", ROOT / "tests"
+    assert names and [name for name in names if not any((home / name).exists() for home in homes)] == []
