@@ -78,7 +78,7 @@ class Kaldi(Backend):
         return state._replace(stamp=f"{state.stamp} {path}") if state.stamp else state
 
     def look_for(self, path: str, key: str, look_at: LookAt) -> Problem | None:
-        """Also tries a script's first line, since a script holds paths of its own, which move with the data."""
+        """Looks for the file, and for that of a script's first line, since the paths in a script have to move too."""
         problem = super().state(path, key, look_at).problem
         if problem or not _is_script(path):
             return problem

@@ -112,7 +112,7 @@ class CopyJob(Job):
         self._note_carried = functools.lru_cache(256)(self._carried.add)
 
     def needs(self, item: Item) -> Iterable[Need | Problem]:
-        """Also makes the part of the check that differs between the cuts of one array. A worker makes the rest."""
+        """Yields a need for each reference. It checks each cut's times, and a worker makes the rest of the check."""
         for reference in array_references(item):
             if problem := reference.problem or check_times(declared_by(reference)):
                 yield problem

@@ -5,8 +5,8 @@ import math
 import re
 from typing import NamedTuple
 
-from .. import storage_types
 from ..archive.names import settings_id_in
+from ..backends.table import backend_for
 from ..plugin.lhotse_internals import SHAR_PLACEHOLDER
 from .lhotse_types import Features
 from .types import feature_type
@@ -84,8 +84,10 @@ def file_of(features: Features) -> str:
 
 @functools.lru_cache(4096)  # it is asked for each track of each batch
 def _group_of(storage_type: str, path: str, type_name: str, width: int, frame_shift: float, rate: int) -> FeatureGroup:
-    may_name_settings = storage_type in storage_types.OURS or storage_type == NOT_STORED
-    settings_id = settings_id_in(str(path)) if may_name_settings else ""
+    if storage_type == NOT_STORED:
+        settings_id = settings_id_in(str(path))
+    else:
+        settings_id = backend_for(storage_type).settings_id(str(path))
     kind = FeatureKind(type_name, width, frame_shift, rate, settings_id)
     if storage_type in (NOT_STORED, SHAR_PLACEHOLDER):
         return FeatureGroup(kind, None)
