@@ -1,4 +1,12 @@
-"""The ``extract`` function."""
+"""The ``extract`` command, which computes the features of cuts into archives.
+
+1. ``inputs`` gives the cuts as plain data, and ``extractor`` turns the user's choice into an ``ExtractorSpec``.
+2. Under ``missing_only``, ``repair`` finds the extractor that made the stored features, and tries it on them.
+3. ``job`` tells the runner which arrays each cut needs. ``cuts`` finds what gets features in a cut, and
+   ``audio_state`` whether its audio has changed. A ``dry_run`` ends here, with an estimate of the size.
+4. ``worker`` keeps or reuses what it can, and has ``clips`` compute the rest.
+5. ``job`` points each cut at its arrays.
+"""
 
 import contextlib
 import dataclasses
@@ -28,12 +36,12 @@ from .dry_run import DryRun
 from .extractor import spec_for
 from .inputs import InputCuts, Manifest, name_of
 from .job import VALUES_PER_SECOND, Extraction, JobFolder
-from .repair import match_stored
+from .repair import prepare_repair
 
 
 @dataclass
 class ExtractionReport(JobReport):
-    """What ``extract`` did.
+    """The report of what ``extract`` did.
 
     ``arrays`` counts distinct arrays: those ``extracted`` now, ``reused`` from the folder, ``kept`` as they were under
     ``missing_only``, and ``failed``. ``hours`` and ``stored_bytes`` are those of the extracted ones.
@@ -84,59 +92,60 @@ def extract(
     """
     started = time.monotonic()
     manifests = ManifestPair(name_of(input_manifest), os.fspath(output_manifest))
-    options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
+    job_options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
     check_choice(codec, tick_power)
     if mono not in (None, "first", "mix"):
         raise ValueError(f"mono must be 'first' or 'mix', not {mono!r}.")
     if batch_duration is not None and not 0 < batch_duration < math.inf:
         raise ValueError(f"batch_duration is a number of seconds above 0, not {batch_duration!r}.")
-    mixes = (
-        MixPolicy.KEEP_TRACKS if not mix_eagerly else MixPolicy.KEEP_STORED_TRACKS if missing_only else MixPolicy.MIX
-    )
+    mix_policy = _mix_policy(mix_eagerly, missing_only)
     device = None if device is None else str(device)
-    with restated_as(ExtractionError), _keeping_torchs_threads():
+    with restated_as(ExtractionError), _restoring_torch_threads():
         check_paths([manifests], os.fspath(storage_dir))
         other_files = (each for each in (supervisions, extractor) if isinstance(each, (str, os.PathLike)))
         check_outputs([manifests.output], map(name_of, other_files))
-        given = None if extractor is None else spec_for(extractor, device)
+        given_spec = None if extractor is None else spec_for(extractor, device)
         with scratch_database() as scratch:
             cuts = InputCuts(input_manifest, supervisions, scratch, progress)
             if missing_only:
-                recipe, stored_precision, refusals = match_stored(cuts, given, device, scratch, progress)
+                spec, stored_precision, refusals = prepare_repair(cuts, given_spec, device, scratch, progress)
             else:
-                recipe, stored_precision, refusals = given or spec_for(DEFAULT_TYPE, device), None, None
-            precision, how = choose_precision(recipe.type_name, codec, tick_power, stored_precision)
-            choice = f"The {recipe.settings.fields()['feature_type']} features are stored {how}."
+                spec = given_spec or spec_for(DEFAULT_TYPE, device)
+                stored_precision = refusals = None
+            precision, how_stored = choose_precision(spec.type_name, codec, tick_power, stored_precision)
+            options = ExtractionOptions(spec, precision, batch_duration, mono)
             folder = JobFolder(os.fspath(storage_dir), manifests.output)
-            method = ExtractionOptions(recipe, precision, batch_duration, mono)
-            job = (DryRun if dry_run else Extraction)(cuts, folder, method, mixes, refusals)
-            report = _run(job, manifests, folder.path, dataclasses.replace(options, spawn=recipe.uses_a_gpu))
+            job_class = DryRun if dry_run else Extraction
+            job = job_class(cuts, folder, options, mix_policy, refusals)
+            totals = run_job(job, [manifests], folder.path, dataclasses.replace(job_options, spawn=spec.uses_a_gpu))
 
-    notes = []
+    notes = [f"The {spec.settings.fields()['feature_type']} features are stored {how_stored}."]
     if cuts.unattached_supervisions:
         notes.append(f"{cuts.unattached_supervisions:,} supervisions were left out: their recordings are not listed.")
-    report.codec, report.tick_power = precision
-    report.notes = [choice, *notes, *report.notes]
-    report.seconds = time.monotonic() - started
-    return report
+    return totals.report(
+        ExtractionReport,
+        extracted=totals.made,
+        kept=totals.unneeded,
+        failed=totals.failed,
+        hours=totals.made_values / VALUES_PER_SECOND / 3600,
+        codec=precision.codec,
+        tick_power=precision.tick_power,
+        notes=notes + totals.notes,
+        seconds=time.monotonic() - started,
+    )
+
+
+def _mix_policy(mix_eagerly: bool, missing_only: bool) -> MixPolicy:
+    if not mix_eagerly:
+        return MixPolicy.KEEP_TRACKS
+    return MixPolicy.KEEP_STORED_TRACKS if missing_only else MixPolicy.MIX
 
 
 @contextlib.contextmanager
-def _keeping_torchs_threads() -> Iterator[None]:
-    """Puts torch's number of threads back. A worker sets one, and may be this process."""
+def _restoring_torch_threads() -> Iterator[None]:
+    """Puts torch's number of threads back at the end. A worker sets it to one, and may be this process."""
     threads = torch.get_num_threads()
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _run(job: Extraction, manifests: ManifestPair, folder: str, options: Options) -> ExtractionReport:
-    totals = run_job(job, [manifests], folder, options)
-    if isinstance(job, DryRun):
-        totals.unneeded = job.kept
-        totals.arrays += job.kept
-    hours = totals.made_values / VALUES_PER_SECOND / 3600
-    return totals.report(
-        ExtractionReport, extracted=totals.made, kept=totals.unneeded, failed=totals.failed, hours=hours
-    )

@@ -1,4 +1,4 @@
-"""Computes the features of cuts: one at a time, or in batches whose audio is loaded ahead on threads."""
+"""Clips of audio, and the computing of their features: one at a time, or in batches that are loaded ahead."""
 
 import contextlib
 import os
@@ -27,19 +27,23 @@ from ...plugin.lhotse_internals import bound_the_resampler_cache, copy_frames
 from .cuts import CutTiming, to_lhotse
 from .extractor import ExtractorSpec, missing_package
 
-#: One batch is being computed while this many more are loaded.
+#: The batches that are being loaded while one is computed.
 _BATCHES_AHEAD = 2
-#: Decoding audio releases the GIL. Past this many threads, the Python around it is the limit.
+#: The most threads that load audio. Decoding releases the GIL, but past this many the Python around it is the limit.
 _MOST_LOADERS = 8
 #: How many characters of another library's error are quoted in a message.
 _LONGEST_QUOTE = 300
 
+#: The result for one clip. An error is a value here, so that the clips after it are still served.
+FeaturesOrError = Array | SourceError
+
 
 class ExtractionOptions(NamedTuple):
-    """How every array of a job is made."""
+    """The options by which every array of an extraction is made."""
 
-    recipe: ExtractorSpec
+    spec: ExtractorSpec
     precision: Precision
+    #: The most seconds of audio in a batch, or None to compute one cut at a time.
     batch_duration: float | None
     #: What to do with a cut's channels: "first", "mix", or None to give them all to the extractor.
     mono: str | None
@@ -48,47 +52,52 @@ class ExtractionOptions(NamedTuple):
 class Clip(NamedTuple):
     """The audio of one cut or track."""
 
-    #: As ``Target.audio`` gives it. If it has features, those are lost, and the new ones must equal them.
+    #: The cut as ``CutFields.audio_only`` gives it. If it has features, they are lost, and the new must equal them.
     cut: Item
     timing: CutTiming
 
 
-class _Loaded(NamedTuple):
+def compute(options: ExtractionOptions, clips: Sequence[Clip]) -> Generator[FeaturesOrError, None, None]:
+    """Yields each clip's features, or the error that says why it has none, in the order of the clips."""
+    spec = options.spec
+    if options.batch_duration is None:
+        for clip in clips:
+            loaded = _load(clip, options.mono)
+            yield loaded if isinstance(loaded, SourceError) else _extract(spec, [loaded], in_batch=False)[0]
+        return
+    threads = ThreadPoolExecutor(min(_MOST_LOADERS, os.cpu_count() or 1), thread_name_prefix="chunkstore-audio")
+    try:
+        queue: deque[list[Future[_LoadedClip | SourceError]]] = deque()
+        for batch in _batches_of(clips, options.batch_duration):
+            queue.append([threads.submit(_load, clip, options.mono) for clip in batch])
+            if len(queue) > _BATCHES_AHEAD:
+                yield from _finish_batch(spec, queue.popleft())
+        while queue:
+            yield from _finish_batch(spec, queue.popleft())
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+class _LoadedClip(NamedTuple):
+    """A clip with its samples."""
+
     clip: Clip
     audio: Audio
 
     @property
     def can_join_a_batch(self) -> bool:
-        """Lhotse's ``extract_batch`` takes only one channel of each cut, and a window is cut from longer audio."""
+        """Whether ``extract_batch`` can take it.
+
+        Lhotse's takes only one channel of each cut, and a window is cut from longer audio.
+        """
         return len(self.audio.samples) == 1 and self.audio.first_frame is None
 
 
-#: What became of a clip. An error is a value here, so that the clips after it are still served.
-FeaturesOrError = Array | SourceError
+def _batches_of(clips: Iterable[Clip], most_seconds: float) -> Iterator[list[Clip]]:
+    """Yields batches of consecutive clips of one sampling rate.
 
-
-def compute(method: ExtractionOptions, clips: Sequence[Clip]) -> Generator[FeaturesOrError, None, None]:
-    """Gives the outcomes in the order of the clips."""
-    recipe = method.recipe
-    if method.batch_duration is None:
-        for loaded in (_load(clip, method.mono) for clip in clips):
-            yield loaded if isinstance(loaded, SourceError) else _extract(recipe, [loaded], in_batch=False)[0]
-        return
-    threads = ThreadPoolExecutor(min(_MOST_LOADERS, os.cpu_count() or 1), thread_name_prefix="chunkstore-audio")
-    try:
-        queue: deque[list[Future[_Loaded | SourceError]]] = deque()
-        for batch in batches_of(clips, method.batch_duration):
-            queue.append([threads.submit(_load, clip, method.mono) for clip in batch])
-            if len(queue) > _BATCHES_AHEAD:
-                yield from _finish_batch(recipe, queue.popleft())
-        while queue:
-            yield from _finish_batch(recipe, queue.popleft())
-    finally:
-        threads.shutdown(cancel_futures=True)
-
-
-def batches_of(clips: Iterable[Clip], most_seconds: float) -> Iterator[list[Clip]]:
-    """Consecutive clips of one sampling rate. Padding counts, since it takes a GPU's memory as audio does."""
+    Padding counts towards ``most_seconds``, since it takes a GPU's memory as audio does.
+    """
     batch: list[Clip] = []
     longest = 0.0
     for clip in clips:
@@ -102,18 +111,20 @@ def batches_of(clips: Iterable[Clip], most_seconds: float) -> Iterator[list[Clip
         yield batch
 
 
-def _finish_batch(recipe: ExtractorSpec, loads: list[Future[_Loaded | SourceError]]) -> Iterator[FeaturesOrError]:
+def _finish_batch(spec: ExtractorSpec, loads: list[Future[_LoadedClip | SourceError]]) -> Iterator[FeaturesOrError]:
+    """Waits for a batch's audio, and yields the result for each of its clips."""
     batch = [load.result() for load in loads]
-    joined = [each for each in batch if isinstance(each, _Loaded) and each.can_join_a_batch]
-    outcomes = iter(_extract(recipe, joined, in_batch=True) if joined else [])
+    joined = [each for each in batch if isinstance(each, _LoadedClip) and each.can_join_a_batch]
+    results = iter(_extract(spec, joined, in_batch=True) if joined else [])
     for each in batch:
         if isinstance(each, SourceError):
             yield each
         else:
-            yield next(outcomes) if each.can_join_a_batch else _extract(recipe, [each], in_batch=False)[0]
+            yield next(results) if each.can_join_a_batch else _extract(spec, [each], in_batch=False)[0]
 
 
-def _load(clip: Clip, mono: str | None) -> _Loaded | SourceError:
+def _load(clip: Clip, mono: str | None) -> _LoadedClip | SourceError:
+    """Returns a clip with the samples that the extractor is to get, or the error that says why there are none."""
     bound_the_resampler_cache()
     if marks.has_mark(clip.cut, marks.SHAR_SEGMENT):
         return SourceError(marks.SHAR_SEGMENT_TEXT)
@@ -129,23 +140,25 @@ def _load(clip: Clip, mono: str | None) -> _Loaded | SourceError:
         return SourceError(f"its features are lost, and cannot be computed again: {error}")
     except Exception as error:  # every audio library has exceptions of its own
         raise_unless_about_the_data(error)
-        return _failure(clip, f"cannot load the audio: {_quote(error)}. Restore the file, or mend the cut")
+        return _error_for(clip, f"cannot load the audio: {_quote(error)}. Restore the file, or mend the cut")
     samples = audio.samples
     expected = compute_num_samples(clip.timing.duration, clip.timing.sampling_rate)
     if audio.first_frame is None and samples.shape[-1] != expected:
-        return _failure(clip, f"the audio has {samples.shape[-1]} samples instead of {expected}. Mend the cut")
-    if len(samples) > 1 and mono and not (mono == "mix" and "features" in clip.cut):  # lost ones follow their mark
+        return _error_for(clip, f"the audio has {samples.shape[-1]} samples instead of {expected}. Mend the cut")
+    follows_its_mark = mono == "mix" and "features" in clip.cut  # as lost features do
+    if len(samples) > 1 and mono and not follows_its_mark:
         samples = samples[:1] if mono == "first" else samples.mean(axis=0, keepdims=True)
-    return _Loaded(clip, audio._replace(samples=samples))
+    return _LoadedClip(clip, audio._replace(samples=samples))
 
 
-def _extract(recipe: ExtractorSpec, batch: list[_Loaded], in_batch: bool) -> list[FeaturesOrError]:
+def _extract(spec: ExtractorSpec, batch: list[_LoadedClip], in_batch: bool) -> list[FeaturesOrError]:
+    """Returns the result for each clip. Unless it is ``in_batch``, there is only one."""
     rate = batch[0].clip.timing.sampling_rate
     try:
-        frame_shift = recipe.kind(rate).frame_shift
+        frame_shift = spec.kind(rate).frame_shift
     except SourceError as error:
         return [error] * len(batch)
-    extractor = recipe.on_device(rate)
+    extractor = spec.on_device(rate)
     results: Any
     try:
         with torch.no_grad():
@@ -156,7 +169,7 @@ def _extract(recipe: ExtractorSpec, batch: list[_Loaded], in_batch: bool) -> lis
         if getattr(results, "ndim", None) == 2 and len(batch) == 1:
             results = [results]
         arrays = [each.detach().cpu().numpy() if torch.is_tensor(each) else np.asarray(each) for each in results]
-        return [_checked(recipe, each.clip, values, frame_shift) for each, values in zip(batch, arrays, strict=True)]
+        return [_checked(spec, each.clip, values, frame_shift) for each, values in zip(batch, arrays, strict=True)]
     except SourceError as error:
         return [error]
     except MemoryError:
@@ -164,59 +177,69 @@ def _extract(recipe: ExtractorSpec, batch: list[_Loaded], in_batch: bool) -> lis
     except torch.cuda.OutOfMemoryError as error:
         raise JobError("The GPU is out of memory. Lower --batch-duration or --jobs, or shorten the cuts.") from error
     except ImportError as error:
-        raise missing_package(f"The {extractor.name} extractor", error) from error
+        raise missing_package(extractor, error) from error
     except Exception as error:  # an extractor can raise anything
         cause = _quote(error)
     if len(batch) > 1:  # find the cut that is at fault
-        return [outcome for each in batch for outcome in _extract(recipe, [each], in_batch)]
+        return [result for each in batch for result in _extract(spec, [each], in_batch)]
     seconds = batch[0].clip.timing.duration
-    return [_failure(batch[0].clip, f"the extractor failed on these {seconds:g} s: {cause}. Check the cut's length")]
+    return [_error_for(batch[0].clip, f"the extractor failed on these {seconds:g} s: {cause}. Check the cut's length")]
 
 
-def _extract_alone(extractor: Extractor, loaded: _Loaded, frame_shift: float) -> Array:
-    """Raises SourceError if the audio has channels that differ, and the first alone gives the same features."""
+def _extract_alone(extractor: Extractor, loaded: _LoadedClip, frame_shift: float) -> Array:
+    """Returns the features of one clip. Raises SourceError if the extractor drops channels that differ."""
     clip, audio = loaded
     frames = compute_num_frames(clip.timing.duration, frame_shift, audio.sampling_rate)
     values = compute_features(extractor, audio, frames)
     has_other_channels = len(audio.samples) > 1 and (audio.samples != audio.samples[0]).any()
     if has_other_channels and values.ndim == 2 and "features" not in clip.cut:  # lost ones were made in this way too
-        first_channel = audio._replace(samples=audio.samples[:1])
-        is_dropping = False
-        with contextlib.suppress(Exception):  # one that fails on a single channel needs them all
-            is_dropping = not compare(values, lambda: compute_features(extractor, first_channel, frames), 0).difference
-        if is_dropping:
-            text = f"its {len(audio.samples)} channels differ, and the extractor would take only the first"
-            raise _failure(clip, f"{text}. Give --mono first or --mono mix, or make a cut of each channel")
+        _refuse_dropped_channels(extractor, loaded, values, frames)
     if audio.first_frame is None:
         return values
     window = np.empty((frames, *values.shape[1:]), values.dtype)  # which Lhotse mended as it loaded the lost one
     return window if copy_frames(values, window) else values
 
 
-def _checked(recipe: ExtractorSpec, clip: Clip, values: Array, frame_shift: float) -> FeaturesOrError:
-    """Lhotse refuses such shapes too, since a cut could not be sliced by time."""
+def _refuse_dropped_channels(extractor: Extractor, loaded: _LoadedClip, values: Array, frames: int) -> None:
+    """Raises SourceError if the first channel alone gives the ``values`` that all of them gave."""
+    clip, audio = loaded
+    first_channel = audio._replace(samples=audio.samples[:1])
+    is_dropping = False
+    with contextlib.suppress(Exception):  # an extractor that fails on a single channel needs them all
+        is_dropping = not compare(values, lambda: compute_features(extractor, first_channel, frames), 0).difference
+    if is_dropping:
+        text = f"its {len(audio.samples)} channels differ, and the extractor would take only the first"
+        raise _error_for(clip, f"{text}. Give --mono first or --mono mix, or make a cut of each channel")
+
+
+def _checked(spec: ExtractorSpec, clip: Clip, values: Array, frame_shift: float) -> FeaturesOrError:
+    """Returns the values, or an error if they are impossible or have the wrong shape.
+
+    Lhotse refuses such shapes too, since a cut could not be sliced by time.
+    """
     _, duration, rate = clip.timing
     frames = compute_num_frames(duration, frame_shift, rate)
     if not frames:
-        return _failure(clip, f"{duration:g} s is too short for one frame. Filter such cuts out")
+        return _error_for(clip, f"{duration:g} s is too short for one frame. Filter such cuts out")
     if values.ndim != 2 or len(values) != frames or not values.size:
-        return _failure(
+        return _error_for(
             clip,
             f"the extractor gave shape {values.shape}, and {duration:g} s need a matrix of {frames} frames. Use one "
             "channel or --mono, and an extractor that keeps Lhotse's frame count (snip_edges=False)",
         )
-    if impossible := describe_impossible(values, recipe.type_name):
-        return _failure(clip, f"it is bad audio: it gives {impossible}. Mend the file")
+    if impossible := describe_impossible(values, spec.type_name):
+        return _error_for(clip, f"it is bad audio: it gives {impossible}. Mend the file")
     return values
 
 
-def _failure(clip: Clip, text: str) -> SourceError:
+def _error_for(clip: Clip, text: str) -> SourceError:
+    """Returns an error that starts with the names of the clip's audio sources."""
     files = dict.fromkeys(str(source["source"]) for source in audio_sources(clip.cut, ("file", "command", "url")))
     return SourceError(f"{', '.join(files)}: {text}" if files else text)
 
 
 def _quote(error: Exception) -> str:
-    """On one line, and without the words of each audio backend that Lhotse went on to try."""
+    """Returns an error's text on one line, without the words of each audio backend that Lhotse went on to try."""
     forget_traceback(error)
     text = own_words(error).partition("Exception #1")[0]
     return " ".join(text.split())[:_LONGEST_QUOTE].rstrip(".") or type(error).__name__

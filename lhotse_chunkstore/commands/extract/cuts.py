@@ -1,4 +1,7 @@
-"""Finds what gets features in a cut, and puts them there. Cuts stay plain data, so that unknown fields survive."""
+"""A cut as an extraction sees it: what in it gets features, and where those go.
+
+Cuts stay plain data, so that unknown fields survive.
+"""
 
 import dataclasses
 import math
@@ -17,13 +20,13 @@ from ...manifests import marks
 from ...manifests.items import Item
 from ...plugin.lhotse_internals import audible_tracks
 
-#: "Cut" is an old name of the first.
+#: The types of cuts that have audio or features of their own. Old manifests say "Cut" for "MonoCut".
 _DATA_CUTS = ("MonoCut", "MultiCut", "Cut")
 _MIX = "MixedCut"
 _PADDING = "PaddingCut"
-#: A year. It keeps a nonsensical duration out of the arithmetic.
+#: The limit of a duration, which is a year. It keeps a nonsensical one out of the arithmetic.
 _LONGEST_SECONDS = 365 * 24 * 3600
-#: What reading the fields of a malformed cut raises, here or in Lhotse.
+#: The errors that reading the fields of a malformed cut raises, here or in Lhotse.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, AssertionError, ArithmeticError, RecursionError)
 
 
@@ -31,6 +34,7 @@ def _field_names(manifest_class: type, *without: str) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(manifest_class) if field.name not in without)
 
 
+#: The fields of each of Lhotse's manifests that decide the samples or the features.
 _RECORDING_FIELDS = _field_names(Recording, "id")
 _SOURCE_FIELDS = _field_names(AudioSource)
 _TRACK_FIELDS = _field_names(MixTrack, "cut", "tag")
@@ -41,18 +45,21 @@ _KNOWN_FIELDS = {"type", *(name for each in (MixTrack, MixedCut, MonoCut, Paddin
 
 
 class MixPolicy(Enum):
-    """What becomes of a mixed cut. One with transforms of its own is always mixed, since they apply to the mix."""
+    """The choice of what becomes of a mixed cut.
+
+    One with transforms of its own is always mixed, since they apply to the mix.
+    """
 
     #: It becomes a ``MonoCut`` with the features of its mixed audio, and no recording.
     MIX = auto()
     #: Each track gets features.
     KEEP_TRACKS = auto()
-    #: The second if some track has features already, and otherwise the first.
+    #: It keeps its tracks if one of them has features already, and is otherwise mixed.
     KEEP_STORED_TRACKS = auto()
 
 
 class CutTiming(NamedTuple):
-    """As a features manifest gives it."""
+    """A cut's place in its recording, as a features manifest gives it."""
 
     start: float
     duration: float
@@ -60,9 +67,9 @@ class CutTiming(NamedTuple):
 
 
 class CutFields(NamedTuple):
-    """A cut, or one inside a mix. Whatever reads its fields may raise one of ``MALFORMED``."""
+    """The fields of a cut, or of one inside a mix. Whatever reads them may raise one of ``MALFORMED``."""
 
-    #: Changing them changes the item.
+    #: The cut's own fields, and not a copy: changing them changes the manifest's item.
     fields: Item
     #: The track that holds it, and has the last word on its type.
     track: Item | None = None
@@ -87,16 +94,25 @@ class CutFields(NamedTuple):
         return all(leaf.is_padding or leaf.fields.get("recording") for leaf in self.leaves())
 
     @property
+    def has_several_channels(self) -> bool:
+        channels = (leaf.fields.get("channel") for leaf in self.leaves())
+        return any(isinstance(each, list) and len(each) > 1 for each in channels)
+
+    @property
     def transforms(self) -> list[Item]:
-        """Those of its recording."""
+        """The transforms of its recording."""
         return list((self.fields.get("recording") or {}).get("transforms") or [])
 
     def tracks(self) -> list["CutFields"]:
-        """A muted reference for the SNRs was once kept apart from the tracks."""
+        """Returns the cuts of a mix's tracks.
+
+        Old manifests keep a muted reference for the SNRs apart from the tracks. It comes last.
+        """
         reference = [self.fields["snr_reference"]] if "snr_reference" in self.fields else []
         return [CutFields(track["cut"], track) for track in (*self.fields["tracks"], *reference)]
 
     def leaves(self) -> Iterator["CutFields"]:
+        """Yields every cut in it that is not a mix, padding too."""
         if self.type == _MIX:
             for track in self.tracks():
                 yield from track.leaves()
@@ -104,9 +120,10 @@ class CutFields(NamedTuple):
             yield self
 
     def timing(self) -> CutTiming:
+        """Returns its timing, with the duration rounded to whole samples."""
         fields = self.fields
         if self.type == _MIX:
-            mix = to_lhotse(self.audio())
+            mix = to_lhotse(self.audio_only())
             start, duration, rate = 0, mix.duration, mix.sampling_rate
         elif self.is_padding:
             start, duration, rate = 0, fields["duration"], fields["sampling_rate"]
@@ -121,25 +138,23 @@ class CutFields(NamedTuple):
             )
         return CutTiming(start, round(compute_num_samples(duration, rate) / rate, 8), rate)
 
-    @property
-    def has_several_channels(self) -> bool:
-        return any(isinstance(each := leaf.fields.get("channel"), list) and len(each) > 1 for leaf in self.leaves())
+    def audio_only(self, custom_field: str = "") -> Item:
+        """Returns a copy with only the fields that decide its samples, and one custom field if that is named.
 
-    def audio(self, custom_field: str = "") -> Item:
-        """The cut with only the fields that decide its samples, and one custom field if that is named.
-
-        Lhotse would refuse any that it does not know.
+        Lhotse would refuse any field that it does not know.
         """
         fields = self.fields
         cut: Item = {"id": "", "type": "MonoCut" if self.type == "Cut" else self.type}
-        if custom_field and self.type != _MIX and (custom := _only(fields.get("custom") or {}, (custom_field,))):
-            cut["custom"] = custom
+        if custom_field and self.type != _MIX:
+            custom = _only(fields.get("custom") or {}, (custom_field,))
+            if custom:
+                cut["custom"] = custom
         if self.is_padding:
             return cut | _only(fields, _PADDING_FIELDS)
         if self.type == _MIX:
-            tracks = [
-                _only(each.track or {}, _TRACK_FIELDS) | {"cut": each.audio(custom_field)} for each in self.tracks()
-            ]
+            tracks = []
+            for each in self.tracks():
+                tracks.append(_only(each.track or {}, _TRACK_FIELDS) | {"cut": each.audio_only(custom_field)})
             if "snr_reference" in fields:
                 cut["snr_reference"] = tracks.pop()
             return cut | {"tracks": tracks} | _only(fields, ("transforms",))
@@ -148,9 +163,11 @@ class CutFields(NamedTuple):
             cut["recording"] = _only(recording, _RECORDING_FIELDS) | {"id": "", "sources": sources}
         return cut | {name: fields[name] for name in ("start", "duration", "channel")}
 
-    def stored(self) -> Item:
-        """The same with its id, its features and its marks, for one that has features."""
-        cut = self.audio() | {"id": self.fields["id"], "features": _only(self.fields["features"], _FEATURES_FIELDS)}
+    def audio_and_features(self) -> Item:
+        """Returns ``audio_only`` with its id, its features and its marks. It must have features."""
+        cut = self.audio_only()
+        cut["id"] = self.fields["id"]
+        cut["features"] = _only(self.fields["features"], _FEATURES_FIELDS)
         if isinstance(cut["features"].get("storage_key"), bytes):  # an array in memory
             cut["features"].setdefault("storage_path", "")
         for mark in marks.MARKS:
@@ -165,7 +182,7 @@ class CutFields(NamedTuple):
         """
         if self.type != _MIX:
             return []
-        custom = self.audible_labels(to_lhotse(self.audio()))[1]
+        _, custom = self._audible_labels(to_lhotse(self.audio_only()))
         for name, value in custom.items():
             if isinstance(value, dict) and "sources" in value and not custom.get(f"{name}_unaligned"):
                 raise SourceError(
@@ -174,12 +191,19 @@ class CutFields(NamedTuple):
         return [name for name, value in custom.items() if isinstance(value, dict) and "temporal_dim" in value]
 
     def set_features(self, features: Item, padded: dict[str, Item]) -> None:
-        """As Lhotse's ``compute_and_store_features`` does. ``padded`` has the new arrays for ``arrays_to_pad``."""
-        if self.type != _MIX:
+        """Gives the cut its features, as Lhotse's ``compute_and_store_features`` does.
+
+        ``padded`` has the new arrays for ``arrays_to_pad``.
+        """
+        if self.type == _MIX:
+            self._become_mono_cut(features, padded)
+        else:
             self.fields["features"] = features | {"channels": self.fields["channel"]}
-            return
-        name, mix = self.fields["id"], to_lhotse(self.audio())
-        supervisions, custom = self.audible_labels(mix)
+
+    def _become_mono_cut(self, features: Item, padded: dict[str, Item]) -> None:
+        """Turns a mix into one cut, which takes over the fields of its tracks that Lhotse does not know."""
+        name, mix = self.fields["id"], to_lhotse(self.audio_only())
+        supervisions, custom = self._audible_labels(mix)
         for field, array in padded.items():
             custom[field] = custom[field] | {"array": custom[field]["array"] | array, "start": 0}
         for leaf in self.leaves():
@@ -197,39 +221,52 @@ class CutFields(NamedTuple):
             custom={field: value for field, value in custom.items() if field not in marks.MARKS},
             type="MonoCut",
         )
-        (self.track or {}).update(type="MonoCut")
+        if self.track:
+            self.track["type"] = "MonoCut"
 
-    def audible_labels(self, cut: Any) -> tuple[list[Item], Item]:
-        """Its supervisions and custom fields, as Lhotse gathers them from a mix. ``cut`` is its audio, in Lhotse."""
+    def _audible_labels(self, audio: Any) -> tuple[list[Item], Item]:
+        """Returns its supervisions and custom fields, as Lhotse gathers them from a mix.
+
+        ``audio`` is its ``audio_only``, as a Lhotse cut.
+        """
         if self.is_padding:  # its custom fields are the values to pad the others' arrays with
             return [], {}
         if self.type != _MIX:
             return list(self.fields.get("supervisions") or []), dict(self.fields.get("custom") or {})
         supervisions: list[Item] = []
         custom: Item = {}
-        audible = {id(track) for track in audible_tracks(cut.tracks)}
-        for target, track in zip(self.tracks(), cut.tracks, strict=True):
+        audible = {id(track) for track in audible_tracks(audio.tracks)}
+        for inner, track in zip(self.tracks(), audio.tracks, strict=True):
             if id(track) in audible:
-                own, more = target.audible_labels(track.cut)
-                supervisions += [each | {"start": round(each["start"] + track.offset, 8)} for each in own]
-                custom |= more
+                own_supervisions, own_custom = inner._audible_labels(track.cut)
+                supervisions += [each | {"start": round(each["start"] + track.offset, 8)} for each in own_supervisions]
+                custom |= own_custom
         return supervisions, custom | dict(self.fields.get("custom") or {})
 
 
-def cuts_to_extract(target: CutFields, mixes: MixPolicy) -> Iterator[CutFields]:
-    """In the order of the tracks, padding too."""
-    keeps_tracks = target.type == _MIX and mixes is not MixPolicy.MIX and not target.fields.get("transforms")
-    if keeps_tracks and (mixes is MixPolicy.KEEP_TRACKS or any(leaf.has_features for leaf in target.leaves())):
-        for track in target.tracks():
+def cuts_to_extract(cut: CutFields, mix_policy: MixPolicy) -> Iterator[CutFields]:
+    """Yields what gets features of its own: the cut, or else its tracks in their order, padding too."""
+    if _keeps_tracks(cut, mix_policy):
+        for track in cut.tracks():
             yield from cuts_to_extract(track, MixPolicy.KEEP_TRACKS)
     else:
-        yield target
+        yield cut
 
 
 def to_lhotse(cut: Item) -> Any:
-    """Lhotse takes its argument apart, so it gets a copy. Pickle makes one several times faster than ``deepcopy``."""
+    """Returns the Lhotse cut for some plain data.
+
+    Lhotse takes its argument apart, so it gets a copy. Pickle makes one several times faster than ``deepcopy``.
+    """
     return deserialize_cut(pickle.loads(pickle.dumps(cut)))
 
 
+def _keeps_tracks(cut: CutFields, mix_policy: MixPolicy) -> bool:
+    if cut.type != _MIX or mix_policy is MixPolicy.MIX or cut.fields.get("transforms"):
+        return False
+    return mix_policy is MixPolicy.KEEP_TRACKS or any(leaf.has_features for leaf in cut.leaves())
+
+
 def _only(fields: Item, names: tuple[str, ...]) -> Item:
+    """Returns those of the named fields that have a value."""
     return {name: fields[name] for name in names if fields.get(name) is not None}

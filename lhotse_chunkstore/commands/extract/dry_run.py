@@ -16,52 +16,60 @@ from ...manifests.items import Item
 from .clips import Clip, ExtractionOptions, compute
 from .job import VALUES_PER_SECOND, Extraction
 from .repair import FeatureChecker
-from .worker import Request
+from .worker import ArrayRequest
 
-#: Speech compresses alike to within a few percent, so this many cuts tell the size.
-_SAMPLE = 32
-#: Of a longer cut, only this much of the middle is extracted.
+#: The cuts that are extracted to tell the size. Speech compresses alike to within a few percent.
+_SAMPLE_CUTS = 32
+#: The most seconds that are extracted of one cut. Of a longer one, they are taken from the middle.
 _LONGEST_SECONDS = 30
 
 
 class DryRun(Extraction):
-    """It has no workers, so under ``missing_only`` it reads the stored features itself."""
-
-    #: Cuts and tracks whose features would be kept.
-    kept = 0
+    """An extraction that writes nothing. It has no workers, so in a repair it reads the stored features itself."""
 
     def begin(self, work: WorkList) -> None:
         self._checker = FeatureChecker(secrets.token_hex(4), self._backends)
+        #: The number of cuts and tracks whose features would be kept.
+        self._kept = 0
 
     def needs(self, item: Item) -> list[Need | Problem]:
-        needs = super().needs(item)
-        left = [need for need in needs if isinstance(need, Problem) or not self._can_keep(Request(**need.description))]
-        self.kept += len(needs) - len(left)
+        """Returns the needs that would be left for the workers, and counts the others."""
+        left: list[Need | Problem] = []
+        for need in super().needs(item):
+            if isinstance(need, Need) and self._can_keep(ArrayRequest(**need.description)):
+                self._kept += 1
+            else:
+                left.append(need)
         return left
 
     def estimate_bytes(self, sample: list[WorkItem], values: int) -> int:
-        """Extracts a few of the cuts. It raises if none of them can be extracted."""
+        """Returns the size, judged by extracting a few of the cuts. Raises if none of them can be extracted."""
         if not values:
             return 0
         torch.set_num_threads(1)
-        requests = [request for item in sample if not (request := item.payload()).field][:_SAMPLE]
+        payloads = (item.payload() for item in sample)
+        requests = [request for request in payloads if not request.field][:_SAMPLE_CUTS]
         clips = [_shortened(request.clip()) for request in requests]
+        results = compute(self._options._replace(batch_duration=None), clips)
         size = seconds = 0.0
         failure = None
-        for request, clip, outcome in zip(
-            requests, clips, compute(self._method._replace(batch_duration=None), clips), strict=True
-        ):
-            if isinstance(outcome, SourceError):
-                failure = failure or f"cut {request.record_name!r}: {outcome}"
+        for request, clip, result in zip(requests, clips, results, strict=True):
+            if isinstance(result, SourceError):
+                failure = failure or f"cut {request.record_name!r}: {result}"
             else:
                 seconds += request.timing.duration
-                size += _record_size(self._method, request, outcome) * request.timing.duration / clip.timing.duration
+                size += _record_size(self._options, request, result) * request.timing.duration / clip.timing.duration
         if failure and not seconds:
             raise JobError(f"{self._cuts.name}: no cut that was tried can be extracted. The first was {failure}.")
         return round(values / VALUES_PER_SECOND * size / seconds) if seconds else 0
 
-    def _can_keep(self, request: Request) -> bool:
-        """Raises if it cannot, and there is no extractor to trust."""
+    def finish(self, totals: Totals) -> None:
+        self._checker.close()
+        totals.unneeded = self._kept
+        totals.arrays += self._kept
+
+    def _can_keep(self, request: ArrayRequest) -> bool:
+        """Returns whether a repair would keep the cut's features. Raises if not, and no extractor can be trusted."""
         if not self._refusals:
             return False
         refusal = self._for_repair(request).refusal
@@ -70,12 +78,9 @@ class DryRun(Extraction):
             raise JobError(refusal)
         return is_usable
 
-    def finish(self, totals: Totals) -> None:
-        self._checker.close()
-
 
 def _shortened(clip: Clip) -> Clip:
-    """A mix has no start, and is taken whole."""
+    """Returns the middle of a long clip. A mix has no start, and is taken whole."""
     excess = clip.timing.duration - _LONGEST_SECONDS
     if excess <= 0 or "start" not in clip.cut:
         return clip
@@ -83,7 +88,8 @@ def _shortened(clip: Clip) -> Clip:
     return Clip(cut, clip.timing._replace(duration=_LONGEST_SECONDS))
 
 
-def _record_size(method: ExtractionOptions, request: Request, values: Array) -> int:
-    layout, slabs = method.precision.encode(values)
+def _record_size(options: ExtractionOptions, request: ArrayRequest, values: Array) -> int:
+    """Returns the bytes that the values would take in an archive."""
+    layout, slabs = options.precision.encode(values)
     with StagedArray(layout, slabs, None) as staged:
         return record_size(len(staged.packed_layout) + len(request.record_name.encode()), layout.chunks, staged.size)

@@ -19,20 +19,21 @@ from ...jobs.job import JobError, SourceError
 from ...plugin.lhotse_internals import extractor_types, is_lhotses_own
 from ...storage.locations import StrPath
 
-#: Settings that follow the audio are tried out at this rate.
+#: The sampling rate at which settings that follow the audio are tried out.
 _USUAL_RATE = 16000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExtractorSpec:
-    """How to get the extractor, in any process."""
+    """The description of an extractor, from which any process can get it."""
 
     settings: ExtractorSettings
     #: The extractor itself, if it was given as an object or its class is not Lhotse's.
-    given: "_Parcel | None" = None
-    #: Where workers run it. None leaves it where it is.
+    instance: "_PortableExtractor | None" = None
+    #: The device on which workers run it. None leaves it where it is.
     device: str | None = None
-    _kinds: dict[int, FeatureKind] = dataclasses.field(default_factory=dict, init=False)  # by sampling rate
+    #: The answers of ``kind``, by sampling rate.
+    _kinds: dict[int, FeatureKind] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
     def type_name(self) -> str:
@@ -40,20 +41,23 @@ class ExtractorSpec:
 
     @property
     def uses_a_gpu(self) -> bool:
-        return (self.device or _device_of(self.given and self.given.open())) != "cpu"
+        if self.device:
+            return self.device != "cpu"
+        return self.instance is not None and _device_of(self.instance.get()) != "cpu"
 
     def extractor(self, rate: int) -> Extractor:
-        """Not yet on the ``device``, which the coordinator may not have."""
-        return self.given.open() if self.given else self.settings.build(rate)
+        """Returns the extractor for audio at ``rate``, not yet on the ``device``, which the coordinator may lack."""
+        return self.instance.get() if self.instance else self.settings.build(rate)
 
     def on_device(self, rate: int) -> Extractor:
+        """Returns the extractor for audio at ``rate``, as a worker runs it."""
         extractor = self.extractor(rate)
         if self.device is None or self.device == _device_of(extractor):
             return extractor
         return _moved(_ByIdentity(extractor), self.device)
 
     def kind(self, rate: int) -> FeatureKind:
-        """What it gives for audio at ``rate``. Raises SourceError if it takes no such audio."""
+        """Returns the kind of features that audio at ``rate`` gets. Raises SourceError if it takes no such audio."""
         if rate not in self._kinds:
             self._kinds[rate] = self._find_kind(rate)
         return self._kinds[rate]
@@ -78,29 +82,18 @@ class ExtractorSpec:
         try:
             width = Extractors(extractor).width(extractor, rate)
         except ImportError as error:
-            raise missing_package(f"The {extractor.name} extractor", error) from error
+            raise missing_package(extractor, error) from error
         return FeatureKind(extractor.name, width, extractor.frame_shift, rate).at_rate(rate)
 
 
-def _device_of(extractor: object) -> str:
-    """Some extractors keep it only in their config, and say "cpu" themselves whatever that is."""
-    devices = (getattr(each, "device", None) for each in (getattr(extractor, "config", None), extractor))
-    return next((str(device) for device in devices if device and str(device) != "cpu"), "cpu")
-
-
-def missing_package(who: str, error: ImportError) -> JobError:
-    """It says nothing against the cut, so it is never skipped."""
-    return JobError(f"{who} lacks a package: {own_words(error).strip().rstrip('.')}. Install it.")
-
-
 def spec_for(choice: Extractor | StrPath, device: str | None) -> ExtractorSpec:
-    """``choice`` is an extractor, the name of its type or class, or its YAML file."""
+    """Returns the spec for a user's choice: an extractor, the name of its type or class, or its YAML file."""
     if not isinstance(choice, (str, os.PathLike)):
         if isinstance(choice, type) or not hasattr(choice, "extract") or not getattr(choice, "name", None):
             raise TypeError(
                 f"extractor must be a FeatureExtractor with a name, such as Fbank(), a name or a file, not {choice!r}."
             )
-        return ExtractorSpec(ExtractorSettings.of_users(choice, _USUAL_RATE), _Parcel(choice), device)
+        return ExtractorSpec(ExtractorSettings.of_users(choice, _USUAL_RATE), _PortableExtractor(choice), device)
     name = os.fspath(choice)
     by_class = {each.__name__: type_name for type_name, each in extractor_types().items()}
     try:
@@ -119,22 +112,31 @@ def spec_for(choice: Extractor | StrPath, device: str | None) -> ExtractorSpec:
 
 
 def spec_from(partial: ExtractorSettings, device: str | None) -> ExtractorSpec:
-    """Fills in the defaults, so that equal settings have one spelling. Raises WrongExtractor."""
+    """Returns the spec for some settings. Raises WrongExtractor if no extractor can be built from them.
+
+    It fills in the defaults, so that equal settings have one spelling.
+    """
     fields = partial.fields()
     own_device = fields.pop("device", None)
     device = device or (str(own_device) if own_device else None)
     extractor = ExtractorSettings.from_fields(fields).build(_USUAL_RATE)
     settings = ExtractorSettings.of(extractor)
     if not is_lhotses_own(type(extractor)):
-        return ExtractorSpec(settings, _Parcel(extractor), device)
+        return ExtractorSpec(settings, _PortableExtractor(extractor), device)
     if "sampling_rate" not in fields and settings.at_any_rate().follows_the_audio:
         own_shift = {"frame_shift": fields["frame_shift"]} if "frame_shift" in fields else {}
         settings = ExtractorSettings.from_fields(settings.at_any_rate().fields() | own_shift)
     return ExtractorSpec(settings, None, device)
 
 
-class _Parcel:
-    """Carries an extractor to workers as plain bytes.
+def missing_package(extractor: Extractor, error: ImportError) -> JobError:
+    """Returns the error for an extractor that lacks a package. That is no fault of a cut, so it is never skipped."""
+    cause = own_words(error).strip().rstrip(".")
+    return JobError(f"The {extractor.name} extractor lacks a package: {cause}. Install it.")
+
+
+class _PortableExtractor:
+    """An extractor that travels to workers as plain bytes.
 
     ``multiprocessing`` would send its tensors through torch's shared memory, a descriptor for each, in each task.
     """
@@ -142,20 +144,17 @@ class _Parcel:
     def __init__(self, extractor: Extractor | None, pickled: bytes = b"") -> None:
         self._extractor, self._pickled = extractor, pickled
 
-    def open(self) -> Extractor:
+    def get(self) -> Extractor:
         return self._extractor or _unpickled(self._pickled)
 
-    def pickled(self) -> bytes:
+    def __reduce__(self) -> tuple[type["_PortableExtractor"], tuple[None, bytes]]:
         try:
             self._pickled = self._pickled or cloudpickle.dumps(self._extractor)
         except Exception as error:  # an object may refuse with any
             raise JobError(
                 f"The extractor cannot be sent to other processes ({error}). Use one job, or give its name or file."
             ) from error
-        return self._pickled
-
-    def __reduce__(self) -> tuple[type["_Parcel"], tuple[None, bytes]]:
-        return _Parcel, (None, self.pickled())
+        return _PortableExtractor, (None, self._pickled)
 
 
 @functools.lru_cache(1)  # every task of a job brings the same bytes
@@ -164,8 +163,17 @@ def _unpickled(pickled: bytes) -> Extractor:
     return extractor
 
 
+def _device_of(extractor: object) -> str:
+    """Returns the device of an extractor. Some keep it only in their config, and say "cpu" themselves regardless."""
+    for holder in (getattr(extractor, "config", None), extractor):
+        device = getattr(holder, "device", None)
+        if device and str(device) != "cpu":
+            return str(device)
+    return "cpu"
+
+
 class _ByIdentity(NamedTuple):
-    """A key for a cache. An extractor that is a dataclass has no hash."""
+    """An extractor as the key of a cache. One that is a dataclass has no hash of its own."""
 
     extractor: Any
 
@@ -175,7 +183,7 @@ class _ByIdentity(NamedTuple):
 
 @functools.lru_cache(4)  # one for each sampling rate
 def _moved(original: _ByIdentity, device: str) -> Extractor:
-    """A new extractor with another ``device`` in its config. Few of Lhotse's have a ``to``, and not all work."""
+    """Returns a new extractor with another ``device`` in its config. Few of Lhotse's have a ``to``, and some fail."""
     extractor = original.extractor
     if not hasattr(getattr(extractor, "config", None), "device"):
         raise JobError(f"The {extractor.name} extractor has no setting for a device. Leave --device out.")

@@ -1,4 +1,4 @@
-"""What an extraction takes, as cuts in plain data that can be read any number of times."""
+"""An extraction's input, as cuts in plain data that can be read any number of times."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from ...manifests.reader import read_manifest
 from ...progress import progress_bar
 from ...storage.locations import StrPath
 
-#: A file, or one of Lhotse's sets.
+#: A manifest as a user gives it: the path of a file, or one of Lhotse's sets.
 Manifest = StrPath | Iterable[Any]
 
 _BROKEN_RECORDING = Problem(Failure.NOT_A_CUT, "it is a recording with no id, duration or channels. Mend the line")
@@ -24,33 +24,37 @@ _NO_RECORDINGS = "supervisions go with a manifest of recordings, and this is not
 
 
 def name_of(manifest: Manifest) -> str:
-    """For messages."""
+    """Returns what messages call a manifest: its path, or the class of its set."""
     return os.fspath(manifest) if isinstance(manifest, (str, os.PathLike)) else f"the {type(manifest).__name__}"
 
 
 class InputCuts:
-    """A set is gone through once and kept in ``scratch``, since a lazy one may give other cuts the next time."""
+    """The cuts of a manifest of cuts, or of one of recordings with its supervisions.
+
+    A set is gone through once and saved in ``scratch``, since a lazy one may give other cuts the next time.
+    """
 
     def __init__(
         self, manifest: Manifest, supervisions: Manifest | None, scratch: sqlite3.Connection, progress: bool
     ) -> None:
         self.name = name_of(manifest)
-        self._db = scratch
+        self._scratch = scratch
         self._is_file = isinstance(manifest, (str, os.PathLike))
         self._has_supervisions = supervisions is not None
-        self._supervisions = self._attached = self._sum_of_ids = 0
+        self._supervision_count = self._attached_count = self._sum_of_ids = 0
         if not self._is_file:
             scratch.execute("CREATE TABLE items (item BLOB)")
-            for entry in _entries(manifest, progress):
+            for entry in _read_with_progress(manifest, progress):
                 scratch.execute("INSERT INTO items VALUES (?)", (pickle.dumps(entry.item),))
                 self._sum_of_ids += int(digest(entry.label), 16)
         if supervisions is not None:
-            self._index(supervisions, progress)
+            self._save_supervisions(supervisions, progress)
 
     def __iter__(self) -> Iterator[Entry]:
-        """Each recording becomes the cut that ``CutSet.from_manifests`` makes of it."""
-        self._attached = 0
-        for position, entry in enumerate(read_manifest(self.name) if self._is_file else self._kept()):
+        """Yields the cuts. Each recording becomes the cut that ``CutSet.from_manifests`` makes of it."""
+        self._attached_count = 0
+        entries = read_manifest(self.name) if self._is_file else self._saved_entries()
+        for position, entry in enumerate(entries):
             if "sources" in entry.item:
                 yield self._as_cut(entry, position)
             elif self._has_supervisions and not entry.problem:
@@ -60,31 +64,32 @@ class InputCuts:
 
     @property
     def identity(self) -> str:
-        """What tells it from other inputs: a file's real path, or a set's ids, in any order."""
+        """The text that tells this input from others: a file's real path, or a digest of a set's ids in any order."""
         return os.path.realpath(self.name) if self._is_file else f"a set {self._sum_of_ids:x}"
 
     @property
     def unattached_supervisions(self) -> int:
-        """After a whole pass, how many name a recording that is not there."""
-        return max(0, self._supervisions - self._attached)
+        """The number of supervisions that name a recording that is not there. It is right after a whole pass."""
+        return max(0, self._supervision_count - self._attached_count)
 
-    def _kept(self) -> Iterator[Entry]:
-        rows = self._db.execute("SELECT rowid, item FROM items ORDER BY rowid")
+    def _saved_entries(self) -> Iterator[Entry]:
+        rows = self._scratch.execute("SELECT rowid, item FROM items ORDER BY rowid")
         return (Entry(line, pickle.loads(item)) for line, item in rows)
 
-    def _index(self, supervisions: Manifest, progress: bool) -> None:
-        """By recording, so that the two manifests need not be in one order."""
-        self._db.execute("CREATE TABLE supervisions (recording BLOB, item BLOB)")
-        for entry in _entries(supervisions, progress):
+    def _save_supervisions(self, supervisions: Manifest, progress: bool) -> None:
+        """Saves the supervisions by recording, so that the two manifests need not be in one order."""
+        self._scratch.execute("CREATE TABLE supervisions (recording BLOB, item BLOB)")
+        for entry in _read_with_progress(supervisions, progress):
             if entry.problem or not entry.item.keys() >= {"recording_id", "id", "start", "duration"}:
                 problem = entry.problem or "it is not a supervision. Check the path, or mend the line"
                 raise ManifestError(f"{name_line(name_of(supervisions), entry.line)}: {problem}.")
             row = as_blob(str(entry.item["recording_id"])), pickle.dumps(entry.item)
-            self._db.execute("INSERT INTO supervisions VALUES (?, ?)", row)
-            self._supervisions += 1
-        self._db.execute("CREATE INDEX by_recording ON supervisions (recording)")
+            self._scratch.execute("INSERT INTO supervisions VALUES (?, ?)", row)
+            self._supervision_count += 1
+        self._scratch.execute("CREATE INDEX by_recording ON supervisions (recording)")
 
     def _as_cut(self, entry: Entry, position: int) -> Entry:
+        """Returns the cut for a whole recording, or the recording's own entry with a problem."""
         recording = entry.item
         with contextlib.suppress(KeyError, TypeError):
             in_sources = sorted(channel for source in recording["sources"] for channel in source["channels"])
@@ -105,13 +110,16 @@ class InputCuts:
         if not self._has_supervisions:
             return []
         query = "SELECT item FROM supervisions WHERE recording = ? ORDER BY rowid"
-        found = [pickle.loads(item) for (item,) in self._db.execute(query, (as_blob(str(recording)),))]
-        self._attached += len(found)
+        found = [pickle.loads(item) for (item,) in self._scratch.execute(query, (as_blob(str(recording)),))]
+        self._attached_count += len(found)
         return found
 
 
-def _entries(manifest: Manifest, progress: bool) -> Iterator[Entry]:
-    """A set's items come as they would from its file, so what no file can hold is refused before any work."""
+def _read_with_progress(manifest: Manifest, progress: bool) -> Iterator[Entry]:
+    """Yields the items of a file or a set.
+
+    A set's come as they would from its file, so what no file can hold is refused before any work.
+    """
     name = name_of(manifest)
     with progress_bar("Reading", " items", progress) as bar:
         if isinstance(manifest, (str, os.PathLike)):
@@ -127,7 +135,8 @@ def _as_entry(name: str, line: int, member: Any) -> Entry:
     if not hasattr(member, "to_dict"):
         raise TypeError(f"Give a manifest's path, or a Lhotse set such as a CutSet, not {name} of {member!r:.80}.")
     try:
-        return Entry(line, json.loads(json.dumps(member.to_dict(), default=_path_as_text)))
+        text = json.dumps(member.to_dict(), default=_path_as_text)
+        return Entry(line, json.loads(text))
     except TypeError as error:
         raise ManifestError(
             f"{name_line(name, line, member.id)}: a manifest cannot hold it ({error}). If its audio or arrays are in "
@@ -136,7 +145,7 @@ def _as_entry(name: str, line: int, member: Any) -> Entry:
 
 
 def _path_as_text(value: object) -> str:
-    """``CutSet.from_shar`` gives each cut the path of its shard."""
+    """Returns a path as JSON can hold it. ``CutSet.from_shar`` gives each cut the path of its shard."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     raise TypeError(f"it has a value of type {type(value).__name__}")

@@ -1,4 +1,4 @@
-"""Makes a task's arrays, on a worker, and decides which earlier ones may be reused."""
+"""The worker's part of an extraction: it decides which arrays of a task can stay, and makes the others."""
 
 import contextlib
 import itertools
@@ -31,18 +31,21 @@ from ...manifests.references import all_references, audio_sources
 from ...storage.locations import locate
 from .clips import Clip, ExtractionOptions, FeaturesOrError, compute
 from .cuts import CutTiming, to_lhotse
-from .repair import FeatureChecker, as_lhotse_reads
+from .repair import FeatureChecker, readable_features
 
 _NOT_FINITE = "{count} arrays have NaN or infinite values, which are stored as they are. Check their audio."
 #: The most arrays of one archive that a task computes again, in search of one that is not silence.
 _MOST_SAMPLES = 3
 
 
-class Request(NamedTuple):
-    """What a worker needs to know of one array."""
+class ArrayRequest(NamedTuple):
+    """The payload of a work item, which is all that a worker needs to know of one array.
+
+    A need's description has the same fields, and journals store its digest, so their names must stay.
+    """
 
     record_name: str
-    #: As ``Target.audio`` gives it, or ``Target.stored`` if its features may be kept.
+    #: The cut as ``CutFields.audio_only`` gives it, or ``audio_and_features`` if its features may be kept.
     cut: Item
     timing: CutTiming
     #: The custom array of a mix that is to be padded. With none, it is the features that are wanted.
@@ -51,18 +54,19 @@ class Request(NamedTuple):
     refusal: str | None = None
 
     def clip(self) -> Clip:
-        """It keeps the features only if the cut is a window that they once served."""
-        reference = as_lhotse_reads(self.cut) if "features" in self.cut else None
+        """Returns the clip to compute. It keeps the features only if the cut is a window that they once served."""
+        reference = readable_features(self.cut) if "features" in self.cut else None
         if reference and not check_times(declared_by(reference)):
             return Clip(self.cut, self.timing)
-        return Clip({name: value for name, value in self.cut.items() if name != "features"}, self.timing)
+        without_features = {name: value for name, value in self.cut.items() if name != "features"}
+        return Clip(without_features, self.timing)
 
 
 @dataclass
 class FeatureMaker(Maker):
-    """The ``Maker`` for one task."""
+    """The maker of one task's features, and of the padded arrays of its mixes."""
 
-    method: ExtractionOptions
+    options: ExtractionOptions
     archives: RunArchives
     #: The backend for each storage type of the stored features. It is None unless the job is a repair.
     backends: dict[str, Backend] | None
@@ -70,6 +74,7 @@ class FeatureMaker(Maker):
     start_folder: str
 
     def unneeded(self, items: list[WorkItem]) -> Iterator[WorkItem]:
+        """Yields, in a repair, the items whose stored features are usable. Raises if another one has a refusal."""
         if self.backends is None:
             return
         with FeatureChecker(self.archives.run_prefix, self.backends) as checker:
@@ -81,34 +86,37 @@ class FeatureMaker(Maker):
                     raise JobError(request.refusal)
 
     def reusable(self, items: list[WorkItem]) -> Iterator[WorkItem]:
-        """Those that are intact, in archives of which a sample agrees with what the extractor gives now.
+        """Yields the items that are intact, in archives of which a sample agrees with what the extractor gives now.
 
         One run wrote all of an archive, so one extractor made it.
         """
         torch.set_num_threads(1)
-        name = self.method.recipe.type_name
+        name = self.options.spec.type_name
         declared = Declared(None, name, feature_type(name).largest)
         by_archive = defaultdict(list)
         for item in items:
             assert item.result
             if self.archives.is_intact(item.result, declared):
                 by_archive[item.result.file].append(item)
-        for alike in by_archive.values():
-            if self._sample_agrees(alike):
-                yield from alike
+        for of_archive in by_archive.values():
+            if self._sample_agrees(of_archive):
+                yield from of_archive
 
     @contextlib.contextmanager
     def open(self, items: list[WorkItem]) -> Iterator[Callable[[WorkItem], MadeArray]]:
         torch.set_num_threads(1)  # more would only fight the other workers, and can hang after a fork
         requests = {item.id: self._request(item) for item in items}
         clips = [request.clip() for request in requests.values() if not request.field]
-        with self.archives.open() as archive, contextlib.closing(compute(self.method, clips)) as outcomes:
-            yield lambda item: self._store(archive, item, requests[item.id], outcomes)
+        with self.archives.open() as archive, contextlib.closing(compute(self.options, clips)) as computed:
+            yield lambda item: self._store(archive, item, requests[item.id], computed)
         if len(clips) < len(items):
             close_cached_file_handles()  # Lhotse has loaded custom arrays, and would keep every HDF5 file open
 
     def _sample_agrees(self, items: list[WorkItem]) -> bool:
-        """Where all the audio is gone, only settings that tell all can stand in for a sample."""
+        """Returns whether the extractor still gives what one archive holds.
+
+        Where all the audio is gone, only complete settings can stand in for a sample.
+        """
         with_audio = [item for item in items if not item.lost_source]
         for item in with_audio[:_MOST_SAMPLES]:
             try:
@@ -117,45 +125,52 @@ class FeatureMaker(Maker):
                 return False
             if difference or frames:
                 return not difference
-        return bool(with_audio) or self.method.recipe.settings.are_complete
+        return bool(with_audio) or self.options.spec.settings.are_complete
 
     def _compare(self, item: WorkItem) -> Comparison:
-        def values() -> Array:
-            (outcome,) = compute(self.method, [self._request(item).clip()])
-            if isinstance(outcome, SourceError):
-                raise outcome
-            return outcome
+        """Compares an item's earlier result with features that are computed now."""
+
+        def compute_now() -> Array:
+            (result,) = compute(self.options, [self._request(item).clip()])
+            if isinstance(result, SourceError):
+                raise result
+            return result
 
         assert item.result
         record = self.archives.open_result(item.result)
         stored = record.window(0, record.rows)
         half_tick = record.layout.largest_error
-        for_inside, for_edges = itertools.tee(values() for _ in itertools.count())  # both use the same extractions
+        # A comparison may ask twice, and the second one takes what was computed for the first.
+        for_inside, for_edges = itertools.tee(compute_now() for _ in itertools.count())
         inside = compare(stored, lambda: next(for_inside), half_tick)
-        if inside.difference or self.method.batch_duration is not None:  # a batch's other cuts change the edges
+        if inside.difference or self.options.batch_duration is not None:  # a batch's other cuts change the edges
             return inside
         at_the_edges = compare(edge_frames(stored), lambda: edge_frames(next(for_edges)), half_tick)
         return inside._replace(difference=at_the_edges.difference)
 
-    def _request(self, item: WorkItem) -> Request:
-        request: Request = item.payload()
+    def _request(self, item: WorkItem) -> ArrayRequest:
+        """Returns an item's request, with paths that are right in this process."""
+        request: ArrayRequest = item.payload()
         if os.getcwd() != self.start_folder:  # as on a cluster
             _start_paths_at(self.start_folder, request.cut)
         return request
 
     def _store(
-        self, archive: TaskArchive, item: WorkItem, request: Request, outcomes: Iterator[FeaturesOrError]
+        self, archive: TaskArchive, item: WorkItem, request: ArrayRequest, computed: Iterator[FeaturesOrError]
     ) -> MadeArray:
-        values = _load_padded(request) if request.field else next(outcomes)
+        """Stores an item's array. ``computed`` gives the features of the task's clips, and this takes the next."""
+        values = _load_padded(request) if request.field else next(computed)
         if isinstance(values, SourceError):
             raise values
-        layout, slabs = (EXACT if request.field else self.method.precision).encode(values)
+        precision = EXACT if request.field else self.options.precision
+        layout, slabs = precision.encode(values)
         is_finite = request.field or largest_magnitude(values) < np.inf
         made = archive.store(item, request.record_name, layout, slabs)
         return made if is_finite else made._replace(notes=frozenset([_NOT_FINITE]))
 
 
 def _start_paths_at(folder: str, cut: Item) -> None:
+    """Changes a cut, so that its relative paths and its commands start at ``folder``."""
     for source in audio_sources(cut, ("file", "url", "command")):
         if source["type"] == "command":
             source["source"] = f"cd {shlex.quote(folder)} || exit; {source['source']}"
@@ -166,10 +181,12 @@ def _start_paths_at(folder: str, cut: Item) -> None:
             reference.fields["storage_path"] = os.path.join(folder, reference.path_text)
 
 
-def _load_padded(request: Request) -> FeaturesOrError:
+def _load_padded(request: ArrayRequest) -> FeaturesOrError:
+    """Returns a mix's custom array as Lhotse pads it, or the error that says why it cannot."""
     try:
         return np.asarray(to_lhotse(request.cut).load_custom(request.field))
     except Exception as error:  # from any backend
         raise_unless_about_the_data(error)
-        cause = own_words(error).partition("\n")[0].partition("Problematic cut")[0].rstrip(". ")
+        first_line = own_words(error).partition("\n")[0]
+        cause = first_line.partition("Problematic cut")[0].rstrip(". ")
         return SourceError(f"as one cut it cannot keep its array {request.field!r}: {cause}. Give --keep-tracks")

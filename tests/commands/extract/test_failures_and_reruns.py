@@ -1,3 +1,5 @@
+"""What an extraction does about bad input and interruptions, what a second run reuses, and dry runs."""
+
 import contextlib
 import importlib.util
 import json

@@ -1,3 +1,5 @@
+"""Extraction under ``missing_only``: which features stay, and which extractor may compute the others."""
+
 import os
 import shutil
 
@@ -62,7 +64,7 @@ def test_the_remedy_that_verify_and_the_fallback_name(tmp_path, run, cuts, argum
     assert_extracted(cuts, tmp_path, Fbank(UNUSUAL))
 
 
-def test_sound_features_need_no_audio(tmp_path, run, cuts):
+def test_intact_features_need_no_audio(tmp_path, run, cuts):
     kept = stored(cuts[:4], tmp_path / "old")
     os.remove(kept[0].recording.sources[0].source)
     assert run([kept[0], kept[1].drop_recording(), *kept[2:], cuts[4]], missing_only=True).kept == 4
@@ -123,7 +125,7 @@ def test_one_long_stream_is_read_once_for_all_its_cuts(tmp_path, run, cuts, monk
     assert run(windows, missing_only=True).kept == 40 and len(openings) == 1
 
 
-def test_a_mix_keeps_its_tracks_and_the_sound_one_its_features(tmp_path, run, cuts):
+def test_a_mix_keeps_its_tracks_and_the_intact_one_its_features(tmp_path, run, cuts):
     speech, noise = stored(cuts[:1], tmp_path / "speech")[0], stored(cuts[1:2], tmp_path / "noise")[0]
     mix = speech.mix(noise, snr=10).pad(3.0)
     expected = mix.load_features()
