@@ -1,7 +1,7 @@
 """The input strategy for recipes: fast batches, with a fallback to the audio.
 
-``precomputed`` takes a batch through ``planning``, ``filling`` and the proof, and reports to ``monitor``. For its
-stages, ``filling`` calls on ``slots``, ``reads`` and ``mixing``. The words used here:
+``strategy`` plans a batch, and has ``batch`` fill its slots, in an array from ``memory``. ``mix`` mixes log-mel tracks,
+and ``monitor`` counts where each track came from. These words are used here:
 
 - A *slot* is the part of a batch that holds one cut: frames by bins, with its padding.
 - A *track* is a cut with features or audio of its own: a plain cut, or one inside a mix. Tracks are what is counted.

@@ -1,4 +1,4 @@
-"""Mixes log-mel tracks as ``MixedCut.load_features`` does, in float32 and in the array that it is given.
+"""The mixing of log-mel tracks, as ``MixedCut.load_features`` does it, but in float32 and into a given array.
 
 Each track is turned from logarithms to powers, scaled to its SNR and added. The logarithm is taken once, at the end.
 """
@@ -18,33 +18,25 @@ from ..manifests.timing import MOST_FRAMES_MENDED
 from ..plugin.lhotse_internals import audible_tracks, snr_reference_track
 from .memory import empty_features
 
-#: Sees to it that an array gets a cut's features.
-Place = Callable[[Cut, Array], None]
+#: A function that arranges for an array to be filled with a cut's features.
+_Place = Callable[[Cut, Array], None]
 
 
 def log_mel_reference(cut: MixedCut) -> MixTrack | None:
-    """The track that the SNRs refer to, if ``LogMelMix`` can mix this cut. If not, Lhotse has to."""
+    """Returns the track that the SNRs refer to, or None if ``LogMelMix`` cannot mix this cut and Lhotse has to."""
     reference = snr_reference_track(cut.tracks)
     if reference is None or isinstance(reference.cut, PaddingCut):
         return None
     return reference if feature_type(reference.cut.features_type).is_log_mel else None
 
 
-class _Layer(NamedTuple):
-    """A track of a mix, and the array that holds its features."""
-
-    track: MixTrack
-    values: Array
-    first_frame: int
-
-
 class LogMelMix:
-    """Making it places its tracks, and ``run`` mixes them once their arrays are filled.
+    """The mix of one cut. Making it places its tracks, and ``run`` mixes them once their arrays are filled.
 
     ``cut_id`` is for messages: it names the cut of the batch, which may hold this mix inside another.
     """
 
-    def __init__(self, cut: MixedCut, reference: MixTrack, out: Array, place: Place, cut_id: str) -> None:
+    def __init__(self, cut: MixedCut, reference: MixTrack, out: Array, place: _Place, cut_id: str) -> None:
         def layer_of(track: MixTrack, frames: int, first_frame: int, into: Array | None = None) -> _Layer:
             values = empty_features(frames, out.shape[1]) if into is None else into
             place(track.cut, values)
@@ -53,19 +45,21 @@ class LogMelMix:
         self._out, self._cut_id = out, cut_id
         first, *others = audible_tracks(cut.tracks)
         frames, shift = first.cut.num_frames, first.cut.frame_shift
-        # Lhotse ignores the first track's offset.
-        self._layers = [layer_of(first, frames, 0, out[:frames] if frames <= len(out) else None)]
+        in_place = out[:frames] if frames <= len(out) else None
+        self._layers = [layer_of(first, frames, 0, in_place)]  # Lhotse ignores the first track's offset
         self._reference = self._layers[0] if reference is first else layer_of(reference, reference.cut.num_frames, 0)
         for track in others:
-            if not (frames := track.cut.num_frames):
+            frames = track.cut.num_frames
+            if not frames:
                 continue
             start = compute_num_frames(track.offset, shift, track.cut.sampling_rate)
-            is_reference = track is reference
-            self._layers.append(
-                self._reference._replace(first_frame=start) if is_reference else layer_of(track, frames, start)
-            )
+            if track is reference:
+                self._layers.append(self._reference._replace(first_frame=start))
+            else:
+                self._layers.append(layer_of(track, frames, start))
 
     def run(self) -> None:
+        """Writes the mix into ``out``. It uses up the values in the tracks' arrays."""
         out, layers, reference = self._out, self._layers, self._reference
         covered_frames = max(layer.first_frame + len(layer.values) for layer in layers)
         if abs(covered_frames - len(out)) > MOST_FRAMES_MENDED:
@@ -89,8 +83,16 @@ class LogMelMix:
             out[-1] = out[-2]
 
 
+class _Layer(NamedTuple):
+    """A track of a mix, and the array that holds its features."""
+
+    track: MixTrack
+    values: Array
+    first_frame: int
+
+
 def _gain(energy: float, snr: float | None, reference_energy: float) -> float:
-    """What makes a track's energy lie ``snr`` decibels under the reference's. Silence in either leaves it alone."""
+    """Returns the factor that puts an energy ``snr`` decibels under the reference's, or 1 if either is silent."""
     if snr is None or not (reference_energy > 0 and energy > 0):
         return 1.0
     return reference_energy * 10 ** (-snr / 10) / energy

@@ -1,6 +1,10 @@
-"""``PrecomputedWithFallback``: takes a batch through planning, filling, proving and counting.
+"""The input strategy, ``PrecomputedWithFallback``, which takes each batch through these steps.
 
-Gives every track of a cut a features manifest, so that Lhotse's own frame arithmetic applies. No I/O.
+1. Planning gives every track a features manifest, so that Lhotse's own frame arithmetic applies. It does no I/O.
+2. The kinds of features are checked against each other and the extractor, and their saved settings are found.
+3. The slots are filled. A cut that fails is dropped or raises.
+4. Whatever was computed is let through only if the extractor is proven for it.
+5. The monitor counts where each track came from.
 """
 
 import functools
@@ -33,16 +37,20 @@ _DEFAULT_RATE = 16000
 
 
 class _BatchCut(NamedTuple):
+    """One cut of a batch, as it was given and as it is planned."""
+
     #: The cut as the caller gave it, which is how it is returned.
     given: Cut
-    #: The same, with a features manifest for every track.
+    #: The same cut, with a features manifest for every track.
     planned: Cut
-    #: Kept, since Lhotse works it out again each time it is asked.
+    #: The number of its frames, which Lhotse would count anew each time that it is asked.
     num_frames: int
 
 
 class PrecomputedWithFallback(PrecomputedFeatures):
-    """Batches stored features, and computes from the audio those that are absent, stale or unreadable.
+    """An input strategy that batches stored features, with a fallback to the audio.
+
+    Features that are absent, stale or unreadable are computed from the audio.
 
     :param extractor: computes what is missing. By default it is built from the settings that ``extract``
         saved, or from the stored features' manifest, or is an 80-bin ``Fbank``. One that is built from a
@@ -89,7 +97,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         self._pool_type = executor_type
         self._extractors = Extractors(extractor)
         self._settings_finder = SettingsFinder() if extractor is None else None
-        self._planner = Planner(self._extractors)
+        self._planner = _Planner(self._extractors)
         self._prover = Prover(self._extractors, functools.partial(read_samples, self._extractors, recompute_stale))
         self._monitor = Monitor(max_failure_rate, min_reads)
 
@@ -99,11 +107,11 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         return self._extractors.given or default_extractor(_DEFAULT_RATE)
 
     def counts(self) -> dict[str, int]:
-        """Tracks served so far by cause, over this process and its DataLoader workers."""
+        """Returns the number of tracks served so far by cause, over this process and its DataLoader workers."""
         return {str(cause): count for cause, count in self._monitor.counts().items()}
 
     def num_frames(self, cut: lhotse.cut.Cut) -> int:
-        """The length that the cut has in a batch, with or without stored features. It reads no file."""
+        """Returns the length that the cut has in a batch, with or without stored features. It reads no file."""
         (planned,) = self._with_features([cut])
         return int(planned.num_frames)
 
@@ -118,9 +126,9 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         tracks = _tracks_by_group(batch_cuts)
         stored = {group: each for group, each in tracks.items() if group.files is not None}
         self._check_kinds(tracks)
-        patience = OutageBudget()
-        filler = SlotFiller(self._extractors, self.strict, self.recompute_stale, pad_direction, patience)
-        with patience.shared():
+        outage_budget = OutageBudget()
+        filler = SlotFiller(self._extractors, self.strict, self.recompute_stale, pad_direction, outage_budget)
+        with outage_budget.shared():
             self._find_settings(tracks)
             self._prover.observe(stored)
             while batch_cuts:
@@ -140,12 +148,12 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         return features, lengths
 
     def supervision_intervals(self, cuts: CutSet, *args: object, **kwargs: object) -> dict[str, torch.Tensor]:
-        """Lhotse's own, with its arguments. It also serves cuts that have no stored features."""
+        """Returns what Lhotse's method does, for its arguments. It also serves cuts that have no stored features."""
         intervals: dict[str, torch.Tensor] = super().supervision_intervals(self._with_features(cuts), *args, **kwargs)
         return intervals
 
     def supervision_masks(self, cuts: CutSet, *args: object, **kwargs: object) -> torch.Tensor:
-        """Lhotse's own, with its arguments. It also serves cuts that have no stored features."""
+        """Returns what Lhotse's method does, for its arguments. It also serves cuts that have no stored features."""
         masks: torch.Tensor = super().supervision_masks(self._with_features(cuts), *args, **kwargs)
         return masks
 
@@ -168,7 +176,8 @@ class PrecomputedWithFallback(PrecomputedFeatures):
 
     def _check_kinds(self, tracks: TracksByGroup) -> None:
         """Raises if the kinds do not suit each other or the extractor: on the first batch, not a week later."""
-        examples = list({group.kind: members[0].id for group, members in tracks.items()}.items())
+        track_ids = {group.kind: members[0].id for group, members in tracks.items()}
+        examples = list(track_ids.items())
         for kind, track_id in examples:
             self._extractors.check_sizes(kind, track_id)
             first_kind, first_id = examples[0]
@@ -179,16 +188,21 @@ class PrecomputedWithFallback(PrecomputedFeatures):
                 )
 
     def _find_settings(self, tracks: TracksByGroup) -> None:
-        """At the first sight of their features, since the folder may be gone by the time that they are needed."""
+        """Looks for the saved settings of each kind that has none yet.
+
+        It does so at the first sight of their features, since the folder may be gone by the time that they are needed.
+        """
         saved = self._extractors.saved
         for (kind, files), members in tracks.items():
             if self._settings_finder and kind.settings_id and kind.settings_id not in saved:
                 archive = str(members[0].features.storage_path) if files else None
-                if settings := self._settings_finder.find(kind.settings_id, archive) or usual_settings(kind):
+                settings = self._settings_finder.find(kind.settings_id, archive) or usual_settings(kind)
+                if settings:
                     saved[kind.settings_id] = settings
                     self._prover.forget(kind.settings_id)
 
     def _fill(self, batch_cuts: list[_BatchCut], filler: SlotFiller) -> tuple[torch.Tensor, list[SlotResult]]:
+        """Returns a new batch that is filled with the cuts, and the result of each slot."""
         first = batch_cuts[0].planned
         width = first.num_features
         for cut in batch_cuts:  # _check_kinds misses a padding cut, which has a width and no kind
@@ -200,7 +214,8 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         longest = max(cut.num_frames for cut in batch_cuts)
         features = empty_features(len(batch_cuts), longest, width)
         planned = [(cut.planned, cut.num_frames) for cut in batch_cuts]
-        return torch.from_numpy(features), fill_slots(filler, planned, features, self.num_workers, self._pool_type)
+        results = fill_slots(filler, planned, features, self.num_workers, self._pool_type)
+        return torch.from_numpy(features), results
 
     def _check_computed(self, results: list[SlotResult], stored: TracksByGroup) -> list[TrackOutcome]:
         """Returns the outcomes. Raises if any track was computed by an extractor that cannot be trusted for it."""
@@ -243,31 +258,18 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         return TrackOutcome("dropped", cut.id, str(error))
 
 
-def _tracks_by_group(batch_cuts: list[_BatchCut]) -> TracksByGroup:
-    tracks: TracksByGroup = defaultdict(list)
-    for cut in batch_cuts:
-        for track in tracks_of(cut.planned):
-            tracks[FeatureGroup.of(track.features)].append(track)
-    return tracks
+class _Planner:
+    """The planner of cuts, which gives every track a features manifest.
 
-
-def tracks_and_padding_of(cut: Cut) -> Iterator[DataCut | PaddingCut]:
-    if isinstance(cut, MixedCut):
-        for track in cut.tracks:
-            yield from tracks_and_padding_of(track.cut)
-    else:
-        yield cut
-
-
-class Planner:
-    """Remembers the latest kind of stored features, for the cuts that have none."""
+    It remembers the latest kind of stored features, for the cuts that have none.
+    """
 
     def __init__(self, extractors: Extractors) -> None:
         self._extractors = extractors
         self._latest_kind: FeatureKind | None = None
 
     def batch_kind(self, cuts: Iterable[Cut]) -> FeatureKind | None:
-        """The kind that a cut with no features follows: that of these cuts, or else the latest."""
+        """Returns the kind that a cut with no features follows: that of these cuts, or else the latest."""
         tracks = (track for cut in cuts for track in tracks_of(cut))
         self._latest_kind = _first_stored_kind(tracks) or self._latest_kind
         return self._latest_kind
@@ -275,7 +277,7 @@ class Planner:
     def with_features(self, cut: Cut, batch_kind: FeatureKind | None) -> Cut:
         """Returns a copy in which every track has a features manifest, or the cut itself if each already has."""
         if isinstance(cut, MixedCut):  # its own has_features looks at one track only
-            complete = all(part.has_features for part in tracks_and_padding_of(cut))
+            complete = all(part.has_features for part in _tracks_and_padding_of(cut))
         else:
             complete = cut.has_features
         if complete:
@@ -289,8 +291,25 @@ class Planner:
                 )
         kind = _first_stored_kind(tracks) or batch_kind
         if kind is None:
-            kind = self._extractors.own_kind(next(tracks_and_padding_of(cut)).sampling_rate)
+            kind = self._extractors.own_kind(next(_tracks_and_padding_of(cut)).sampling_rate)
         return _with_planned_features(cut, kind)
+
+
+def _tracks_by_group(batch_cuts: list[_BatchCut]) -> TracksByGroup:
+    tracks: TracksByGroup = defaultdict(list)
+    for cut in batch_cuts:
+        for track in tracks_of(cut.planned):
+            tracks[FeatureGroup.of(track.features)].append(track)
+    return tracks
+
+
+def _tracks_and_padding_of(cut: Cut) -> Iterator[DataCut | PaddingCut]:
+    """Yields every cut in a cut that is not a mix."""
+    if isinstance(cut, MixedCut):
+        for track in cut.tracks:
+            yield from _tracks_and_padding_of(track.cut)
+    else:
+        yield cut
 
 
 def _first_stored_kind(tracks: Iterable[DataCut]) -> FeatureKind | None:
@@ -301,6 +320,7 @@ def _first_stored_kind(tracks: Iterable[DataCut]) -> FeatureKind | None:
 
 
 def _with_planned_features(cut: Cut, kind: FeatureKind) -> Cut:
+    """Returns the cut with a manifest of this kind, and no array, for each track that has no features."""
     if isinstance(cut, MixedCut):
         tracks = [fastcopy(track, cut=_with_planned_features(track.cut, kind)) for track in cut.tracks]
         return fastcopy(cut, tracks=tracks)

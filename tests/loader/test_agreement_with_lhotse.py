@@ -1,3 +1,5 @@
+"""The batches are those of Lhotse's ``PrecomputedFeatures``."""
+
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +14,7 @@ from lhotse.features.io import get_writer
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import PrecomputedWithFallback
-from lhotse_chunkstore.loader.strategy import tracks_and_padding_of
+from lhotse_chunkstore.loader.strategy import _tracks_and_padding_of
 
 from ..support.cuts import feature_cut
 from ..support.data import logmel
@@ -86,7 +88,7 @@ def assert_agrees(cuts, tolerance, strategy, **options):
         bare_padding = any(
             isinstance(part, PaddingCut) and not part.has_features
             for cut in cuts
-            for part in tracks_and_padding_of(cut)
+            for part in _tracks_and_padding_of(cut)
         )
         symptoms = ("'NoneType' has no len()", "for *: 'NoneType' and 'int'")  # the second is Lhotse 1.30's
         assume(not (bare_padding and any(symptom in str(error) for symptom in symptoms)))
@@ -103,9 +105,9 @@ def assert_agrees(cuts, tolerance, strategy, **options):
         torch.testing.assert_close(intervals, expected)
 
 
-def try_building(pool, recipes):
+def try_building(pool, histories):
     try:
-        return batch_of([build(pool, *recipe) for recipe in recipes])
+        return batch_of([build(pool, *history) for history in histories])
     except (AssertionError, ValueError):
         assume(False)
 
@@ -114,15 +116,15 @@ def try_building(pool, recipes):
 @pytest.mark.filterwarnings("ignore:You are mixing cuts")
 @settings(max_examples=settings.default.max_examples * 6)
 @given(
-    recipes=st.lists(st.tuples(st.integers(0, 5), st.lists(STEP, max_size=4)), min_size=1, max_size=4),
+    histories=st.lists(st.tuples(st.integers(0, 5), st.lists(STEP, max_size=4)), min_size=1, max_size=4),
     side=st.sampled_from(["right", "left", "both"]),
 )
 @example(
-    recipes=[(0, [("pad", 1.0, "left", -5.0), ("truncate", 0.0, 0.0), ("mix", 0, 0.695, None)]), (5, [])], side="left"
+    histories=[(0, [("pad", 1.0, "left", -5.0), ("truncate", 0.0, 0.0), ("mix", 0, 0.695, None)]), (5, [])], side="left"
 )
-def test_any_mix_is_within_a_thousandth(pool, recipes, side):
+def test_any_mix_is_within_a_thousandth(pool, histories, side):
     options = {"pad_direction": side} if PADS_LEFT else {}
-    assert_agrees(try_building(pool, recipes), 1e-3, PrecomputedWithFallback(), **options)
+    assert_agrees(try_building(pool, histories), 1e-3, PrecomputedWithFallback(), **options)
 
 
 UNMIXED = st.tuples(st.just("truncate"), SHARE, SHARE) | st.tuples(
@@ -133,15 +135,15 @@ PADS_LEFT = "pad_direction" in PrecomputedFeatures.__call__.__code__.co_varnames
 
 @pytest.mark.slow
 @given(
-    recipes=st.lists(st.tuples(st.integers(0, 5), st.lists(UNMIXED, max_size=2)), min_size=1, max_size=5),
+    histories=st.lists(st.tuples(st.integers(0, 5), st.lists(UNMIXED, max_size=2)), min_size=1, max_size=5),
     threads=st.sampled_from([0, 3]),
     left=st.booleans(),
 )
-def test_without_mixing_it_is_exact(pool, recipes, threads, left):
+def test_without_mixing_it_is_exact(pool, histories, threads, left):
     # Lhotse pads on the left by mixing, which for a cut with padding of its own is a mix of three.
-    padded = any(step[0] == "pad" for _, steps in recipes for step in steps)
+    padded = any(step[0] == "pad" for _, steps in histories for step in steps)
     options = {"pad_direction": "left"} if left and PADS_LEFT and not padded else {}
-    assert_agrees(try_building(pool, recipes), 0, PrecomputedWithFallback(num_workers=threads), **options)
+    assert_agrees(try_building(pool, histories), 0, PrecomputedWithFallback(num_workers=threads), **options)
 
 
 @pytest.mark.slow

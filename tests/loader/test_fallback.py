@@ -22,7 +22,7 @@ from lhotse_chunkstore import (
     UnsupportedFormatError,
 )
 from lhotse_chunkstore.codec.chunks import make_chunk
-from lhotse_chunkstore.loader import strategy as precomputed
+from lhotse_chunkstore.loader import strategy as strategy_module
 from lhotse_chunkstore.storage.pool import POOL
 
 from ..archive.forgery import descriptor, forge
@@ -69,12 +69,12 @@ def needing(method):
     ],
 )
 def test_each_cause_is_computed_counted_and_named(extract, caplog, cause, spoil):
-    (sound,), (cut,) = extract("feats-0", 1, seed=1, seconds=(2, 2)), extract("feats-1", 1)
+    (intact,), (cut,) = extract("feats-0", 1, seed=1, seconds=(2, 2)), extract("feats-1", 1)
     cut, strategy = spoil(cut), PrecomputedWithFallback()
     caplog.clear()
-    features, lengths = batch(strategy, sound, cut)
+    features, lengths = batch(strategy, intact, cut)
     assert counted(strategy) == {"stored": 1, cause: 1}
-    assert np.array_equal(features[0, : lengths[0]], sound.load_features())
+    assert np.array_equal(features[0, : lengths[0]], intact.load_features())
     assert np.array_equal(features[1, : lengths[1]], cut.compute_features(Fbank()))
     assert torch.equal(batch(strategy, cut)[0][0], features[1, : lengths[1]])
     (warning,) = [record.message for record in caplog.records if record.name == "lhotse_chunkstore"]
@@ -145,14 +145,14 @@ def test_a_wrong_setting_is_not_taken_for_damage(extract, monkeypatch, backend):
 @pytest.mark.parametrize("spoil", [lost, lambda cut: fastcopy(cut, features=fastcopy(cut.features, storage_key="0,9"))])
 def test_a_failed_read_does_not_keep_its_batch_until_the_garbage_collector_runs(extract, monkeypatch, backend, spoil):
     a, b = extract(count=2, writer=lhotse_io.get_writer(backend))
-    memory, empty_features = [], precomputed.empty_features
+    memory, empty_features = [], strategy_module.empty_features
 
     def watched(*shape):
         features = empty_features(*shape)
         memory.append(weakref.ref(features.base))
         return features
 
-    monkeypatch.setattr(precomputed, "empty_features", watched)
+    monkeypatch.setattr(strategy_module, "empty_features", watched)
     strategy = PrecomputedWithFallback()
     gc.disable()
     try:
@@ -213,14 +213,14 @@ def test_bugs_in_user_code_are_not_swallowed(extract, monkeypatch):
     ],
 )
 def test_neither_features_nor_audio(extract, spoil):
-    *sound, longest = sorted(extract(), key=lambda cut: cut.duration)
+    *intact, longest = sorted(extract(), key=lambda cut: cut.duration)
     bad = spoil(longest)
     with pytest.raises(FeaturesUnavailableError, match=bad.id):
-        batch(PrecomputedWithFallback(), *sound, bad)
+        batch(PrecomputedWithFallback(), *intact, bad)
     strategy = PrecomputedWithFallback(fault_tolerant=True)
-    features, lengths, kept = batch(strategy, sound[0], bad, sound[1])
-    assert list(kept) == sound and (strategy.counts()["stored"], strategy.counts()["dropped"]) == (2, 1)
-    torch.testing.assert_close((features, lengths), batch(PrecomputedFeatures(), *sound), rtol=0, atol=0)
+    features, lengths, kept = batch(strategy, intact[0], bad, intact[1])
+    assert list(kept) == intact and (strategy.counts()["stored"], strategy.counts()["dropped"]) == (2, 1)
+    torch.testing.assert_close((features, lengths), batch(PrecomputedFeatures(), *intact), rtol=0, atol=0)
     with pytest.raises(FeaturesUnavailableError, match=f"No cut is left.*{bad.id}"):
         batch(strategy, bad)
 

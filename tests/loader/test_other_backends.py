@@ -200,13 +200,13 @@ def test_damage_to_a_short_stream_is_not_taken_for_the_other_machine(tmp_path):
     rng = np.random.default_rng(0)
     for number in range(400):
         arrays = [logmel(int(rng.integers(10, 30)), seed=number), logmel(12, seed=number)]
-        damaged, sound = stored(tmp_path / str(number), "lilcom_chunky", arrays)
+        damaged, intact = stored(tmp_path / str(number), "lilcom_chunky", arrays)
         size = int(damaged.features.storage_key.split(",")[1])
         flip(damaged.features.storage_path, int(rng.integers(10, size)), int(rng.integers(8)))
         with contextlib.suppress(FeaturesUnavailableError):
             values = batch(PrecomputedWithFallback(strict=True), damaged)[0][0].numpy()
             assert_same_bits(values, damaged.load_features())
-        assert_lhotses_bits([sound])
+        assert_lhotses_bits([intact])
 
 
 @needs_c
