@@ -81,6 +81,10 @@ class Backend(ABC):
         """Returns one spelling for each path, which also works from a worker's directory."""
         return locate(path).canonical()
 
+    def is_script(self, path: str) -> bool:
+        """Returns whether the path is a list of paths, in which ``location`` looks a key up. It touches no file."""
+        return False
+
     def location(self, path: str, key: str, look_at: LookAt) -> str:
         """Returns the path that the array is really at. It is another only where ``path`` is a list of paths."""
         return path
@@ -105,6 +109,10 @@ class Backend(ABC):
     def name_in(self, key: str) -> str:
         """Returns what to call the array, in a message and in its copy's record."""
         return key
+
+    def offset_in(self, key: str) -> int | None:
+        """Returns the byte at which the array starts in its file, if the backend tells that from the key."""
+        return None
 
     def stored_name(self, path: str, key: str) -> str | None:
         """Returns the name that was stored with the array, or None if it has none that can be read."""

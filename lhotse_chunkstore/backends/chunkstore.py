@@ -47,6 +47,10 @@ class ChunkStore(Backend):
     def open(self, source: SourceArray, reader: ArrayReader) -> "ArchivedArray":
         return open_record(source.path, source.key)
 
+    def offset_in(self, key: str) -> int | None:
+        parsed = parse_key(key)
+        return parsed.offset if parsed else None
+
     def stored_name(self, path: str, key: str) -> str | None:
         with contextlib.suppress(ChunkStoreError):
             return record_at(path, key).name

@@ -98,6 +98,9 @@ class Kaldi(Backend):
             return os.path.abspath(path)  # a link's name decides how Lhotse reads it
         return super().canonical_path(path)
 
+    def is_script(self, path: str) -> bool:
+        return _is_script(path)
+
     def location(self, path: str, key: str, look_at: LookAt) -> str:
         """Looks the key up if the path is a script. Raises OSError if that cannot be read, or KeyError."""
         if not _is_script(path):

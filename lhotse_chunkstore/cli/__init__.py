@@ -1,4 +1,4 @@
-"""The ``lhotse-chunkstore`` command."""
+"""The ``lhotse-chunkstore`` command: its options and its printing. ``commands/`` does the work."""
 
 import traceback
 import warnings
@@ -14,6 +14,8 @@ from .output import ExitStatus, complain
 
 
 class _Commands(click.Group):
+    """The group of commands, which turns their warnings and errors into messages and exit statuses."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():

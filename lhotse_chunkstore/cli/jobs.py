@@ -1,7 +1,7 @@
-"""The options and summaries of ``extract``, ``migrate`` and ``export``."""
+"""The options of ``extract``, ``migrate`` and ``export``, and then the summaries that they print."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
@@ -13,10 +13,18 @@ from ..commands.export import export
 from ..commands.migrate import migrate
 from ..manifests.formats import format_of
 from . import options
-from .output import finish_job, size_text
+from .output import ExitStatus, complain, say, size_text
 
 if TYPE_CHECKING:
     from ..commands.extract import ExtractionReport
+
+
+class _Verbs(NamedTuple):
+    """The forms of a command's verb, as in "3 to copy", "3 copied", and "3 cuts cannot be migrated"."""
+
+    plain: str
+    done: str
+    of_cuts: str
 
 
 @click.command("extract")
@@ -72,29 +80,13 @@ def extract_command(keep_tracks: bool, quiet: bool, **arguments: Any) -> None:
     Example:
       lhotse-chunkstore extract cuts_raw.jsonl.gz cuts.jsonl.gz data/fbank -j 8
     """
-    options.check_tick_goes_with(arguments["codec"], arguments["tick_power"])
+    _check_tick_goes_with(arguments["codec"], arguments["tick_power"])
     if math.isnan(arguments["batch_duration"] or 0):
         raise click.UsageError("--batch-duration is a number of seconds.")
-    from ..commands.extract import extract
+    from ..commands.extract import extract  # only this command waits for Lhotse and torch to be imported
 
     report = extract(mix_eagerly=not keep_tracks, progress=not quiet, **arguments)
-    summary = _summary(report, arguments["dry_run"], arguments["missing_only"])
-    finish_job(report, summary, None if arguments["dry_run"] else arguments["output_manifest"])
-
-
-def _summary(report: "ExtractionReport", dry_run: bool, missing_only: bool) -> list[str]:
-    kept = f"{report.kept:,} kept as they were, " if missing_only else ""
-    counts = (
-        f"{report.cuts:,} cuts, {report.arrays:,} arrays: {report.extracted:,} "
-        f"{'to extract' if dry_run else 'extracted'}, {report.reused:,} already there, {kept}{report.failed:,} failed."
-    )
-    audio = f"{report.hours:,.1f} hours" if report.hours >= 1 else f"{report.hours * 60:.1f} minutes"
-    size = size_text(report.stored_bytes)
-    if dry_run:
-        lines = [counts, f"{audio} of audio would take about {size}. Nothing was written.", *report.notes]
-        return lines + ([f"{report.skipped:,} cuts cannot be extracted."] if report.skipped else [])
-    done = [f"{audio} of audio became {size} in {report.seconds:.1f} s."] if report.extracted else []
-    return [counts, *done, *report.notes]
+    _finish(report, _extraction_summary(report, arguments["dry_run"], arguments["missing_only"]), arguments)
 
 
 @click.command("migrate")
@@ -158,14 +150,15 @@ def migrate_command(
     if tick_power is not None:
         if not arguments["recompress"]:
             raise click.UsageError("--tick-power goes with --recompress. An exact copy keeps its source's precision.")
-        options.check_tick_goes_with(codec, tick_power)
+        _check_tick_goes_with(codec, tick_power)
         arguments["tick_power"] = tick_power
     if margin is not None:
         if not arguments["trim"] or math.isnan(margin):
             raise click.UsageError("--margin is a number of seconds, and goes with --trim.")
         arguments["margin"] = margin
     report = migrate(progress=not quiet, **arguments)
-    finish_copy(report, report.copied, Verbs("copy", "copied", "migrated"), arguments)
+    summary = _copy_summary(report, report.copied, _Verbs("copy", "copied", "migrated"), arguments)
+    _finish(report, summary, arguments)
 
 
 @click.command("export")
@@ -201,32 +194,67 @@ def export_command(quiet: bool, **arguments: Any) -> None:
     if arguments["tick_power"] is not None and not BACKENDS[arguments["to"]].takes_a_tick:
         raise click.UsageError(f"--tick-power goes with a lilcom backend. {arguments['to']} keeps every bit.")
     report = export(progress=not quiet, **arguments)
-    finish_copy(report, report.exported, Verbs("export", "exported", "exported"), arguments)
+    summary = _copy_summary(report, report.exported, _Verbs("export", "exported", "exported"), arguments)
+    _finish(report, summary, arguments)
 
 
-class Verbs(NamedTuple):
-    """As in "3 to copy", "3 copied", and "3 cuts cannot be migrated"."""
-
-    plain: str
-    done: str
-    of_cuts: str
+def _check_tick_goes_with(codec: str | None, tick_power: int | None) -> None:
+    if codec == "lossless" and tick_power is not None:
+        raise click.UsageError("--tick-power does not go with --codec lossless, which keeps every bit.")
 
 
-def finish_copy(report: CopyReport, made: int, verbs: Verbs, arguments: dict[str, Any]) -> None:
-    """``arguments`` are the function's."""
-    dry_run, output = arguments["dry_run"], arguments["output_manifest"]
-    is_tree = not format_of(output)
-    counts = (
-        f"{f'{report.manifests:,} manifests, ' if is_tree else ''}{report.cuts:,} cuts, {report.arrays:,} arrays: "
-        f"{made:,} {f'to {verbs.plain}' if dry_run else verbs.done}, {report.reused:,} already there, "
-        f"{report.unreadable:,} {'missing' if dry_run else 'unreadable'}."
+def _finish(report: "ExtractionReport | CopyReport", summary: Iterable[str], arguments: dict[str, Any]) -> None:
+    """Prints what a job with these ``arguments`` did, and exits with 1 if it left cuts out."""
+    for problem in report.problems:
+        complain(problem)
+    for line in summary:
+        say(line)
+    if not arguments["dry_run"]:
+        if report.skipped:
+            say(f"{report.skipped:,} cuts were left out, and are listed in {report.skipped_list}.")
+        say(f"Wrote {arguments['output_manifest']}.")
+    if report.skipped:
+        raise SystemExit(ExitStatus.FOUND_PROBLEMS)
+
+
+def _extraction_summary(report: "ExtractionReport", dry_run: bool, missing_only: bool) -> Iterator[str]:
+    """Yields the lines that sum up ``extract``."""
+    extracted = "to extract" if dry_run else "extracted"
+    kept = f"{report.kept:,} kept as they were, " if missing_only else ""
+    yield (
+        f"{report.cuts:,} cuts, {report.arrays:,} arrays: {report.extracted:,} {extracted}, "
+        f"{report.reused:,} already there, {kept}{report.failed:,} failed."
     )
-    lines = [counts, *(_dry_sizes(report, verbs) if dry_run else _sizes(report))]
+    audio = f"{report.hours:,.1f} hours" if report.hours >= 1 else f"{report.hours * 60:.1f} minutes"
+    size = size_text(report.stored_bytes)
+    if dry_run:
+        yield f"{audio} of audio would take about {size}. Nothing was written."
+    elif report.extracted:
+        yield f"{audio} of audio became {size} in {report.seconds:.1f} s."
+    yield from report.notes
+    if dry_run and report.skipped:
+        yield f"{report.skipped:,} cuts cannot be extracted."
+
+
+def _copy_summary(report: CopyReport, made: int, verbs: _Verbs, arguments: dict[str, Any]) -> Iterator[str]:
+    """Yields the lines that sum up ``migrate`` or ``export``, which had these ``arguments`` and ``made`` arrays."""
+    dry_run = arguments["dry_run"]
+    is_tree = not format_of(arguments["output_manifest"])
+    manifests = f"{report.manifests:,} manifests, " if is_tree else ""
+    copied = f"to {verbs.plain}" if dry_run else verbs.done
+    unreadable = "missing" if dry_run else "unreadable"
+    yield (
+        f"{manifests}{report.cuts:,} cuts, {report.arrays:,} arrays: {made:,} {copied}, "
+        f"{report.reused:,} already there, {report.unreadable:,} {unreadable}."
+    )
+    yield from _dry_sizes(report, verbs) if dry_run else _sizes(report)
     if report.left_behind:
-        lines.append(f"{report.left_behind_count:,} other files {'would be' if dry_run else 'were'} left behind:")
-        lines += [f"  {path}" for path in report.left_behind]
-        lines += ["  ..."] * (report.left_behind_count > len(report.left_behind))
-    finish_job(report, lines + report.notes, None if dry_run else output)
+        yield f"{report.left_behind_count:,} other files {'would be' if dry_run else 'were'} left behind:"
+        for path in report.left_behind:
+            yield f"  {path}"
+        if report.left_behind_count > len(report.left_behind):
+            yield "  ..."
+    yield from report.notes
 
 
 def _sizes(report: CopyReport) -> Iterator[str]:
@@ -235,7 +263,7 @@ def _sizes(report: CopyReport) -> Iterator[str]:
         yield f"{size_text(before)} became {size_text(after)} ({after / before:.2f}x) in {report.seconds:.1f} s."
 
 
-def _dry_sizes(report: CopyReport, verbs: Verbs) -> Iterator[str]:
+def _dry_sizes(report: CopyReport, verbs: _Verbs) -> Iterator[str]:
     before, after = report.source_bytes, report.stored_bytes
     yield f"The sources to {verbs.plain} take {size_text(before)}. Nothing was written."
     if after:

@@ -1,4 +1,4 @@
-"""Arguments and options that several commands share."""
+"""The options that several commands share."""
 
 import importlib
 
@@ -8,6 +8,7 @@ from ..jobs.executors import USER_MODULES
 
 
 def _import_all(context: click.Context, option: click.Parameter, modules: tuple[str, ...]) -> None:
+    """Imports the modules that ``--import`` names, and notes them for the workers."""
     for module in modules:
         try:
             importlib.import_module(module)
@@ -16,11 +17,6 @@ def _import_all(context: click.Context, option: click.Parameter, modules: tuple[
                 f"Cannot import {module!r}: {error}. Give a module's name, on PYTHONPATH."
             ) from error
     USER_MODULES[:] = modules
-
-
-def check_tick_goes_with(codec: str | None, tick_power: int | None) -> None:
-    if codec == "lossless" and tick_power is not None:
-        raise click.UsageError("--tick-power does not go with --codec lossless, which keeps every bit.")
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import Protocol
 
 import click
 
@@ -12,47 +11,34 @@ from ..redaction import redact
 
 
 class ExitStatus(IntEnum):
-    """Scripts depend on these numbers. The main help says what each means."""
+    """The exit statuses other than 0. Scripts depend on these numbers, and the main help says what each means."""
 
     FOUND_PROBLEMS = 1
     FAILED = 2
     ONLY_UNFINISHED = 3
-    #: What a shell gives for SIGINT.
+    #: The status that a shell gives for SIGINT.
     INTERRUPTED = 130
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not be able to steer a terminal or fake a line. URLs lose their secrets."""
+    """Returns the text with its control characters escaped, and without the secrets of its URLs.
+
+    Names come from files, and must not be able to steer a terminal or fake a line.
+    """
     text = redact(text)
-    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def say(text: str) -> None:
+    """Prints a line on standard output."""
     click.echo(printable(text))
 
 
 def complain(text: str) -> None:
+    """Prints a line on standard error."""
     click.echo(printable(text), err=True)
-
-
-class _JobReport(Protocol):
-    skipped: int
-    problems: list[str]
-    skipped_list: str | None
-
-
-def finish_job(report: _JobReport, summary: list[str], output: str | None) -> None:
-    """Prints what a job did, and exits with 1 if it left cuts out. A dry run has no ``output``."""
-    for problem in report.problems:
-        complain(problem)
-    for line in summary:
-        say(line)
-    if output is not None:
-        if report.skipped:
-            say(f"{report.skipped:,} cuts were left out, and are listed in {report.skipped_list}.")
-        say(f"Wrote {output}.")
-    if report.skipped:
-        raise SystemExit(ExitStatus.FOUND_PROBLEMS)
 
 
 def json_text(data: object, indent: int | None = None) -> str:
@@ -60,15 +46,8 @@ def json_text(data: object, indent: int | None = None) -> str:
     return json.dumps(_redacted(data), indent=indent)
 
 
-def _redacted(data: object) -> object:
-    if isinstance(data, dict):
-        return {name: _redacted(value) for name, value in data.items()}
-    if isinstance(data, list):
-        return list(map(_redacted, data))
-    return redact(data) if isinstance(data, str) else data
-
-
 def size_text(size: float) -> str:
+    """Returns a number of bytes as text, such as "1.25 MB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:
             return f"{size:.3g} {unit}" if size < 999.5 else f"{size:.0f} {unit}"
@@ -78,7 +57,7 @@ def size_text(size: float) -> str:
 
 @contextlib.contextmanager
 def json_list() -> Iterator[Callable[[object], None]]:
-    """Prints a JSON list as it grows, an item to a line, with no newline after it."""
+    """Gives a function that prints a JSON list as it grows, an item to a line. No newline follows the list."""
     separator = ""
 
     def add(item: object) -> None:
@@ -89,3 +68,11 @@ def json_list() -> Iterator[Callable[[object], None]]:
     click.echo("[", nl=False)
     yield add
     click.echo("\n]" if separator else "]", nl=False)
+
+
+def _redacted(data: object) -> object:
+    if isinstance(data, dict):
+        return {name: _redacted(value) for name, value in data.items()}
+    if isinstance(data, list):
+        return list(map(_redacted, data))
+    return redact(data) if isinstance(data, str) else data

@@ -1,25 +1,27 @@
-"""The options and printing of ``verify``, ``info``, ``ls``, ``show`` and ``relocate``."""
+"""The options and printing of ``verify``, ``info``, ``ls``, ``show`` and ``relocate``.
+
+Each command is followed by the functions that print for it.
+"""
 
 import contextlib
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import click
 
-from ..archive.contents import Archive, LaterRecord, Record, records_and_gaps
+from ..archive.contents import Record
 from ..codec.engine import ENGINE
-from ..commands.findings import Finding, grouped_findings
-from ..commands.info import OnRecord, Summary, survey
-from ..commands.inventory import Input, Inputs, find_inputs, nothing_in
+from ..commands.findings import OnFinding, grouped_findings
+from ..commands.info import info
+from ..commands.ls import Listing
 from ..commands.relocate import Move, Moves, relocate
-from ..commands.show import save_npy, save_png, select
+from ..commands.show import BadOutputName, show
+from ..commands.survey import Summary
 from ..commands.verify import NothingToSplit, Verification, VerifyReport
-from ..manifests.corpus import Corpus
-from ..manifests.formats import format_of
-from ..manifests.writer import OutputGuard, file_identity
-from ..progress import progress_bar
 from . import options
 from .output import ExitStatus, complain, json_list, json_text, printable, say, size_text
+
+#: The message for prefixes that ``relocate`` cannot pair.
+_PREFIXES_IN_PAIRS = "Give --from with --to, or --audio-from with --audio-to, or all four."
 
 
 @click.command("verify")
@@ -68,7 +70,7 @@ def verify_command(
     if as_json:
         _finish_json(report)
     else:
-        _print_summary(report)
+        _print_totals(report)
     if report.totals.problems:
         raise SystemExit(ExitStatus.FOUND_PROBLEMS)
     if report.totals.unfinished:
@@ -76,19 +78,20 @@ def verify_command(
 
 
 @contextlib.contextmanager
-def _json_findings() -> Iterator[Callable[[Finding], None]]:
-    """Starts the object with its findings, which are printed as they come, since there may be millions."""
+def _json_findings() -> Iterator[OnFinding]:
+    """Starts the JSON object with its findings, which are printed as they come, since there may be millions."""
     click.echo('{"findings": ', nl=False)
     with json_list() as add:
         yield lambda finding: add(finding._asdict())
 
 
 def _finish_json(report: VerifyReport) -> None:
+    """Prints the rest of the object that ``_json_findings`` started."""
     rest = json_text(vars(report.totals) | {"notes": report.notes})
     click.echo(", " + rest.removeprefix("{"))
 
 
-def _print_summary(report: VerifyReport) -> None:
+def _print_totals(report: VerifyReport) -> None:
     totals = report.totals
     cuts = f"; {totals.bad_cuts:,} of {totals.cuts:,} cuts affected" if totals.cuts else ""
     say(f"Checked {totals.arrays:,} arrays: {totals.problems:,} problems, {totals.unfinished:,} unfinished{cuts}.")
@@ -114,23 +117,15 @@ def info_command(paths: tuple[str, ...], as_json: bool, quiet: bool) -> None:
     refers to. For a folder with manifests, it also gives the bytes in use, and the archives that no
     manifest there refers to. It deletes nothing. Only headers are read; `verify` checks the values.
     """
-    inputs = find_inputs(paths)
-    with grouped_findings(complain) as on_finding, progress_bar("Reading", " arrays", not quiet) as bar:
-        summary, complete = survey(inputs, lambda record, cut: bar.update(), on_finding)
-    only_folders_were_named = all(manifest.folder for manifest in inputs.manifests)
-    if only_folders_were_named and complete and not (summary.archives or summary.cuts or summary.stored_hours):
-        raise nothing_in(paths[0])
+    with grouped_findings(complain) as on_finding:
+        summary, complete = info(paths, not quiet, on_finding)
     if as_json:
         click.echo(json_text(_summary_as_json(summary), indent=2))
     else:
-        for label, text in _lines(summary, complete):
+        for label, text in _summary_lines(summary, complete):
             say(f"{label:<15} {text}")
     if summary.damaged_bytes or not complete:
         raise SystemExit(ExitStatus.FOUND_PROBLEMS)
-
-
-def _largest_error(tick_power: int | None) -> float:
-    return 0 if tick_power is None else 2.0**tick_power / 2
 
 
 def _summary_as_json(summary: Summary) -> dict[str, object]:
@@ -141,10 +136,11 @@ def _summary_as_json(summary: Summary) -> dict[str, object]:
     return vars(summary) | {"codecs": codecs, "bits_per_value": summary.bits_per_value, "kernel": ENGINE.kernel_name}
 
 
-def _lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]]:
+def _summary_lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]]:
+    """Yields the label and the text of each line of ``info``."""
     if summary.manifests:
         yield "cuts", f"{summary.cuts:,}"
-        yield "hours", f"{_hours(summary.hours)} in cuts, {_hours(summary.stored_hours)} of stored features"
+        yield "hours", f"{_hours_text(summary.hours)} in cuts, {_hours_text(summary.stored_hours)} of stored features"
     yield "archives", f"{summary.archives:,}"
     yield "arrays", f"{summary.arrays:,}"
     yield "frames", f"{summary.frames:,}"
@@ -162,15 +158,9 @@ def _lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]]:
     if summary.other_arrays:
         yield "not counted", f"{summary.other_arrays:,} arrays in other backends"
     if summary.arrays_elsewhere:
-        yield (
-            "not counted",
-            f"{summary.arrays_elsewhere:,} arrays that are not in the folder; name their manifest to count them",
-        )
+        elsewhere = f"{summary.arrays_elsewhere:,} arrays that are not in the folder"
+        yield "not counted", f"{elsewhere}; name their manifest to count them"
     yield "kernel", ENGINE.kernel_name
-
-
-def _hours(hours: float) -> str:
-    return f"{hours:,.1f}" if hours >= 10 else f"{hours:.3g}"
 
 
 def _usage_lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]]:
@@ -182,7 +172,16 @@ def _usage_lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]]:
         size = size_text(sum(each["bytes"] for each in unused))
         doubt = "Manifests elsewhere may" if complete else "Those that could not be read may, or others elsewhere"
         yield "unreferenced", f"{len(unused):,} archives, {size}. No manifest here refers to them. {doubt}."
-        yield from (("", f"{each['path']}  {size_text(each['bytes'])}") for each in unused)
+        for archive in unused:
+            yield "", f"{archive['path']}  {size_text(archive['bytes'])}"
+
+
+def _largest_error(tick_power: int | None) -> float:
+    return 0 if tick_power is None else 2.0**tick_power / 2
+
+
+def _hours_text(hours: float) -> str:
+    return f"{hours:,.1f}" if hours >= 10 else f"{hours:.3g}"
 
 
 @click.command("ls")
@@ -194,68 +193,38 @@ def ls_command(path: str, as_json: bool) -> None:
     Each line gives the key, dtype, shape, codec, bytes and name. For a manifest it gives the archive
     and the first cut that uses the record, in place of the name. Only headers are read.
     """
-    if format_of(path):
-        list_records = _list_manifest
-    else:
-        list_records, path = _list_archive, Archive(path).path
+    listing = Listing(path, complain)
     if as_json:
         with json_list() as add:
-            complete = list_records(path, lambda record, cut: add(_record_as_json(record, cut)))
+            complete = listing.run(lambda record, cut_id: add(_record_as_json(record, cut_id)))
         click.echo()
     else:
-        complete = list_records(path, _print_line)
+        complete = listing.run(_print_record)
     if not complete:
         raise SystemExit(ExitStatus.FOUND_PROBLEMS)
 
 
-def _record_as_json(record: Record, cut: str | None) -> dict[str, object]:
+def _record_as_json(record: Record, cut_id: str | None) -> dict[str, object]:
     fields = vars(record) | {"dtype": record.dtype.name}
-    return fields if cut is None else fields | {"cut": cut}
+    return fields if cut_id is None else fields | {"cut": cut_id}
 
 
-def _print_line(record: Record, cut: str | None) -> None:
+def _print_record(record: Record, cut_id: str | None) -> None:
     shape = "x".join(map(str, record.shape)) or "()"
-    label = record.name if cut is None else f"{record.path}  {cut}"
+    label = record.name if cut_id is None else f"{record.path}  {cut_id}"
     say(f"{record.key:<38} {record.dtype.name:<8} {shape:<10} {record.codec:<8} {record.size:>9}  {label}")
 
 
-def _list_archive(path: str, show: OnRecord) -> bool:
-    complete = True
-    for item in records_and_gaps(path):
-        if isinstance(item, Record):
-            show(item, None)
-        elif isinstance(item, LaterRecord):
-            complete = False
-            complain(str(item.error))
-        else:
-            complete &= item.unfinished
-            state = "an unfinished record" if item.unfinished else "damaged"
-            complain(f"{path}: {item.size} bytes at byte {item.offset} are {state}. Run `lhotse-chunkstore verify`.")
-    return complete
-
-
-def _list_manifest(path: str, show: OnRecord) -> bool:
-    with grouped_findings(complain) as on_finding:
-        summary, complete = survey(Inputs(manifests=[Input(path)]), show, on_finding)
-    if summary.other_arrays:
-        complain(f"{summary.other_arrays:,} arrays in other backends were not listed.")
-    return complete
-
-
 @click.command("show")
-@click.argument("source")
+@click.argument("path", metavar="SOURCE")
 @click.argument("name")
 @click.option(
-    "-o",
-    "--output",
-    metavar="FILE",
-    required=True,
-    help="A .png for a spectrogram, or a .npy for the values.",
+    "-o", "--output", metavar="FILE", required=True, help="A .png for a spectrogram, or a .npy for the values."
 )
 @click.option("--start", type=int, metavar="FRAME", help="The first frame to take.")
 @click.option("--stop", type=int, metavar="FRAME", help="The frame to stop before.")
 @options.overwrite
-def show_command(source: str, name: str, output: str, start: int | None, stop: int | None, overwrite: bool) -> None:
+def show_command(path: str, name: str, output: str, start: int | None, stop: int | None, overwrite: bool) -> None:
     """Draw one array or cut, or save its values.
 
     SOURCE is an archive, and NAME a key or a name from `ls`. Or SOURCE is a manifest, and NAME a
@@ -265,19 +234,15 @@ def show_command(source: str, name: str, output: str, start: int | None, stop: i
     Example:
       lhotse-chunkstore show cuts.jsonl.gz 103-1240-0000 -o cut.png
     """
-    if not output.lower().endswith((".png", ".npy")) or file_identity(source) == file_identity(output):
-        raise click.UsageError("--output must be a .png or a .npy, and not SOURCE itself.")
-    selection = select(source, name).window(start, stop)
-    guard = OutputGuard(output, ["show", os.path.realpath(source)], overwrite)
-    if output.lower().endswith(".npy"):
-        save_npy(selection, guard)
-    else:
-        save_png(selection, guard, printable(name))
+    try:
+        selection = show(path, name, output, start, stop, overwrite, title=printable(name))
+    except BadOutputName as error:
+        raise click.UsageError(str(error)) from None
     say(f"Wrote {output}: {selection.dtype.name}, shape {selection.shape}.")
 
 
 @click.command("relocate")
-@click.argument("source", metavar="INPUT")
+@click.argument("input_path", metavar="INPUT")
 @click.argument("output")
 @click.option("--from", "old", metavar="PREFIX", help="The arrays' old folder or URL; '.' for all relative paths.")
 @click.option("--to", "new", metavar="PREFIX", help="Their new folder or URL.")
@@ -288,7 +253,7 @@ def show_command(source: str, name: str, output: str, start: int | None, stop: i
 @options.overwrite
 @options.quiet
 def relocate_command(
-    source: str,
+    input_path: str,
     output: str,
     old: str | None,
     new: str | None,
@@ -308,18 +273,24 @@ def relocate_command(
     Example:
       lhotse-chunkstore relocate cuts.jsonl.gz moved.jsonl.gz --from data/fbank --to /ssd/fbank
     """
-    if (old is None) != (new is None) or (audio_from is None) != (audio_to is None) or old is audio_from is None:
-        raise click.UsageError("Give --from with --to, or --audio-from with --audio-to, or all four.")
     moves = Moves(_move(old, new), _move(audio_from, audio_to))
-    corpus = Corpus(source, output)
-    done = relocate(corpus, moves, not no_check, overwrite, jobs, not quiet)
-    changes = [f"{done.moved_arrays:,} of {done.arrays:,} storage paths"] if moves.arrays else []
-    changes += [f"{done.moved_audio:,} of {done.audio:,} audio paths"] if moves.audio else []
+    if not any(moves):
+        raise click.UsageError(_PREFIXES_IN_PAIRS)
+    counts, other_files = relocate(input_path, output, moves, not no_check, overwrite, jobs, not quiet)
+    changes = []
+    if moves.arrays:
+        changes.append(f"{counts.moved_arrays:,} of {counts.arrays:,} storage paths")
+    if moves.audio:
+        changes.append(f"{counts.moved_audio:,} of {counts.audio:,} audio paths")
     say(f"Wrote {output}: {' and '.join(changes)} changed.")
-    if corpus.is_tree:
-        others = sum(1 for _ in corpus.other_files())
-        say(f"It has the {done.manifests:,} manifests. The {others:,} other files stay in {source}.")
+    if other_files is not None:
+        say(f"It has the {counts.manifests:,} manifests. The {other_files:,} other files stay in {input_path}.")
 
 
 def _move(old: str | None, new: str | None) -> Move | None:
-    return None if old is None or new is None else Move(old, new)
+    """Returns the move that a pair of options asks for, or None if neither was given."""
+    if old is None and new is None:
+        return None
+    if old is None or new is None:
+        raise click.UsageError(_PREFIXES_IN_PAIRS)
+    return Move(old, new)

@@ -1,66 +1,49 @@
-"""What a tool can find wrong, and a way to count many such things in little memory.
-
-Gathers findings into one line for each archive, and one for the bad lines of each manifest.
-"""
+"""What ``verify``, ``info`` and ``ls`` find wrong, and how any number of such findings become a few lines."""
 
 import contextlib
 import os
-import pickle
-import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..errors import ChunkStoreError, UpgradeNeededError
-from ..failures import Failure, failure_of
-from ..jobs.databases import as_blob, scratch_database
+from ..failures import Failure, Problem, failure_of
+from ..jobs.databases import DiskDict, scratch_database
 from ..manifests.items import Entry, name_line
 
-#: Enough to start looking, and few enough for one line.
+#: The kind of a finding. These words are public: ``verify`` prints them, and docs/commands.md lists them. All but two
+#: stand for failures:
+#:
+#: - "architecture" is another backend's lilcom array, which stock Lhotse misreads on this kind of processor.
+#: - "unfinished" is a part of a record at the end of an archive, as a killed writer leaves it. That is not damage.
+FindingKind = Literal[
+    "corrupt", "truncated", "stale", "missing", "unreadable", "unsupported", "manifest", "architecture", "unfinished"
+]
+#: The kind of finding that each failure counts as.
+KIND_OF: dict[Failure, FindingKind] = {
+    Failure.MISSING: "missing",
+    Failure.UNREADABLE: "unreadable",
+    Failure.TRUNCATED: "truncated",
+    Failure.STALE: "stale",
+    Failure.UNSUPPORTED: "unsupported",
+    Failure.CORRUPT: "corrupt",
+    Failure.MISMATCHED: "manifest",
+    Failure.BAD_LINE: "manifest",
+    Failure.NOT_A_CUT: "manifest",
+    Failure.BAD_REFERENCE: "manifest",
+}
+
+#: The examples that a ``Tally`` keeps. They are enough to start looking, and few enough for one line.
 _MOST_EXAMPLES = 3
 
 
-class FindingKind(str, Enum):
-    """The values are public: ``verify --json`` prints them."""
-
-    #: Stored bytes have changed, or the values are ones that their type cannot have.
-    CORRUPT = "corrupt"
-    #: The archive ends before the array does.
-    TRUNCATED = "truncated"
-    #: The archive does not hold the array that the key names.
-    STALE = "stale"
-    #: There is no such file.
-    MISSING = "missing"
-    #: Any other failure of the system.
-    UNREADABLE = "unreadable"
-    #: Not an archive, or one that needs a later release.
-    UNSUPPORTED = "unsupported"
-    #: The fault is in the manifest.
-    MANIFEST = "manifest"
-    #: Another backend's lilcom file, which stock Lhotse misreads on this kind of processor.
-    ARCHITECTURE = "architecture"
-    #: The archive ends in a part of a record, as a killed writer leaves it. That is not damage.
-    UNFINISHED = "unfinished"
-
-
-KIND_OF = {
-    Failure.MISSING: FindingKind.MISSING,
-    Failure.UNREADABLE: FindingKind.UNREADABLE,
-    Failure.TRUNCATED: FindingKind.TRUNCATED,
-    Failure.STALE: FindingKind.STALE,
-    Failure.UNSUPPORTED: FindingKind.UNSUPPORTED,
-    Failure.CORRUPT: FindingKind.CORRUPT,
-    Failure.MISMATCHED: FindingKind.MANIFEST,
-}
-
-
 class Finding(NamedTuple):
-    """The fields are public too."""
+    """One thing that is wrong with a file, a record or a cut. The fields are public: ``verify --json`` prints them."""
 
     kind: FindingKind
     message: str
+    #: The file that holds the array, in any backend, or the folder where each array has a file.
     archive: str | None = None
     offset: int | None = None
     key: str | None = None
@@ -68,29 +51,64 @@ class Finding(NamedTuple):
     name: str | None = None
     manifest: str | None = None
     line: int | None = None
-    #: It takes a later release to check this, and nothing is known against it.
+    #: Whether it takes a later release to check this, and nothing is known against it.
     too_new: bool = False
 
+    @classmethod
+    def of(cls, problem: Problem, archive: str | None = None, key: str | None = None) -> "Finding":
+        """Returns the finding for a problem."""
+        return cls(KIND_OF[problem.failure], f"{problem}.", archive, key=key)
+
     def in_entry(self, manifest: str, entry: Entry) -> "Finding":
+        """Returns it as a finding about one line of a manifest."""
         message = f"{name_line(manifest, entry.line, entry.label)}: {self.message}"
         return self._replace(message=message, name=entry.label, manifest=manifest, line=entry.line)
 
 
+#: A function that is given each finding as it is made.
+OnFinding = Callable[[Finding], None]
+
+
 def finding_for(error: ChunkStoreError, path: str, offset: int | None = None, key: str | None = None) -> Finding:
-    """Raises an error that says nothing of the data."""
+    """Returns the finding for an error in reading an archive. An error that says nothing of the data is raised."""
     if isinstance(error, UpgradeNeededError):
-        return Finding(FindingKind.UNSUPPORTED, str(error), path, offset, key, too_new=True)
+        return Finding("unsupported", str(error), path, offset, key, too_new=True)
     return Finding(KIND_OF[failure_of(error)], str(error), path, offset, key)
 
 
 def dead_link(link: str) -> Finding:
+    """Returns the finding for a link that leads nowhere."""
     message = f"{link}: it is a link to {os.readlink(link)}, which is not there. Check the mount."
-    return Finding(FindingKind.MISSING, message, link)
+    return Finding("missing", message, link)
+
+
+@contextlib.contextmanager
+def grouped_findings(show: Callable[[str], None]) -> Iterator[OnFinding]:
+    """Gives a function that gathers findings into a line for each archive, and one for each manifest's bad lines.
+
+    The lines are shown when the block ends, even by Ctrl-C.
+    """
+    with scratch_database() as database:
+        groups: DiskDict[_FindingGroup] = DiskDict(database)
+
+        def add(finding: Finding) -> None:
+            # The remedy for these is another, and must not be hidden behind the first finding's.
+            stands_apart = finding.too_new or bool(finding.manifest and finding.line is None)
+            subject = finding.archive or finding.manifest or "", stands_apart
+            group = groups.get(subject) or _FindingGroup(finding)
+            group.add(finding)
+            groups[subject] = group
+
+        try:
+            yield add
+        finally:
+            for group in groups.values():
+                show(str(group))
 
 
 @dataclass
 class Tally:
-    """How many there were, and the first few. As text it is those few."""
+    """A count of some things, with the names of the first few. As text it is those names."""
 
     count: int = 0
     examples: list[str] = field(default_factory=list)
@@ -106,11 +124,14 @@ class Tally:
 
 
 @dataclass
-class _Group:
+class _FindingGroup:
+    """The findings about one file. As text it is their line."""
+
     first: Finding
     kinds: Counter[FindingKind] = field(default_factory=Counter)
     #: The records, cuts and lines that are affected, under those words.
     affected: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    #: The manifest and the line of the finding that was counted last.
     latest_entry: tuple[str | None, int | None] = (None, None)
 
     def add(self, finding: Finding) -> None:
@@ -129,35 +150,9 @@ class _Group:
     def __str__(self) -> str:
         first = self.first
         named = f"array {first.name!r}: " if first.name and not first.manifest else ""
-        text = f"{', '.join(kind.value for kind in self.kinds)}: {named}{first.message}"
+        text = f"{', '.join(self.kinds)}: {named}{first.message}"
         if self.kinds.total() > 1 or (first.archive and first.manifest):
             for noun, tally in self.affected.items():
                 plural = "s" if tally.count > 1 else ""
                 text += f" {tally.count:,} {noun}{plural} affected: {tally}."
         return text
-
-
-@contextlib.contextmanager
-def grouped_findings(show: Callable[[str], None]) -> Iterator[Callable[[Finding], None]]:
-    """Gives a function that takes findings. Their lines are shown when the block ends, even by Ctrl-C."""
-    with scratch_database() as database:
-        database.execute("CREATE TABLE groups (id INTEGER PRIMARY KEY, subject BLOB UNIQUE, content BLOB)")
-        try:
-            yield lambda finding: _add(database, finding)
-        finally:
-            for (content,) in database.execute("SELECT content FROM groups ORDER BY id"):
-                show(str(pickle.loads(content)))
-
-
-def _add(database: sqlite3.Connection, finding: Finding) -> None:
-    subject = as_blob(finding.archive or finding.manifest or "")
-    if finding.too_new or (finding.manifest and finding.line is None):
-        subject += b"\0apart"  # its remedy is another, and must not be hidden behind the first finding's
-    row = database.execute("SELECT content FROM groups WHERE subject = ?", (subject,)).fetchone()
-    group = pickle.loads(row[0]) if row else _Group(finding)
-    group.add(finding)
-    database.execute(
-        "INSERT INTO groups (subject, content) VALUES (?, ?) "
-        "ON CONFLICT (subject) DO UPDATE SET content = excluded.content",
-        (subject, pickle.dumps(group)),
-    )

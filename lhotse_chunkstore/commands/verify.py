@@ -1,435 +1,145 @@
-"""Reads the arrays of other backends through, for ``verify``. They have no checksums to go by.
+"""``verify``: decodes each array once, in whatever order cuts come, and names the cuts that are affected.
 
-Reads archives through, and then checks what manifests refer to.
-
-What ``verify`` does, from its arguments to its conclusions. ``verifier.py`` does the checking.
+1. Decode every record of each archive, and keep its verdict in the ledger if manifests follow.
+2. Read a manifest, and list in the ledger the arrays that it does not know yet.
+3. Decode those through their backends, on the workers, in the order of their files and of their bytes.
+4. Read the manifest again, and judge each cut by the verdicts on its arrays. Then go on to the next manifest.
 """
 
 import contextlib
 import functools
+import math
 import os
 import pickle
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from enum import Enum
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from ..archive.contents import Record, Stretch, records_and_gaps
-from ..archive.format import parse_key
+from ..archive.contents import LaterRecord, Record, Stretch, records_and_gaps
+from ..archive.format import Malformed
+from ..archive.reader import bad_record, checked_key, open_bounded
 from ..backends.base import ArrayReader, SourceArray
-from ..backends.check import check
+from ..backends.check import Contents, check
 from ..backends.table import Finder
 from ..errors import ArchiveIOError, ChunkStoreError, ManifestError, UnsupportedFormatError
 from ..features.sources import ask_cut, declared_by, source_array, with_memory_checked
-from ..jobs.databases import scratch_database
+from ..jobs.databases import DiskDict, as_blob, from_blob, scratch_database
 from ..jobs.executors import Workers, open_workers
 from ..jobs.job import SourceError
 from ..jobs.worker import blaming
-from ..manifests.corpus import is_manifest
 from ..manifests.formats import CutOff
 from ..manifests.items import Entry, Item, name_line
 from ..manifests.reader import read_manifest
 from ..manifests.references import Address, Reference, array_references
-from ..manifests.shar import BrokenShard, Shards
+from ..manifests.shar import Shards
 from ..manifests.writer import OutputGuard, check_outputs, could_come_from, write_manifest
 from ..progress import ProgressBar, progress_bar
-from ..storage.locations import FileByPath, path_to_read
-from .findings import KIND_OF, Finding, FindingKind, Tally, dead_link, finding_for
-from .inventory import (
-    TASK_ARRAYS,
-    FolderFiles,
-    Input,
-    Inputs,
-    Ledger,
-    Verdict,
-    check_keys,
-    check_stretches,
-    find_inputs,
-    nothing_in,
-)
-
-_SCHEMA = """
-CREATE TABLE others (
-    id INTEGER PRIMARY KEY, type TEXT, path TEXT, key TEXT, size INTEGER, payload BLOB, verdict BLOB,
-    UNIQUE (type, path, key));
-"""
-
-
-class OtherArrays:
-    """What one run knows of them, so that it counts and reads each once."""
-
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._db = database
-        self._db.executescript(_SCHEMA)
-        self._finder = Finder()
-        self._last_checked = 0
-
-    def add(self, address: Address, reference: Reference) -> bool:
-        """True the first time."""
-        address = self._finder.canonical(address)
-        if self._db.execute("SELECT 1 FROM others WHERE type = ? AND path = ? AND key = ?", address).fetchone():
-            return False
-        payload = pickle.dumps(source_array(reference, address, self._finder)[1:])
-        self._db.execute(
-            "INSERT INTO others VALUES (NULL, ?, ?, ?, ?, ?, NULL)", (*address, reference.declared_values, payload)
-        )
-        return True
-
-    def check_new(self, workers: Workers) -> Iterator[int]:
-        """Gives each array that was added since the last call its verdict, and yields their sizes in bytes."""
-        for results in workers.map(_check_group, self._groups(), ordered=False):
-            for number, verdict, size in results:
-                self._store(number, verdict)
-                yield size
-        self._last_checked = self._db.execute("SELECT max(id) FROM others").fetchone()[0] or 0
-
-    def verdict(self, address: Address) -> Verdict | None:
-        query = "SELECT verdict FROM others WHERE type = ? AND path = ? AND key = ?"
-        row = self._db.execute(query, self._finder.canonical(address)).fetchone()
-        return pickle.loads(row[0]) if row and row[0] else None
-
-    def without_script(self, address: Address) -> Address:
-        """Returns the address that a Kaldi script file gives for the key, and any other as it is."""
-        canonical = self._finder.canonical(address)
-        location = self._finder.location(canonical)
-        return address if location is canonical else location
-
-    def subject(self, address: Address) -> str:
-        address = self._finder.canonical(address)
-        backend = self._finder.backend(address.storage_type)
-        return _subject(SourceArray(backend, self._finder.path_to_open(address), address.key))
-
-    def _groups(self) -> Iterator[tuple[dict[int, SourceArray], dict[str, str]]]:
-        present, largest = self._present(), functools.lru_cache(1024)(self._largest_key)
-        while sources := dict(islice(present, TASK_ARRAYS)):
-            lilcom = (each for each in sources.values() if each.backend.may_hold_lilcom)
-            yield sources, {each.path: largest(each.backend.storage_type, each.path) for each in lilcom}
-
-    def _largest_key(self, storage_type: str, path: str) -> str:
-        query = "SELECT key FROM others WHERE type = ? AND path = ? ORDER BY size DESC, id LIMIT 1"
-        return str(self._db.execute(query, (storage_type, path)).fetchone()[0])
-
-    def _present(self) -> Iterator[tuple[int, SourceArray]]:
-        """Those whose files are not there get their verdicts at once."""
-        # The plus keeps it from walking the index.
-        query = "SELECT id, type, path, key, payload FROM others WHERE id > ? ORDER BY +path, id"
-        for number, storage_type, path, key, payload in self._db.execute(query, (self._last_checked,)):
-            state = self._finder.state(Address(storage_type, path, key))
-            source = SourceArray(self._finder.backend(storage_type), *pickle.loads(payload))
-            if not state.problem:
-                yield number, source
-            else:
-                self._store(
-                    number, Verdict(None, _finding(KIND_OF[state.problem.failure], f"{state.problem}.", source))
-                )
-
-    def _store(self, number: int, verdict: Verdict) -> None:
-        self._db.execute("UPDATE others SET verdict = ? WHERE id = ?", (pickle.dumps(verdict), number))
-
-
-def _check_group(group: tuple[dict[int, SourceArray], dict[str, str]]) -> list[tuple[int, Verdict, int]]:
-    """Runs on a worker."""
-    sources, largest_keys = group
-    with ArrayReader(list(sources.values()), largest_keys, ask_cut) as reader:
-        return [(number, *_check(reader, source)) for number, source in sources.items()]
-
-
-def _check(reader: ArrayReader, source: SourceArray) -> tuple[Verdict, int]:
-    try:
-        with blaming(source):
-            array = reader.open(source)
-            verdict, size = Verdict(array.contents()), array.size()
-    except SourceError as error:
-        return Verdict(None, _finding(KIND_OF[error.problem.failure], f"{error}.", source)), 0
-    if array.arithmetic is None:
-        return verdict, size
-    if array.arithmetic.is_foreign and not array.arithmetic.stable:
-        message = (
-            f"{_subject(source)}: it comes from the other architecture, {'ARM' if array.arithmetic.fused else 'x86'}, "
-            "and stock Lhotse misreads it here. It is not damaged: `lhotse-chunkstore migrate` makes a copy that "
-            "reads right on any machine."
-        )
-        return verdict._replace(finding=_finding(FindingKind.ARCHITECTURE, message, source)), size
-    return verdict._replace(doubtful=array.arithmetic.doubtful), size
-
-
-def _subject(source: SourceArray) -> str:
-    """The file that holds it, or the folder where each array has a file."""
-    return source.file if source.backend.shares_files else source.path
-
-
-def _finding(kind: FindingKind, message: str, source: SourceArray) -> Finding:
-    return Finding(kind, message, archive=_subject(source), key=source.key)
-
+from ..storage.locations import FileByPath, open_for_reading
+from ..storage.outages import OutageBudget
+from .findings import Finding, FindingKind, OnFinding, Tally, finding_for
+from .inputs import Input, Inputs, find_inputs, nothing_in
+from .inspection import Inspection, errors_to_report
+from .known_files import MOST_CACHED_PATHS, KnownFile, KnownFiles
 
 _T = TypeVar("_T")
 
-#: Is given each cut that could be checked, and whether it is sound.
-OnCut = Callable[[Item, bool], None]
+#: The arrays that a worker is sent at a time. They are enough that sending them costs little beside decoding them.
+_TASK_ARRAYS = 128
+
+# The notes. Each is about something that is no problem, and that the user should know. Examples follow its text.
+_PASSED_OVER = "{count} files are not manifests, and were passed over"
+_COPIED = (
+    "{count} files were looked for in the folder, and not at the paths that its manifests give, which "
+    "`lhotse-chunkstore relocate` can change"
+)
+_MAPPED = "{count} files were looked for where LHOTSE_CHUNKSTORE_PATH_MAP leads"
+_DOUBTFUL = "{count} cuts may come from the other architecture (x86 or ARM), and neither values nor audio show it"
+_CUTS_NOT_FINITE = "{count} cuts use arrays with NaN or infinite values, which is no damage, but can stop a training"
+_RECORDS_NOT_FINITE = "{count} records hold NaN or infinite values, as they were written"
+
+#: The ledger's table. An array from the scan of an archive has only its file, its key and its verdict.
+_SCHEMA = """
+CREATE TABLE arrays (
+    id INTEGER PRIMARY KEY,
+    file INTEGER, key TEXT,                 -- which array it is
+    type TEXT, path BLOB, offset INTEGER,   -- where to read it
+    size INTEGER, cut BLOB,                 -- for lilcom's arithmetic: its declared values, and a cut with its audio
+    verdict BLOB,
+    UNIQUE (file, key))
+"""
+
+#: A function that is given each cut that could be checked, and whether it is intact.
+_OnCut = Callable[[Item, bool], None]
 
 
-class _Note(Enum):
-    """Something that is no problem, and that the user should know. What it applies to follows the text."""
-
-    PASSED_OVER = "{count} files are not manifests, and were passed over"
-    COPIED = (
-        "{count} files were looked for in the folder, and not at the paths that its manifests give, which "
-        "`lhotse-chunkstore relocate` can change"
-    )
-    MAPPED = "{count} files were looked for where LHOTSE_CHUNKSTORE_PATH_MAP leads"
-    DOUBTFUL = "{count} cuts may come from the other architecture (x86 or ARM), and neither values nor audio show it"
-    CUTS_NOT_FINITE = "{count} cuts use arrays with NaN or infinite values, which is no damage, but can stop a training"
-    RECORDS_NOT_FINITE = "{count} records hold NaN or infinite values, as they were written"
+class NothingToSplit(Exception):
+    """The error for lists of cuts that are asked for of something other than manifests."""
 
 
 @dataclass
 class VerifyTotals:
+    """What ``verify`` has counted. The fields are public: ``verify --json`` prints them."""
+
     archives: int = 0
     manifests: int = 0
     cuts: int = 0
     bad_cuts: int = 0
-    #: Distinct arrays that were checked.
+    #: The distinct arrays that were checked.
     arrays: int = 0
-    #: Distinct arrays in other backends that were not, and their cuts, which are neither sound nor bad.
+    #: The distinct arrays in other backends that were left out.
     unchecked_arrays: int = 0
+    #: The cuts of those, which are neither intact nor bad.
     unchecked_cuts: int = 0
     problems: int = 0
     unfinished: int = 0
-    #: Cuts that only a later release can check. They are neither sound nor bad.
+    #: The cuts that only a later release can check. They are neither intact nor bad.
     too_new_cuts: int = 0
-    #: Bad cuts whose only fault is that stock Lhotse misreads them on this kind of processor.
+    #: The bad cuts whose only problem is that stock Lhotse misreads them on this kind of processor.
     other_architecture_cuts: int = 0
 
 
-@dataclass
-class Verifier:
-    workers: Workers
-    ledger: Ledger
-    others: OtherArrays
-    all_backends: bool
-    bar: ProgressBar
-    on_finding: Callable[[Finding], None]
-    on_cut: OnCut | None = None
-    totals: VerifyTotals = field(default_factory=VerifyTotals)
-    _notes: defaultdict[_Note, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    _shards: Shards = field(default_factory=Shards)
-    _folders: dict[str, FolderFiles] = field(default_factory=dict)
-
-    def verify(self, inputs: Inputs) -> None:
-        for link in inputs.dead_links:
-            self._report(dead_link(link))
-        for archive in inputs.archives:
-            self._verify_archive(archive.path, remember=bool(inputs.manifests))
-        self._folders = {folder: FolderFiles(folder) for folder in inputs.folders}
-        for manifest in inputs.manifests:
-            try:
-                self._verify_manifest(manifest)
-            except ManifestError as error:
-                if manifest.folder is None and not isinstance(error, (CutOff, BrokenShard)):
-                    raise
-                self._report(Finding(FindingKind.MANIFEST, str(error), manifest=manifest.path))
-
-    def notes(self) -> list[str]:
-        return [f"{note.value.format(count=f'{paths.count:,}')}: {paths}." for note, paths in self._notes.items()]
-
-    def _verify_archive(self, path: str, remember: bool) -> None:
-        """With ``remember``, manifests that come later need not decode its arrays again."""
-        archive = self.ledger.archive_id(path)
-        self.totals.archives += 1
-        check = functools.partial(check_stretches, path)
-        try:
-            for results in self.workers.map(check, _tasks(records_and_gaps(path)), ordered=True):
-                for stretch, verdict in results:
-                    self._take_verdict(stretch, verdict, archive if remember else None)
-        except (UnsupportedFormatError, ArchiveIOError) as error:
-            self._report(finding_for(error, path))
-
-    def _take_verdict(self, stretch: Stretch, verdict: Verdict, archive: int | None) -> None:
-        self.bar.update(stretch.size)
-        finding = verdict.finding
-        if isinstance(stretch, Record):
-            self.totals.arrays += 1
-            if archive is not None:
-                # An array that reads has at worst a wrong footer, which does not trouble a cut.
-                for_cuts = verdict if verdict.contents is None else verdict._replace(finding=None)
-                self.ledger.add_verdict(archive, stretch.key, for_cuts)
-            if not verdict.is_finite:
-                self._notes[_Note.RECORDS_NOT_FINITE].add(repr(stretch.name))
-            finding = finding and finding._replace(name=stretch.name)
-        if finding:
-            self._report(finding)
-
-    def _verify_manifest(self, manifest: Input) -> None:
-        """Lists the arrays, decodes those that are new, and reads the manifest again to name the cuts."""
-        if manifest.folder and not self._shards.fields_of(manifest.path) and not is_manifest(manifest.path):
-            self._notes[_Note.PASSED_OVER].add(manifest.path)
-            return
-        self.totals.manifests += 1
-        self.ledger.begin_manifest()
-        self._queue_arrays(manifest)
-        for results in self.workers.map(check_keys, _tasks(self.ledger.queued()), ordered=False):
-            for path, key, verdict in results:
-                self.ledger.add_verdict(self.ledger.archive_id(path), key, verdict)
-                self.totals.arrays += 1
-                self.bar.update(parsed.size if (parsed := parse_key(key)) else 0)
-        for size in self.others.check_new(self.workers) if self.all_backends else ():
-            self.bar.update(size)
-        entries = self._entries(manifest)
-        for entry in with_memory_checked(manifest.path, entries) if self.all_backends else entries:
-            self._judge_entry(manifest, entry)
-
-    def _entries(self, manifest: Input) -> Iterator[Entry]:
-        """Cuts that are to be written out must stay as they are, so Shar's get no fields then."""
-        return (
-            self._shards.read(manifest.path) if self.all_backends and not self.on_cut else read_manifest(manifest.path)
-        )
-
-    def _queue_arrays(self, manifest: Input) -> None:
-        # The second reading meets the error again.
-        with contextlib.suppress(ManifestError if manifest.folder else CutOff, BrokenShard):
-            for entry in self._entries(manifest):
-                for reference in [] if entry.problem else array_references(entry.item):
-                    if reference.is_in_shar and self.on_cut:
-                        where = name_line(manifest.path, entry.line, entry.label)
-                        raise ManifestError(f"{where}: {reference.problem}.")
-                    if not reference.problem:
-                        self._queue_array(manifest, reference, entry.label)
-
-    def _queue_array(self, manifest: Input, reference: Reference, cut_id: str) -> None:
-        is_other = reference.is_in_other_backend
-        if is_other and not self.all_backends:
-            self.totals.unchecked_arrays += self.others.add(reference.address, reference)
-            return
-        address = self._address_to_read(manifest, reference.address)
-        if address is None:
-            return
-        if is_other:
-            self.totals.arrays += self.others.add(address, reference)
-        else:
-            self.ledger.queue(self.ledger.archive_id(address.path), address.key)
-        if address.path != reference.address.path and not reference.address.path.endswith(".scp"):
-            subject = self.others.subject(address) if is_other else address.path
-            if self.ledger.first_sight(self.ledger.archive_id(subject)):
-                self._notes[_Note.COPIED if manifest.folder else _Note.MAPPED].add(subject)
-
-    def _address_to_read(self, manifest: Input, address: Address) -> Address | None:
-        """None if the manifest's folder lacks the file. The path map applies to a manifest that was named itself."""
-        if manifest.folder is None:
-            return address._replace(path=path_to_read(address.path))
-        folder = self._folders[manifest.folder]
-        found = folder.resolve(manifest.path, address)
-        return found and folder.resolve(manifest.path, self.others.without_script(found))
-
-    def _judge_entry(self, manifest: Input, entry: Entry) -> None:
-        if entry.problem and not entry.item:
-            message = f"{entry.problem}. The line counts as neither sound nor bad."
-            self._report(Finding(FindingKind.MANIFEST, message).in_entry(manifest.path, entry))
-            return
-        references = array_references(entry.item)
-        if manifest.folder and not references and not str(entry.item.get("type")).endswith("Cut"):
-            return  # a folder also holds recordings and supervisions
-        if entry.problem:  # with a field of Shar's, or an array in memory
-            verdicts = [
-                Verdict(None, Finding(KIND_OF[entry.problem.failure], f"{entry.problem}.", archive=manifest.path))
-            ]
-        else:
-            verdicts = [self._judge_reference(manifest, reference) for reference in references]
-        findings = [verdict.finding for verdict in verdicts if verdict.finding]
-        for finding in findings:
-            self._report(finding.in_entry(manifest.path, entry))
-        if not all(verdict.is_finite or verdict.finding for verdict in verdicts):
-            self._notes[_Note.CUTS_NOT_FINITE].add(repr(entry.label))
-        if any(verdict.doubtful for verdict in verdicts):
-            self._notes[_Note.DOUBTFUL].add(repr(entry.label))
-        is_bad = any(not finding.too_new for finding in findings)
-        self.totals.cuts += 1
-        self.totals.bad_cuts += is_bad
-        self.totals.other_architecture_cuts += {finding.kind for finding in findings} == {FindingKind.ARCHITECTURE}
-        if findings and not is_bad:
-            self.totals.too_new_cuts += 1
-        elif not is_bad and any(verdict.contents is None for verdict in verdicts):
-            self.totals.unchecked_cuts += 1
-        elif self.on_cut:
-            self.on_cut(entry.item, not is_bad)
-
-    def _judge_reference(self, manifest: Input, reference: Reference) -> Verdict:
-        """A verdict with neither contents nor a finding is on an array that was not to be read."""
-        is_other = reference.is_in_other_backend
-        if is_other and not self.all_backends:
-            self.totals.unchecked_arrays += reference.problem is not None  # the others were counted once each
-            return Verdict(None)
-        if reference.is_in_shar:  # a pointer, or a placeholder that no tar file has filled
-            kind = FindingKind.MISSING if reference.fields["storage_type"] == "shar" else FindingKind.UNSUPPORTED
-            return Verdict(None, Finding(kind, f"{reference.problem}.", archive=manifest.path))
-        if problem := reference.problem:
-            return Verdict(None, Finding(FindingKind.MANIFEST, f"{problem}."))
-        address = self._address_to_read(manifest, reference.address)
-        if address is None:
-            _, path, key = reference.address
-            path = self.others.subject(reference.address) if is_other else path
-            message = f"{path}: the folder {manifest.folder} lacks it. To check it where it is, name the manifest."
-            return Verdict(None, Finding(FindingKind.MISSING, message, archive=path, key=key))
-        archive = None if is_other else self.ledger.archive_id(address.path)
-        verdict = self.others.verdict(address) if archive is None else self.ledger.verdict(archive, address.key)
-        if verdict is None:
-            raise ManifestError(f"{manifest.path}: it changed while it was being verified. Verify it again.")
-        damage = verdict.contents and check(declared_by(reference), verdict.contents)
-        if not damage:
-            return verdict
-        path = self.others.subject(address) if archive is None else self.ledger.path_of(archive)
-        finding = Finding(KIND_OF[damage.failure], f"{path}: {damage}.", archive=path, key=address.key)
-        return verdict._replace(finding=finding)
-
-    def _report(self, finding: Finding) -> None:
-        if finding.kind is FindingKind.UNFINISHED:
-            self.totals.unfinished += 1
-        else:
-            self.totals.problems += 1
-        self.on_finding(finding)
-
-
-def _tasks(items: Iterator[_T]) -> Iterator[list[_T]]:
-    while task := list(islice(items, TASK_ARRAYS)):
-        yield task
-
-
-class NothingToSplit(Exception):
-    """Lists of cuts were asked for, of something other than manifests."""
-
-
 class VerifyReport(NamedTuple):
+    """The result of ``verify``, beside its findings."""
+
     totals: VerifyTotals
+    #: What else the user should know, and what to do next.
     notes: list[str]
 
 
 class Verification:
-    """Making one checks the arguments and reads no array. ``sound`` and ``bad`` are manifests to sort cuts into."""
+    """One run of ``verify``. Making it checks the arguments, and reads no array.
+
+    ``sound`` and ``bad`` are the manifests to write the intact cuts and the bad ones to.
+    """
 
     def __init__(self, paths: Sequence[str], sound: str | None, bad: str | None, overwrite: bool) -> None:
         self._paths = paths
-        self._inputs = find_inputs(paths)
-        self._check_outputs([path for path in (sound, bad) if path])
-        self._sound = self._guard(sound, "sound", overwrite) if sound else None
+        self._inputs = inputs = find_inputs(paths)
+        self._manifests = [manifest.path for manifest in inputs.manifests]
+        outputs = [path for path in (sound, bad) if path]
+        if outputs and (inputs.archives or inputs.folders):
+            raise NothingToSplit("--sound and --bad split manifests. Name a manifest, not its archives or its folder.")
+        check_outputs(outputs, self._manifests)
+        self._intact = self._guard(sound, "sound", overwrite) if sound else None
         self._bad = self._guard(bad, "bad", overwrite) if bad else None
-        self._archive_bytes = sum(FileByPath(archive.path).size() for archive in self._inputs.archives)
+        self._archive_bytes = sum(FileByPath(archive.path).size() for archive in inputs.archives)
 
-    def run(self, jobs: int, all_backends: bool, progress: bool, on_finding: Callable[[Finding], None]) -> VerifyReport:
+    def run(self, jobs: int, all_backends: bool, progress: bool, on_finding: OnFinding) -> VerifyReport:
+        """Checks everything, and returns the report. Raises ChunkStoreError if there was nothing to check."""
+        total_bytes = None if all_backends else self._archive_bytes or None
         with (
             self._splitting() as on_cut,
             scratch_database() as database,
             open_workers(jobs) as workers,
-            progress_bar(
-                "Verifying", "B", progress, total=None if all_backends else self._archive_bytes or None
-            ) as bar,
+            progress_bar("Verifying", "B", progress, total_bytes) as bar,
         ):
-            verifier = Verifier(workers, Ledger(database), OtherArrays(database), all_backends, bar, on_finding, on_cut)
-            verifier.verify(self._inputs)
+            verifier = _Verifier(self._inputs, database, workers, all_backends, bar, on_finding, on_cut)
+            verifier.run()
         totals = verifier.totals
-        only_folders_were_named = all(manifest.folder for manifest in self._inputs.manifests)
-        if only_folders_were_named and not (totals.archives or totals.cuts or totals.problems):
+        if not (self._inputs.names_a_manifest or totals.archives or totals.cuts or totals.problems):
             raise nothing_in(self._paths[0])
         if totals.unchecked_arrays and not (totals.arrays or totals.problems):
             raise ChunkStoreError(
@@ -438,46 +148,419 @@ class Verification:
             )
         return VerifyReport(totals, [*verifier.notes(), *self._conclusions(totals)])
 
-    def _check_outputs(self, outputs: list[str]) -> None:
-        if outputs and (self._inputs.archives or self._inputs.folders):
-            raise NothingToSplit("--sound and --bad split manifests. Name a manifest, not its archives or its folder.")
-        manifests = [manifest.path for manifest in self._inputs.manifests]
-        check_outputs(outputs, manifests)
-
-    def _guard(self, path: str, which: str, overwrite: bool) -> OutputGuard:
-        manifests = [manifest.path for manifest in self._inputs.manifests]
+    def _guard(self, path: str, option: str, overwrite: bool) -> OutputGuard:
+        """Returns the guard of a list of cuts. Raises ManifestError if the file that is there may not be replaced."""
 
         def entries() -> Iterator[Entry]:
-            for manifest in manifests:
+            for manifest in self._manifests:
                 with contextlib.suppress(CutOff):
                     yield from read_manifest(manifest)
 
-        guard = OutputGuard(path, ["verify", which, *map(os.path.realpath, manifests)], overwrite)
+        guard = OutputGuard(path, ["verify", option, *map(os.path.realpath, self._manifests)], overwrite)
         guard.check_before(lambda: could_come_from(path, entries(), True, lambda old, new: old.item == new.item))
         return guard
 
     @contextlib.contextmanager
-    def _splitting(self) -> Iterator[OnCut | None]:
-        """An empty list of bad cuts is written, since it is the good news. An empty list of sound ones is not."""
+    def _splitting(self) -> Iterator[_OnCut | None]:
+        """Gives the function that writes each cut to its list, or None if neither list was asked for.
+
+        An empty list of bad cuts is written, since it is the good news. An empty list of intact ones is not.
+        """
         with contextlib.ExitStack() as stack:
-            add_sound = stack.enter_context(write_manifest(self._sound, unless_empty=True)) if self._sound else None
+            add_intact = stack.enter_context(write_manifest(self._intact, unless_empty=True)) if self._intact else None
             add_bad = stack.enter_context(write_manifest(self._bad)) if self._bad else None
 
-            def on_cut(item: Item, is_sound: bool) -> None:
-                add = add_sound if is_sound else add_bad
+            def on_cut(item: Item, is_intact: bool) -> None:
+                add = add_intact if is_intact else add_bad
                 if add:
                     add(item)
 
-            yield on_cut if add_sound or add_bad else None
+            yield on_cut if add_intact or add_bad else None
 
     def _conclusions(self, totals: VerifyTotals) -> Iterator[str]:
-        not_sound = totals.bad_cuts + totals.too_new_cuts + totals.unchecked_cuts
-        if self._sound and not_sound == totals.cuts:
-            yield f"No cut is sound, so {self._sound.path} was not written. Any earlier one is out of date."
+        not_intact = totals.bad_cuts + totals.too_new_cuts + totals.unchecked_cuts
+        if self._intact and not_intact == totals.cuts:
+            yield f"No cut is sound, so {self._intact.path} was not written. Any earlier one is out of date."
         if totals.bad_cuts > totals.other_architecture_cuts:
             yield (
                 "To repair, run the command that made them again. Or, for features of cuts that have audio, run: "
                 "lhotse-chunkstore extract --missing-only MANIFEST NEW_MANIFEST STORAGE_DIR"
             )
-        if totals.problems and totals.archives and totals.cuts and not not_sound:
+        if totals.problems and totals.archives and totals.cuts and not not_intact:
             yield "Every cut that was checked is sound. Damaged records that no manifest uses need no repair."
+
+
+class _Verdict(NamedTuple):
+    """What one array holds if it reads, and what is wrong with it. With neither, it was not to be read."""
+
+    contents: Contents | None
+    finding: Finding | None = None
+    #: Whether nothing shows which of lilcom's arithmetics wrote it, while that matters.
+    doubtful: bool = False
+
+    @property
+    def is_finite(self) -> bool:
+        return self.contents is None or self.contents.peak < math.inf
+
+
+class _ArrayGroup(NamedTuple):
+    """The arrays that a worker checks in one go."""
+
+    #: The arrays, by their ids in the ledger.
+    sources: dict[int, SourceArray]
+    #: The key of the largest array at each of their paths that may hold lilcom.
+    largest_keys: dict[str, str]
+
+
+class _Verifier(Inspection):
+    """The four steps, as the command's own process takes them."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        database: sqlite3.Connection,
+        workers: Workers,
+        all_backends: bool,
+        bar: ProgressBar,
+        on_finding: OnFinding,
+        on_cut: _OnCut | None,
+    ) -> None:
+        super().__init__(inputs)
+        self.totals = VerifyTotals()
+        self._workers, self._all_backends, self._bar = workers, all_backends, bar
+        self._on_finding, self._on_cut = on_finding, on_cut
+        self._files = KnownFiles(database)
+        self._ledger = _Ledger(database, self._files, self.finder)
+        #: The arrays that were left out, and the files that have had a note, so that each counts once.
+        self._counted: DiskDict[None] = DiskDict(database)
+        self._notes: defaultdict[str, Tally] = defaultdict(Tally)
+        self._shards = Shards()
+
+    def notes(self) -> list[str]:
+        """Returns a line for each note that applies."""
+        return [note.format(count=f"{tally.count:,}") + f": {tally}." for note, tally in self._notes.items()]
+
+    def report(self, finding: Finding) -> None:
+        if finding.kind == "unfinished":
+            self.totals.unfinished += 1
+        else:
+            self.totals.problems += 1
+        self._on_finding(finding)
+
+    def is_wanted(self, path: str) -> bool:
+        """Also wants the cuts of a shard of Shar, whatever state they are in. Any other file gets a note."""
+        if self._shards.fields_of(path) or super().is_wanted(path):
+            return True
+        self._notes[_PASSED_OVER].add(path)
+        return False
+
+    # Step 1
+
+    def take_archive(self, path: str) -> None:
+        self.totals.archives += 1
+        archive = self._files.archive(path)
+        tasks = _in_tasks(records_and_gaps(path))
+        try:
+            for results in self._workers.map(functools.partial(_check_stretches, path), tasks, ordered=True):
+                for stretch, verdict in results:
+                    self._take_stretch(archive, stretch, verdict)
+        except (UnsupportedFormatError, ArchiveIOError) as error:
+            self.report(finding_for(error, path))
+
+    def _take_stretch(self, archive: KnownFile, stretch: Stretch, verdict: _Verdict) -> None:
+        self._bar.update(stretch.size)
+        finding = verdict.finding
+        if isinstance(stretch, Record):
+            self.totals.arrays += 1
+            if self.inputs.manifests:
+                # An array that reads has at worst a wrong footer, which does not trouble a cut.
+                for_cuts = verdict if verdict.contents is None else _Verdict(verdict.contents)
+                self._ledger.add_checked(archive, stretch.key, for_cuts)
+            if not verdict.is_finite:
+                self._notes[_RECORDS_NOT_FINITE].add(repr(stretch.name))
+            finding = finding and finding._replace(name=stretch.name)
+        if finding:
+            self.report(finding)
+
+    # Steps 2 to 4
+
+    def take_manifest(self, manifest: Input) -> None:
+        self.totals.manifests += 1
+        with contextlib.suppress(*errors_to_report(manifest)):  # the second reading meets the error again
+            for entry in self._entries(manifest):
+                self._list_arrays(manifest, entry)
+
+        for results in self._workers.map(_check_arrays, self._ledger.new_arrays(), ordered=False):
+            for array_id, verdict, size in results:
+                self._ledger.set_verdict(array_id, verdict)
+                self._bar.update(size)
+
+        entries = self._entries(manifest)
+        if self._all_backends:
+            entries = with_memory_checked(manifest.path, entries)
+        for entry in entries:
+            self._judge_entry(manifest, entry)
+
+    def _entries(self, manifest: Input) -> Iterator[Entry]:
+        """Reads a manifest. Cuts that are to be written out must stay as they are, so Shar's get no fields then."""
+        if self._all_backends and not self._on_cut:
+            return self._shards.read(manifest.path)
+        return read_manifest(manifest.path)
+
+    def _is_left_out(self, reference: Reference) -> bool:
+        """Returns whether ``--archives-only`` leaves the array unchecked."""
+        return not self._all_backends and reference.is_in_other_backend
+
+    def _list_arrays(self, manifest: Input, entry: Entry) -> None:
+        for reference in [] if entry.problem else array_references(entry.item):
+            if self._on_cut and reference.is_in_shar:
+                raise ManifestError(f"{name_line(manifest.path, entry.line, entry.label)}: {reference.problem}.")
+            if reference.problem:
+                continue
+            given = reference.address
+            if self._is_left_out(reference):
+                self.totals.unchecked_arrays += self._counted.add(self.finder.canonical(given))
+            elif address := self.address_to_read(manifest, given):
+                self.totals.arrays += self._ledger.add(address, reference)
+                if address.path != given.path:
+                    self._note_other_place(manifest, given, address)
+
+    def _note_other_place(self, manifest: Input, given: Address, address: Address) -> None:
+        """Notes a file that is read at another path than the manifest gives. A script's files always are."""
+        if self.finder.backend(given.storage_type).is_script(given.path):
+            return
+        subject = self._subject_of(address)
+        if self._counted.add(self._files.archive(subject).number):
+            self._notes[_COPIED if manifest.folder else _MAPPED].add(subject)
+
+    def _judge_entry(self, manifest: Input, entry: Entry) -> None:
+        if entry.problem and not entry.item:
+            message = f"{entry.problem}. The line counts as neither sound nor bad."
+            self.report(Finding("manifest", message).in_entry(manifest.path, entry))
+            return
+        references = array_references(entry.item)
+        if manifest.folder and not references and not str(entry.item.get("type")).endswith("Cut"):
+            return  # a folder also holds recordings and supervisions
+        if entry.problem:  # with a field of Shar's, or an array in memory
+            verdicts = [_Verdict(None, Finding.of(entry.problem, manifest.path))]
+        else:
+            verdicts = [self._judge_reference(manifest, reference) for reference in references]
+
+        findings = [verdict.finding for verdict in verdicts if verdict.finding]
+        for finding in findings:
+            self.report(finding.in_entry(manifest.path, entry))
+        if not all(verdict.is_finite or verdict.finding for verdict in verdicts):
+            self._notes[_CUTS_NOT_FINITE].add(repr(entry.label))
+        if any(verdict.doubtful for verdict in verdicts):
+            self._notes[_DOUBTFUL].add(repr(entry.label))
+        self._count_cut(entry.item, findings, all_were_read=all(verdict.contents for verdict in verdicts))
+
+    def _count_cut(self, cut: Item, findings: list[Finding], all_were_read: bool) -> None:
+        """Counts a cut, and passes it on to its list if it is intact or bad."""
+        totals = self.totals
+        totals.cuts += 1
+        if any(not finding.too_new for finding in findings):
+            totals.bad_cuts += 1
+            totals.other_architecture_cuts += all(finding.kind == "architecture" for finding in findings)
+        elif findings:
+            totals.too_new_cuts += 1
+            return
+        elif not all_were_read:
+            totals.unchecked_cuts += 1
+            return
+        if self._on_cut:
+            self._on_cut(cut, not findings)
+
+    def _judge_reference(self, manifest: Input, reference: Reference) -> _Verdict:
+        """Returns the verdict on a cut's array, which has a finding too if the array is not what the cut declares."""
+        problem = reference.problem
+        if self._is_left_out(reference):
+            self.totals.unchecked_arrays += problem is not None  # the others were counted once each
+            return _Verdict(None)
+        if problem and reference.is_in_shar:  # a pointer, or a placeholder that no tar file has filled
+            kind: FindingKind = "missing" if reference.fields["storage_type"] == "shar" else "unsupported"
+            return _Verdict(None, Finding(kind, f"{problem}.", manifest.path))
+        if problem:
+            return _Verdict(None, Finding.of(problem))
+
+        given = reference.address
+        address = self.address_to_read(manifest, given)
+        if address is None:
+            subject = self._subject_of(given)
+            message = f"{subject}: the folder {manifest.folder} lacks it. To check it where it is, name the manifest."
+            return _Verdict(None, Finding("missing", message, subject, key=given.key))
+        verdict = self._ledger.verdict(address)
+        if verdict is None:
+            raise ManifestError(f"{manifest.path}: it changed while it was being verified. Verify it again.")
+        damage = verdict.contents and check(declared_by(reference), verdict.contents)
+        if not damage:
+            return verdict
+        subject = self._subject_of(self._ledger.as_read(address))
+        finding = Finding.of(damage, subject, address.key)
+        return verdict._replace(finding=finding._replace(message=f"{subject}: {finding.message}"))
+
+    def _subject_of(self, address: Address) -> str:
+        """Returns what a message calls the array's file. An archive keeps its spelling, and any other is canonical."""
+        backend = self.finder.backend(address.storage_type)
+        if not backend.is_ours:
+            address = self.finder.canonical(address)
+        return _subject(SourceArray(backend, self.finder.path_to_open(address), address.key))
+
+
+class _Ledger:
+    """What one run knows of each array, in any backend, so that it counts and decodes each once."""
+
+    def __init__(self, database: sqlite3.Connection, files: KnownFiles, finder: Finder) -> None:
+        self._db, self._files, self._finder = database, files, finder
+        self._db.execute(_SCHEMA)
+        self._file = functools.lru_cache(MOST_CACHED_PATHS)(self._find_file)
+        #: The id up to which the arrays have been given out by ``new_arrays``.
+        self._last_given = 0
+
+    def add_checked(self, archive: KnownFile, key: str, verdict: _Verdict) -> None:
+        """Adds a record that the scan of its archive has decoded."""
+        statement = "INSERT INTO arrays (file, key, verdict) VALUES (?, ?, ?)"
+        self._db.execute(statement, (archive.number, key, pickle.dumps(tuple(verdict))))
+
+    def add(self, address: Address, reference: Reference) -> bool:
+        """Lists an array that is to be checked, unless it is known already. Returns whether it is new."""
+        storage_type, path, key = address
+        file, backend = self._file(storage_type, path), self._finder.backend(storage_type)
+        if self._db.execute("SELECT 1 FROM arrays WHERE file = ? AND key = ?", (file.number, key)).fetchone():
+            return False
+        size = cut = None
+        if backend.may_hold_lilcom:
+            size = reference.declared_values
+            cut = pickle.dumps(source_array(reference, self.as_read(address), self._finder).cut)
+        self._db.execute(
+            "INSERT INTO arrays VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, NULL)",
+            (file.number, key, storage_type, as_blob(file.path), backend.offset_in(key), size, cut),
+        )
+        return True
+
+    def new_arrays(self) -> Iterator[_ArrayGroup]:
+        """Yields the arrays that were listed since the last call, in groups for the workers."""
+        largest_key = functools.lru_cache(1024)(self._largest_key)
+        for group in _in_tasks(self._new_sources()):
+            lilcom = (source for _, source in group if source.backend.may_hold_lilcom)
+            largest_keys = {each.path: largest_key(each.backend.storage_type, each.path) for each in lilcom}
+            yield _ArrayGroup(dict(group), largest_keys)
+        self._last_given = self._db.execute("SELECT max(id) FROM arrays").fetchone()[0] or 0
+
+    def set_verdict(self, array_id: int, verdict: _Verdict) -> None:
+        self._db.execute("UPDATE arrays SET verdict = ? WHERE id = ?", (pickle.dumps(tuple(verdict)), array_id))
+
+    def verdict(self, address: Address) -> _Verdict | None:
+        """Returns the verdict on an array, or None if it has none."""
+        file = self._file(address.storage_type, address.path)
+        query = "SELECT verdict FROM arrays WHERE file = ? AND key = ?"
+        row = self._db.execute(query, (file.number, address.key)).fetchone()
+        return _Verdict(*pickle.loads(row[0])) if row and row[0] else None
+
+    def as_read(self, address: Address) -> Address:
+        """Returns the address with the one spelling of its path at which the array is read."""
+        return address._replace(path=self._file(address.storage_type, address.path).path)
+
+    def _find_file(self, storage_type: str, path: str) -> KnownFile:
+        """Returns the file at a path. An archive is one file under all our storage types, and in its own scan."""
+        backend = self._finder.backend(storage_type)
+        if backend.is_ours:
+            return self._files.archive(path)
+        canonical = backend.canonical_path(path)
+        return self._files.file((storage_type, canonical), canonical)
+
+    def _new_sources(self) -> Iterator[tuple[int, SourceArray]]:
+        """Yields the id and the source of each new array. One whose file is not there gets its verdict instead."""
+        query = "SELECT id, type, path, key, cut FROM arrays WHERE id > ? AND verdict IS NULL ORDER BY path, offset, id"
+        for array_id, storage_type, path, key, cut in self._db.execute(query, (self._last_given,)):
+            address = Address(storage_type, from_blob(path), key)
+            backend = self._finder.backend(storage_type)
+            source = SourceArray(backend, self._finder.path_to_open(address), key, cut=cut and pickle.loads(cut))
+            problem = None if backend.is_ours else self._finder.state(address).problem  # our reader tells more
+            if problem:
+                self.set_verdict(array_id, _Verdict(None, Finding.of(problem, _subject(source), key)))
+            else:
+                yield array_id, source
+
+    def _largest_key(self, storage_type: str, path: str) -> str:
+        query = "SELECT key FROM arrays WHERE file = ? ORDER BY size DESC, id LIMIT 1"
+        return str(self._db.execute(query, (self._file(storage_type, path).number,)).fetchone()[0])
+
+
+def _in_tasks(items: Iterator[_T]) -> Iterator[list[_T]]:
+    while task := list(islice(items, _TASK_ARRAYS)):
+        yield task
+
+
+def _subject(source: SourceArray) -> str:
+    """Returns the file that holds an array, or the folder where each array has a file."""
+    return source.file if source.backend.shares_files else source.path
+
+
+# On the workers
+
+
+def _check_stretches(path: str, stretches: list[Stretch]) -> list[tuple[Stretch, _Verdict]]:
+    """Returns some stretches of an archive, each with its verdict."""
+    with OutageBudget().shared():
+        return [(stretch, _check_stretch(path, stretch)) for stretch in stretches]
+
+
+def _check_stretch(path: str, stretch: Stretch) -> _Verdict:
+    if isinstance(stretch, Record):
+        return _check_record(stretch)
+    if isinstance(stretch, LaterRecord):
+        return _Verdict(None, finding_for(stretch.error, path, stretch.offset))
+    if not stretch.unfinished:
+        error = bad_record(path, stretch.offset, Malformed(f"{stretch.size} bytes hold no sound header"))
+        return _Verdict(None, finding_for(error, path, stretch.offset))
+    message = (
+        f"{path}: it ends unfinished, {stretch.size} bytes after byte {stretch.offset}. A writer that is running or "
+        "was killed leaves this, and mode='a' removes it. So does a copy that stopped early: verify the manifest."
+    )
+    return _Verdict(None, Finding("unfinished", message, path, stretch.offset))
+
+
+def _check_record(record: Record) -> _Verdict:
+    """Checks every byte of a record, including its footer, which no cut depends on."""
+    path, contents = record.path, None
+    try:
+        with open_for_reading(path) as file:
+            stored = open_bounded(file, checked_key(path, record.key))
+            contents = Contents.of(stored.layout.shape, stored.blocks(range(stored.layout.chunks)))
+            if not stored.has_intact_footer():
+                raise bad_record(path, record.offset, Malformed("its footer is wrong, though its values read right"))
+    except ChunkStoreError as error:
+        return _Verdict(contents, finding_for(error, path, record.offset, record.key))
+    return _Verdict(contents)
+
+
+def _check_arrays(group: _ArrayGroup) -> list[tuple[int, _Verdict, int]]:
+    """Returns the id of each array, its verdict, and the bytes that it takes in its file."""
+    sources, largest_keys = group
+    with OutageBudget().shared(), ArrayReader(list(sources.values()), largest_keys, ask_cut) as reader:
+        return [(array_id, *_check_array(reader, source)) for array_id, source in sources.items()]
+
+
+def _check_array(reader: ArrayReader, source: SourceArray) -> tuple[_Verdict, int]:
+    backend, key = source.backend, source.key
+    try:
+        with contextlib.nullcontext() if backend.is_ours else blaming(source):  # our errors are messages already
+            array = reader.open(source)
+            contents, size = array.contents(), array.size()
+    except SourceError as error:
+        return _Verdict(None, Finding.of(error.problem, _subject(source), key)), 0
+    except ChunkStoreError as error:
+        return _Verdict(None, finding_for(error, _subject(source), backend.offset_in(key), key)), 0
+
+    arithmetic = array.arithmetic
+    if arithmetic is None:
+        return _Verdict(contents), size
+    if arithmetic.stable or not arithmetic.is_foreign:
+        return _Verdict(contents, doubtful=arithmetic.doubtful), size
+    message = (
+        f"{_subject(source)}: it comes from the other architecture, {'ARM' if arithmetic.fused else 'x86'}, "
+        "and stock Lhotse misreads it here. It is not damaged: `lhotse-chunkstore migrate` makes a copy that "
+        "reads right on any machine."
+    )
+    return _Verdict(contents, Finding("architecture", message, _subject(source), key=key)), size

@@ -1,14 +1,13 @@
 """The manifests that a command's input and output stand for: one manifest, a tree of them, or a Shar folder.
 
-Finding them takes a walk over a folder, and a rule for which of its files are manifests. ``verify`` and ``info`` share
-both.
+Finding them takes a walk over a folder, and a rule for what each of its files is. ``verify`` and ``info`` use both too.
 """
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..errors import ManifestError
 from ..failures import Failure
@@ -21,10 +20,16 @@ from .shar import Shards
 _OTHER_COMPRESSION = re.compile(r"(?i)\.(jsonl?|ya?ml)\.(bz2|xz|zst)$")
 #: The endings of files that hold no manifest. Any other name, such as "train.sp" or "v1.0", may be a folder's.
 _FILE_EXTENSION = re.compile(r"(?i)\.(wav|flac|ogg|opus|mp[34]|m4a|sph|txt|md|log|done|py|pt|npy|llc|lca|h5|ark|scp)$")
+#: The ending of an archive's name.
+_ARCHIVE_SUFFIX = ".lcs"
 #: The names of the journal and the lock of any job.
 _BOOKKEEPING = re.compile(r"\..*\.(sqlite|sqlite-journal|lock)")
 #: The most bytes in a manifest's label. With what a job adds, a file's name stays within 255.
 _LONGEST_LABEL = 120
+
+#: What a file in a folder is, by its name. A "manifest" may still hold something else, which ``is_manifest`` tells. A
+#: "lost shard" is a file of cuts that is missing beside Shar's tar files.
+FileRole = Literal["archive", "manifest", "lost shard", "dead link"]
 
 
 class ManifestPair(NamedTuple):
@@ -116,18 +121,16 @@ class Corpus:
 
     def _find_manifests(self) -> list[str]:
         """Returns the manifests under the input, and the files of cuts that are missing beside Shar's tar files."""
-        manifests, tars = [], []
-        for path in walk(self.source, [os.path.realpath(self.output)]):
-            if is_dead_link_to_data(path) and not path.endswith(".lcs"):  # a cut that needs an archive will say so
+        manifests = []
+        for path, role in with_roles(walk(self.source, [os.path.realpath(self.output)]), self._shards):
+            if role == "dead link" and not path.endswith(_ARCHIVE_SUFFIX):  # a cut that needs an archive will say so
                 raise ManifestError(
                     f"{path}: it is a link to {os.readlink(path)}, which is not there, and may hold manifests. Check "
                     "the mount, or remove the link."
                 )
-            if is_manifest(path):
+            if role == "lost shard" or (role == "manifest" and is_manifest(path)):
                 manifests.append(path)
-            elif path.endswith(".tar"):
-                tars.append(path)
-        return manifests + self._shards.lost_among(tars)
+        return manifests
 
     def _check_none_is_passed_over(self, pairs: list[ManifestPair]) -> None:
         """Checks that an output folder inside the input, which is not read, holds no manifests but the outputs."""
@@ -165,6 +168,22 @@ def walk(top: str, left_out: Collection[str] = ()) -> Iterator[str]:
             yield path
 
 
+def with_roles(files: Iterable[str], shards: Shards) -> Iterator[tuple[str, FileRole]]:
+    """Yields those of a folder's files that have a role, each with its role, and then the lost shards."""
+    tars = []
+    for path in files:
+        if _is_dead_link_to_data(path):
+            yield path, "dead link"
+        elif is_named_as_manifest(path):
+            yield path, "manifest"
+        elif path.endswith(_ARCHIVE_SUFFIX) and os.path.isfile(path):
+            yield path, "archive"
+        elif path.endswith(".tar"):
+            tars.append(path)
+    for path in shards.lost_among(tars):
+        yield path, "lost shard"
+
+
 def is_named_as_manifest(path: str) -> bool:
     """Returns whether the name is a manifest's, even in a compression that cannot be read."""
     return bool(format_of(path) or _OTHER_COMPRESSION.search(path))
@@ -189,9 +208,9 @@ def is_manifest(path: str) -> bool:
     return not holds_something_else or mentions(path, b"storage_key")
 
 
-def is_dead_link_to_data(path: str) -> bool:
+def _is_dead_link_to_data(path: str) -> bool:
     """Returns whether a link leads nowhere, and by its name to an archive, a manifest or a folder, such as "v1.0"."""
-    may_be_data = path.endswith(".lcs") or is_named_as_manifest(path) or not _FILE_EXTENSION.search(path)
+    may_be_data = path.endswith(_ARCHIVE_SUFFIX) or is_named_as_manifest(path) or not _FILE_EXTENSION.search(path)
     return may_be_data and os.path.islink(path) and not os.path.exists(path)
 
 
