@@ -20,6 +20,7 @@ from ..storage.fetch import Fetching
 from ..storage.locations import FileByPath, open_for_reading
 from .arrays import ChunkedArray
 from .base import ArrayReader, Backend, SourceArray, Window, WindowRead
+from .check import Contents
 from .file_state import FileState, LookAt, is_local_path
 
 
@@ -98,6 +99,12 @@ class ArchivedArray(ChunkedArray):
 
     def decoded(self, chunks: range) -> Iterator[Array]:
         return self._record.blocks(chunks)
+
+    def contents(self) -> Contents:
+        """Takes the values as they are decoded, which is faster than cutting them into blocks."""
+        for values in self._record.blocks(range(self.layout.chunks)):
+            self._noted(values)
+        return Contents(self.shape, self.peak)
 
 
 def open_record(path: str, key: str) -> ArchivedArray:

@@ -202,6 +202,15 @@ class _Verdict(NamedTuple):
     def is_finite(self) -> bool:
         return self.contents is None or self.contents.peak < math.inf
 
+    def packed(self) -> bytes:
+        """Returns it as bytes for the ledger. Plain tuples are several times faster to pickle than named ones."""
+        return pickle.dumps((self.contents and tuple(self.contents), self.finding, self.doubtful))
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "_Verdict":
+        contents, finding, doubtful = pickle.loads(packed)
+        return cls(contents and Contents(*contents), finding, doubtful)
+
 
 class _ArrayGroup(NamedTuple):
     """The arrays that a worker checks in one go."""
@@ -420,23 +429,22 @@ class _Ledger:
     def add_checked(self, archive: KnownFile, key: str, verdict: _Verdict) -> None:
         """Adds a record that the scan of its archive has decoded."""
         statement = "INSERT INTO arrays (file, key, verdict) VALUES (?, ?, ?)"
-        self._db.execute(statement, (archive.number, key, pickle.dumps(tuple(verdict))))
+        self._db.execute(statement, (archive.number, key, verdict.packed()))
 
     def add(self, address: Address, reference: Reference) -> bool:
         """Lists an array that is to be checked, unless it is known already. Returns whether it is new."""
         storage_type, path, key = address
         file, backend = self._file(storage_type, path), self._finder.backend(storage_type)
-        if self._db.execute("SELECT 1 FROM arrays WHERE file = ? AND key = ?", (file.number, key)).fetchone():
-            return False
-        size = cut = None
-        if backend.may_hold_lilcom:
-            size = reference.declared_values
-            cut = pickle.dumps(source_array(reference, self.as_read(address), self._finder).cut)
-        self._db.execute(
-            "INSERT INTO arrays VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, NULL)",
-            (file.number, key, storage_type, as_blob(file.path), backend.offset_in(key), size, cut),
+        added = self._db.execute(
+            "INSERT OR IGNORE INTO arrays (file, key, type, path, offset) VALUES (?, ?, ?, ?, ?)",
+            (file.number, key, storage_type, as_blob(file.path), backend.offset_in(key)),
         )
-        return True
+        is_new = added.rowcount == 1
+        if is_new and backend.may_hold_lilcom:
+            cut = source_array(reference, self.as_read(address), self._finder).cut
+            statement = "UPDATE arrays SET size = ?, cut = ? WHERE id = ?"
+            self._db.execute(statement, (reference.declared_values, pickle.dumps(cut), added.lastrowid))
+        return is_new
 
     def new_arrays(self) -> Iterator[_ArrayGroup]:
         """Yields the arrays that were listed since the last call, in groups for the workers."""
@@ -448,14 +456,14 @@ class _Ledger:
         self._last_given = self._db.execute("SELECT max(id) FROM arrays").fetchone()[0] or 0
 
     def set_verdict(self, array_id: int, verdict: _Verdict) -> None:
-        self._db.execute("UPDATE arrays SET verdict = ? WHERE id = ?", (pickle.dumps(tuple(verdict)), array_id))
+        self._db.execute("UPDATE arrays SET verdict = ? WHERE id = ?", (verdict.packed(), array_id))
 
     def verdict(self, address: Address) -> _Verdict | None:
         """Returns the verdict on an array, or None if it has none."""
         file = self._file(address.storage_type, address.path)
         query = "SELECT verdict FROM arrays WHERE file = ? AND key = ?"
         row = self._db.execute(query, (file.number, address.key)).fetchone()
-        return _Verdict(*pickle.loads(row[0])) if row and row[0] else None
+        return _Verdict.unpack(row[0]) if row and row[0] else None
 
     def as_read(self, address: Address) -> Address:
         """Returns the address with the one spelling of its path at which the array is read."""
