@@ -23,8 +23,7 @@ from ..storage.locations import FileByPath
 from ..storage.outages import OutageBudget
 from .findings import Finding, OnFinding, finding_for
 from .inputs import Input, Inputs
-from .inspection import Inspection
-from .known_files import KnownFile, KnownFiles
+from .inspection import Inspection, KnownFile, KnownFiles
 
 #: The number of cuts that share one wait for an object store that is down.
 _CUTS_PER_GROUP = 1000

@@ -41,8 +41,7 @@ from ..storage.locations import FileByPath, open_for_reading
 from ..storage.outages import OutageBudget
 from .findings import Finding, FindingKind, OnFinding, Tally, finding_for
 from .inputs import Input, Inputs, find_inputs, nothing_in
-from .inspection import Inspection, errors_to_report
-from .known_files import MOST_CACHED_PATHS, KnownFile, KnownFiles
+from .inspection import MOST_CACHED_PATHS, Inspection, KnownFile, KnownFiles, errors_to_report
 
 _T = TypeVar("_T")
 
@@ -257,7 +256,7 @@ class _Verifier(Inspection):
         self._on_finding(finding)
 
     def is_wanted(self, path: str) -> bool:
-        """Also wants the cuts of a shard of Shar, whatever state they are in. Any other file gets a note."""
+        """Takes a manifest, or the cuts of a shard of Shar in whatever state. Any other file gets a note."""
         if self._shards.fields_of(path) or super().is_wanted(path):
             return True
         self._notes[_PASSED_OVER].add(path)
