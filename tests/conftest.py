@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 # Tests fork, and run side by side. It has to be set before torch is imported.
@@ -13,12 +14,22 @@ from lhotse_chunkstore.codec.engine import ENGINE, available_kernels
 
 from .support import tuning
 from .support.cuts import audio_cuts, feature_cuts
+from .support.data import ROOT
 from .support.manifests import save
+
+# Each Python process that a test starts runs the sitecustomize.py of this folder.
+_start_up = str(ROOT / "tests/support/start_up")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _start_up]))
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
 settings.register_profile("long", max_examples=3000, **_common)
 settings.load_profile("long" if os.environ.get("LONG_RUN") else "quick")
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector from scanning the modules and the collected tests again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -47,7 +47,7 @@ def allocating_little():
 class Stored:
     def __init__(self, path, arrays, codec=LILCOM):
         self.path, self.keys = str(path), store(path, arrays, codec=codec)
-        self.bytes = path.read_bytes()
+        self.bytes, self.places = path.read_bytes(), [parse_key(key) for key in self.keys]
         self.values = [read_array(self.path, key) for key in self.keys]
         for values, array in zip(self.values, arrays, strict=True):
             assert_within_half_tick(values, array)
@@ -69,8 +69,7 @@ class Stored:
 
     def owner(self, offset):
         """The array that depends on the byte. None does on the file's header or on a footer."""
-        keys = enumerate(map(parse_key, self.keys))
-        return next((i for i, key in keys if 0 <= offset - key.offset < key.size - 8), None)
+        return next((i for i, key in enumerate(self.places) if 0 <= offset - key.offset < key.size - 8), None)
 
     def rewrite(self, data):
         with open(self.path, "wb") as file:
@@ -170,7 +169,7 @@ def test_zeroed_and_swapped_blocks(tmp_path, kernel, codec):
         data[a], data[b] = (data[b], data[a]) if round % 2 else (bytes(size), data[b])
         stored.rewrite(data)
         changed = np.flatnonzero(np.frombuffer(data, np.uint8) != np.frombuffer(stored.bytes, np.uint8))
-        assert set(stored.failures()) == {stored.owner(at) for at in changed} - {None}
+        assert set(stored.failures()) == {stored.owner(at) for at in changed.tolist()} - {None}
 
 
 def test_whole_chunks_of_equal_size_swapped(tmp_path, kernel, codec):

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 
@@ -17,7 +18,13 @@ def arm_driver(tmp_path_factory):
         (pytest.fail if os.environ.get("REQUIRE_ARM") else pytest.skip)(
             "needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user-static"
         )
-    return emulated.build(tmp_path_factory.mktemp("arm"))
+    # The workers of pytest-xdist share one build, in the folder that holds theirs.
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+    with open(folder / "driver.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return folder / "driver" if (folder / "driver").exists() else emulated.build(folder)
 
 
 @pytest.fixture(params=[*available_kernels(), *EMULATED])

@@ -321,6 +321,7 @@ from lhotse_chunkstore import ChunkStoreError, PrecomputedWithFallback
 
 cuts, strategy = CutSet.from_file(sys.argv[1]).to_eager(), PrecomputedWithFallback()
 limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+sys.dont_write_bytecode = True  # the limit would cut a .pyc file off
 resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
 try:
     strategy(cuts)

@@ -55,7 +55,8 @@ BOMBS = {
         lambda: huge(b'{"id": [', b"[], ", 60, b"[]]}"),
         "over the limit of 2,000,000 lists and objects",
     ),
-    "dense.json.gz": (lambda: huge(b'[{"id": [', b"[], ", 60, b"[]]}]"), "not enough memory"),
+    # Empty objects take as much memory as empty lists, and the garbage collector does not spend time on them.
+    "dense.json.gz": (lambda: huge(b'[{"id": [', b"{}, ", 60, b"{}]}]"), "not enough memory"),
     "deep.jsonl": (lambda: b'{"a": ' * 100_000, "line 1: it is nested over the limit of 200"),
     "deep.json": (lambda: b"[" * 100_000, "line 1: it is nested over the limit of 200"),
     "deep.yaml": (lambda: b"- " * 100_000, "line 1: it is nested over the limit of 200"),

@@ -120,6 +120,7 @@ import resource, sys
 from lhotse_chunkstore import Archive
 from tests.support.archives import store
 from tests.support.data import logmel
+sys.dont_write_bytecode = True  # the limit would cut a .pyc file off
 resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 try:
     store(sys.argv[1], [logmel(150, seed=i) for i in range(9)])

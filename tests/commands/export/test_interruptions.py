@@ -27,6 +27,7 @@ FULL_DISK = f"""
 import resource, signal, sys
 from lhotse_chunkstore.cli import main
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+sys.dont_write_bytecode = True  # the limit would cut a .pyc file off
 resource.setrlimit({resource.RLIMIT_FSIZE}, (300_000, 300_000))
 main(["export", "in.jsonl", "out.jsonl", "plain", "--to", sys.argv[1]])
 """
