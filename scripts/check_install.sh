@@ -9,7 +9,7 @@ cd "$work"
 git clone --quiet "$ROOT" clone
 python -m build clone --outdir dist >build.log 2>&1 || { cat build.log; exit 1; } # the wheel is built from the sdist
 "$(python -c 'import sys; print(sys._base_executable)')" -m venv venv
-export PATH="$work/venv/bin:$PATH"
+export PATH="$work/venv/bin:$PATH" OMP_NUM_THREADS=1
 
 # check LABEL EXPECTED_CODEC PIP_ARGUMENTS...
 check() {
@@ -23,7 +23,8 @@ check() {
     python "$ROOT/scripts/uninstalled_job.py" "$job"
 }
 
-check "the wheel" c dist/*.whl
+# The first one also installs the dependencies, most of which need no byte-compiling.
+check "the wheel" c --no-compile dist/*.whl
 check "the sdist" c --no-cache-dir dist/*.tar.gz
 check "a git URL" c --no-cache-dir "git+file://$work/clone"
 CC=/no/compiler check "with no compiler" lilcom --no-cache-dir dist/*.tar.gz

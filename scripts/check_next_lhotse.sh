@@ -9,7 +9,7 @@ set_up dev
 # Lhotse alone goes into a folder that comes before .venv on the import path, so .venv does not change.
 overlay=$(mktemp -d)
 trap 'rm -rf "$overlay"' EXIT
-pip install --quiet --pre --no-deps --target "$overlay" "lhotse==2.*"
+pip install --quiet --no-compile --pre --no-deps --target "$overlay" "lhotse==2.*"
 export PYTHONPATH="$overlay${PYTHONPATH:+:$PYTHONPATH}"
 pip check # fails if this Lhotse needs something that .venv lacks
 

@@ -3,6 +3,10 @@
 set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+# A module is byte-compiled when it is first imported, and not when it is installed, since most never are. Its .pyc
+# file has to be kept, or every process that the tests start would compile torch again.
+unset PYTHONDONTWRITEBYTECODE
+
 set_up() {
     local venv="$ROOT/.venv" stamp="$ROOT/.venv/installed-${1:-base}" state
     [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
@@ -10,7 +14,8 @@ set_up() {
     state=$(cd "$ROOT" && cat setup.* ./*.pth scripts/constraints.txt lhotse_chunkstore/codec/csrc/* | cksum)
     if [ "$(cat "$stamp" 2>/dev/null)" != "$state" ]; then
         echo "Installing into $venv ..." >&2
-        pip install --quiet --constraint "$ROOT/scripts/constraints.txt" --editable "$ROOT${1:+[$1]}" >&2
+        pip install --quiet --no-compile --constraint "$ROOT/scripts/constraints.txt" \
+            --editable "$ROOT${1:+[$1]}" >&2
         echo "$state" >"$stamp"
     fi
 }
