@@ -32,3 +32,6 @@ jobs:
       - name: Make room for torch's CUDA libraries, which two environments install
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
+        env:
+          # The one from setup-python, and not Ubuntu's.
+          PYTHON: python3
