@@ -1,8 +1,9 @@
-"""Picks the kernel that does the codecs' work: one in C, or the ``lilcom`` package and NumPy."""
+"""The kernel that does the codecs' work, and its choice: one in C, or the ``lilcom`` package and NumPy."""
 
 import os
 import warnings
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import TYPE_CHECKING, Protocol
 
 from ..errors import ChunkStoreWarning
@@ -12,12 +13,12 @@ from .lilcom_stream import LooseStream
 from .powers import Term
 
 #: The name of the kernel that needs no compiler.
-FALLBACK = "lilcom"
+NUMPY_KERNEL = "lilcom"
 _VARIABLE = "LHOTSE_CHUNKSTORE_KERNEL"
 
 
 class Kernel(Protocol):
-    """What ``_native`` and ``fallback`` both provide.
+    """The functions that ``_native`` and ``numpy_kernel`` both provide.
 
     ``data``, ``offsets``, ``tag`` and ``first`` are the fields of a ``ChunkRun``. A bad chunk raises
     ``ValueError(number, fault)``, where the fault is the value of a ``ChunkFault``.
@@ -56,7 +57,7 @@ class Kernel(Protocol):
         """Returns unsealed lilcom chunks and their sizes. A chunk that lilcom cannot hold has size 0."""
 
     def restart_table(self, stream: Bytes, rows: int, cols: int, /) -> bytes:
-        """The table for a lilcom stream. Empty if there is none to give, as for an invalid stream."""
+        """Returns the table for a lilcom stream. It is empty if there is none to give, as for an invalid stream."""
 
     def rice_decode(
         self,
@@ -74,27 +75,38 @@ class Kernel(Protocol):
         tick_power: int,
         /,
     ) -> list[int]:
-        """As ``decode``, for Rice chunks. ``out`` gets floats of ``itemsize`` bytes, in this machine's byte order."""
+        """Does what ``decode`` does, for Rice chunks.
+
+        ``out`` gets floats of ``itemsize`` bytes, in this machine's byte order.
+        """
 
     def rice_encode(
         self, values: Array, itemsize: int, rows: int, cols: int, chunk_rows: int, tick_power: int, /
     ) -> tuple[bytearray, list[int]]:
-        """As ``encode``, for Rice chunks."""
+        """Does what ``encode`` does, for Rice chunks."""
 
     def peak(self, values: Array, /) -> float:
-        """The largest magnitude among float32 values, which is NaN if any value is."""
+        """Returns the largest magnitude among float32 values, which is NaN if any value is."""
+
+    def next_range(
+        self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], /
+    ) -> ByteRange | NotImplementedType | None:
+        """Returns the range of the archive that reading ``array[start:stop]`` needs next, after those in ``fetched``.
+
+        Returns None if it needs no more, and NotImplemented if it is for Python to say. It decodes nothing.
+        """
 
     def read_step(
         self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator, /
     ) -> ByteRange | Array | None:
-        """Takes a read of ``array[start:stop]`` as far as the parts of the archive in ``fetched`` allow.
+        """Takes a read of ``array[start:stop]`` as far as the ranges of the archive in ``fetched`` allow.
 
-        Returns the range that it needs next, or the array. Returns None, and leaves the read to Python, unless
-        the record is sound, lossy, and of a dtype and chunks that the kernel decodes alone.
+        Returns the range that it needs next, or the array. Returns None, and leaves the read to Python, unless the
+        record is intact, lossy, and of a dtype and chunks that the kernel decodes alone.
         """
 
     def stream_header(self, stream: Bytes, /) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-        """The fields of a lilcom stream's ``StreamHeader``. Raises ValueError if it has none."""
+        """Returns the fields of a lilcom stream's ``StreamHeader``. Raises ValueError if it has none."""
 
     def decode_streams(self, streams: Sequence[LooseStream], cols: int, fused: bool, /) -> list[float | None]:
         """Decodes each lilcom stream whole, and writes its window.
@@ -113,16 +125,19 @@ class Kernel(Protocol):
 
 
 def available_kernels() -> list[str]:
-    """Fastest first."""
+    """Returns the names of the kernels that can run here, fastest first."""
     try:
         from . import _native
     except ImportError:
-        return [FALLBACK]
-    return [*_native.kernels(), FALLBACK]
+        return [NUMPY_KERNEL]
+    return [*_native.kernels(), NUMPY_KERNEL]
 
 
-class Engine:
-    """Holds the process's kernel. It is chosen at first use, so a program that only imports Lhotse hears no warning."""
+class _Engine:
+    """The holder of the process's kernel.
+
+    That is chosen at first use, so a program that only imports Lhotse hears no warning.
+    """
 
     kernel: Kernel
     _name: str | None = None
@@ -130,7 +145,10 @@ class Engine:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Kernel:
-            """Runs until ``kernel`` is set. Before Python 3.12, cached_property has a lock that a fork can catch."""
+            """Chooses ``kernel`` at its first use.
+
+            Before Python 3.12, cached_property has a lock that a fork can catch.
+            """
             if name != "kernel":
                 raise AttributeError(name)
             self._choose()
@@ -141,10 +159,11 @@ class Engine:
         return self._name or self._choose()
 
     def use_kernel(self, name: str) -> None:
-        if name == FALLBACK:
-            from . import fallback
+        """Makes the whole process use the kernel of this name."""
+        if name == NUMPY_KERNEL:
+            from . import numpy_kernel
 
-            self.kernel = fallback
+            self.kernel = numpy_kernel
         else:
             from . import _native
 
@@ -153,6 +172,7 @@ class Engine:
         self._name = name
 
     def _choose(self) -> str:
+        """Starts to use the kernel that the user asked for, or else the fastest. Returns its name."""
         kernels = available_kernels()
         asked_for = os.environ.get(_VARIABLE)
         name = asked_for if asked_for and asked_for in kernels else kernels[0]
@@ -160,7 +180,7 @@ class Engine:
         if asked_for and asked_for != name:
             message = f"{_VARIABLE}={asked_for!r} is not one of {', '.join(kernels)}. Using {name}."
             warnings.warn(message, ChunkStoreWarning, stacklevel=2)
-        elif name == FALLBACK and not asked_for:
+        elif name == NUMPY_KERNEL and not asked_for:
             warnings.warn(
                 "lhotse-chunkstore was installed without its C codec, and is much slower through NumPy and the lilcom "
                 "package. Install a C compiler and Python's headers, then reinstall it.",
@@ -170,4 +190,4 @@ class Engine:
         return name
 
 
-ENGINE = Engine()
+ENGINE = _Engine()

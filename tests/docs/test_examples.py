@@ -9,7 +9,7 @@ from lhotse import CutSet, Fbank, FbankConfig, LilcomHdf5Writer
 from lhotse.dataset import K2SpeechRecognitionDataset
 
 from lhotse_chunkstore import Archive, ChunkStoreWriter, FeaturesUnavailableError
-from lhotse_chunkstore.codec.engine import FALLBACK
+from lhotse_chunkstore.codec.engine import NUMPY_KERNEL
 from lhotse_chunkstore.codec.table import LILCOM, RICE
 
 from ..support.archives import open_writer, put
@@ -57,7 +57,7 @@ def test_the_hex_example_is_what_the_writer_writes(tmp_path, kernel, name, codec
     (tmp_path / "example.lcs").write_bytes(example)
     (record,) = Archive(tmp_path / "example.lcs")
     assert np.array_equal(record.read(), array) and f"`{record.key}`" in page.read_text()
-    if kernel != FALLBACK or codec is RICE:
+    if kernel != NUMPY_KERNEL or codec is RICE:
         with open_writer(tmp_path / "a.lcs") as writer:
             put(writer, array, "utt", codec=codec)
         assert (tmp_path / "a.lcs").read_bytes() == example
@@ -101,3 +101,11 @@ def test_the_demo_and_training_on_real_speech():
     losses = [float(loss) for loss in re.findall(r"loss (\S+),", done.stdout)]
     assert len(losses) == 3 and losses[2] < losses[0] and "'missing': 28" in done.stdout
     assert "falls back" in done.stderr and "cannot reproduce" not in done.stderr
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/reliability.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_page_names_are_there(page):
+    package = ROOT / "lhotse_chunkstore"
+    names = re.findall(r"`([\w/]+(?:\.(?:py|c|h|sh)|/))`", (ROOT / page).read_text())
+    homes = ROOT, package, package / "codec/csrc", ROOT / "tests"
+    assert names and [name for name in names if not any((home / name).exists() for home in homes)] == []

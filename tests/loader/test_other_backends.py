@@ -17,7 +17,7 @@ from lhotse.features import io as lhotse_io
 from lhotse.utils import fastcopy
 
 from lhotse_chunkstore import FeaturesUnavailableError, PrecomputedWithFallback, handle_stats, set_max_open_files
-from lhotse_chunkstore.backends import windows
+from lhotse_chunkstore.backends import lilcom_windows
 from lhotse_chunkstore.codec import lilcom_stream
 from lhotse_chunkstore.codec.engine import ENGINE
 
@@ -45,7 +45,7 @@ def lhotse_holds_no_file():
 def on_the_other_machine(monkeypatch):
     """What lilcom writes here now comes from the other kind of processor than the reader's."""
     other = not lilcom_stream.machine_is_fused()
-    monkeypatch.setattr(windows, "machine_is_fused", lambda: other)
+    monkeypatch.setattr(lilcom_windows, "machine_is_fused", lambda: other)
 
 
 def assert_lhotses_bits(cuts, strategy=None):
@@ -200,18 +200,18 @@ def test_damage_to_a_short_stream_is_not_taken_for_the_other_machine(tmp_path):
     rng = np.random.default_rng(0)
     for number in range(400):
         arrays = [logmel(int(rng.integers(10, 30)), seed=number), logmel(12, seed=number)]
-        damaged, sound = stored(tmp_path / str(number), "lilcom_chunky", arrays)
+        damaged, intact = stored(tmp_path / str(number), "lilcom_chunky", arrays)
         size = int(damaged.features.storage_key.split(",")[1])
         flip(damaged.features.storage_path, int(rng.integers(10, size)), int(rng.integers(8)))
         with contextlib.suppress(FeaturesUnavailableError):
             values = batch(PrecomputedWithFallback(strict=True), damaged)[0][0].numpy()
             assert_same_bits(values, damaged.load_features())
-        assert_lhotses_bits([sound])
+        assert_lhotses_bits([intact])
 
 
 @needs_c
 def test_a_guess_is_this_machines_reading_and_is_called_a_guess(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(windows, "_guessed_for", [])
+    monkeypatch.setattr(lilcom_windows, "_guessed_for", [])
     for seed in range(20):
         assert_lhotses_bits(feature_cuts(tmp_path / f"feats-{seed}", "lilcom_chunky", [7 + seed % 10], seed=seed))
     (warning,) = caplog.records

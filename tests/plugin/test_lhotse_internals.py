@@ -26,6 +26,7 @@ from lhotse.features.io import NumpyFilesWriter
 from lhotse.utils import EPSILON, fastcopy
 
 from lhotse_chunkstore.backends import chunky, hdf5
+from lhotse_chunkstore.features.types import FEATURE_TYPES
 from lhotse_chunkstore.plugin import lhotse_internals as internals
 
 from ..support.cuts import audio_cuts, feature_cut
@@ -202,7 +203,7 @@ def test_lhotse_keeps_every_resampler_until_the_cache_is_bounded(extracted, resa
     internals.bound_the_resampler_cache()
     for cut, audio in zip(cuts, expected, strict=True):
         assert np.array_equal(cut.load_audio(), audio)
-        assert len(resamplers()) == internals.MOST_RESAMPLERS
+        assert len(resamplers()) == internals._MOST_RESAMPLERS
 
 
 def test_a_usual_resampler_outlasts_many_others_and_large_ones(resamplers, tune):
@@ -256,8 +257,10 @@ def mixes_as_log_mel(extractor_class):
     return np.allclose(mixed, expected) and np.isclose(energy, np.exp(a).sum())
 
 
-@pytest.mark.parametrize("name", internals.LOG_MEL_TYPES)
+@pytest.mark.parametrize("name", [name for name, facts in FEATURE_TYPES.items() if facts.is_log_mel])
 def test_the_types_that_are_mixed_as_log_mel(name):
+    if name == "kaldi_native_io":  # it has no extractor of its own
+        name = FEATURE_TYPES[name].family
     assert mixes_as_log_mel(FEATURE_EXTRACTORS[name])
 
 
