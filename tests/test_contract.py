@@ -82,6 +82,8 @@ class UsersReader(lhotse_io.FeaturesReader):
 
     def read(self, key, left_offset_frames=0, right_offset_frames=None):
         with open(self._path, "rb") as file:
+            if not file.peek(1):  # releases of NumPy differ in what they raise
+                raise EOFError("the file is empty")
             return np.load(file)[key][left_offset_frames:right_offset_frames]
 
 

@@ -92,6 +92,8 @@ class NumpyFiles(_SingleFiles):
         if locate(file).mounted_path != file or file_on_disk(file) != file:
             return PlainArray.of(np.load(io.BytesIO(_read_whole(file))))
         size = os.path.getsize(file)
+        if not size:  # NumPy 1.23 would take it for a pickle
+            raise EOFError("the file is empty")
         if size <= SMALL_ARRAY:
             return PlainArray.of(np.load(file))
 
