@@ -4,7 +4,7 @@
 # input strategy and extraction, which lean on Lhotse's internals.
 source "$(dirname "$0")/environment.sh"
 set_up dev
-[ $# -gt 0 ] || set -- tests/plugin tests/loader tests/features tests/commands/extract/test_agreement_with_lhotse.py
+[ $# -gt 0 ] || set -- tests/{storage,plugin,loader,features} tests/commands/extract/test_agreement_with_lhotse.py
 
 # Lhotse alone goes into a folder that comes before .venv on the import path, so .venv does not change.
 overlay=$(mktemp -d)
