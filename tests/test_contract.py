@@ -1,6 +1,6 @@
 """``verify``, the loader, the repair, ``migrate`` and ``export`` agree on what is damaged, in every backend.
 
-Each row of BACKENDS meets each row of DAMAGES, and all five must give the verdict that the tables do. So a new backend,
+Each row of STORES meets each row of DAMAGES, and all five must give the verdict that the tables do. So a new backend,
 or a new kind of damage, is one row. Only public names are used.
 """
 
@@ -166,7 +166,9 @@ DAMAGES = {
 
 
 @dataclass
-class Backend:
+class Store:
+    """How one storage type is written, and how it differs from most in showing damage."""
+
     #: The file that holds the victim, as a pattern. None if there is no file.
     file: str | None
     #: The damages that do not apply, each with the reason.
@@ -175,6 +177,7 @@ class Backend:
     kinds: dict = field(default_factory=dict)
     #: More damages that take every array in the file.
     fragile: tuple = ()
+    #: How to store the arrays. A type for which Lhotse has no writer needs a function of its own.
     write: Callable = with_lhotses_writer
     #: From the victim's key, one of the same form that the store lacks.
     other_key: Callable = lambda key: f"other-{key}"
@@ -222,31 +225,31 @@ SHAR = {
 MEMORY = {"file": None, "manifest": "cuts.yaml"}
 
 #: A row's name is its storage type, except for Shar.
-BACKENDS = {
-    "chunkstore": Backend(**OURS),
-    "chunkstore_rice": Backend(**OURS),
-    "chunkstore_lossless": Backend(**OURS),
-    "lilcom_chunky": Backend(
+STORES = {
+    "chunkstore": Store(**OURS),
+    "chunkstore_rice": Store(**OURS),
+    "chunkstore_lossless": Store(**OURS),
+    "lilcom_chunky": Store(
         "feats-0.lca", NO_CHECKSUM | FINITE, {"stale key": "truncated"}, other_key=lambda key: f"9{key}"
     ),
-    "lilcom_files": Backend(
+    "lilcom_files": Store(
         "feats-0/*/victim.llc", NO_CHECKSUM | FINITE, KEY_IS_A_FILE | corrupt("empty file", "truncated")
     ),
-    "numpy_files": Backend("feats-0/*/victim.npy", NO_CHECKSUM, KEY_IS_A_FILE | corrupt("truncated")),
-    "numpy_hdf5": Backend(**HDF5, exempt=NO_CHECKSUM),
-    "lilcom_hdf5": Backend(**HDF5, exempt=NO_CHECKSUM | FINITE),
-    "chunked_lilcom_hdf5": Backend(**HDF5, exempt=NO_CHECKSUM | FINITE),
-    "kaldiio": Backend(
+    "numpy_files": Store("feats-0/*/victim.npy", NO_CHECKSUM, KEY_IS_A_FILE | corrupt("truncated")),
+    "numpy_hdf5": Store(**HDF5, exempt=NO_CHECKSUM),
+    "lilcom_hdf5": Store(**HDF5, exempt=NO_CHECKSUM | FINITE),
+    "chunked_lilcom_hdf5": Store(**HDF5, exempt=NO_CHECKSUM | FINITE),
+    "kaldiio": Store(
         "feats-0/feats.ark",
         NO_CHECKSUM | FINITE,
         corrupt("folder for file", "empty file", "truncated"),
     ),
-    "shar_numpy": Backend(**SHAR, exempt=NO_CHECKSUM | IN_STEP),
-    "shar_lilcom": Backend(**SHAR, exempt=NO_CHECKSUM | IN_STEP | FINITE),
-    "memory_raw": Backend(**MEMORY, exempt=NO_FILE),
-    "memory_npy": Backend(**MEMORY, exempt=NO_FILE, write=as_npy_in_memory),
-    "memory_lilcom": Backend(**MEMORY, exempt=NO_FILE | FINITE),
-    "users_npz": Backend(
+    "shar_numpy": Store(**SHAR, exempt=NO_CHECKSUM | IN_STEP),
+    "shar_lilcom": Store(**SHAR, exempt=NO_CHECKSUM | IN_STEP | FINITE),
+    "memory_raw": Store(**MEMORY, exempt=NO_FILE),
+    "memory_npy": Store(**MEMORY, exempt=NO_FILE, write=as_npy_in_memory),
+    "memory_lilcom": Store(**MEMORY, exempt=NO_FILE | FINITE),
+    "users_npz": Store(
         "feats-0.npz",
         kinds=corrupt("truncated"),
         fragile=("truncated",),
@@ -302,7 +305,7 @@ def audio(tmp_path_factory):
 
 
 def build(folder, audio, name, damage_name):
-    backend, damage, computed = BACKENDS[name], DAMAGES[damage_name], audio[1]
+    backend, damage, computed = STORES[name], DAMAGES[damage_name], audio[1]
     cuts = []
     for cut in audio[0]:
         start = damage.start if cut.id == VICTIM else 0.0
@@ -338,7 +341,7 @@ def corpus_for(audio, tmp_path_factory):
 
     @functools.cache
     def built(backend, damage):
-        (folder := top / backend / str(list(DAMAGES).index(damage)) / "in").mkdir(parents=True)
+        (folder := top / backend / str(list(DAMAGES).index(damage)) / "in").mkdir(parents=True, exist_ok=True)
         return build(folder, audio, backend, damage), folder.parent
 
     with pytest.MonkeyPatch.context() as patch:
@@ -423,7 +426,7 @@ CHECKS = {
 
 
 def cases():
-    for (name, backend), damage, check in itertools.product(BACKENDS.items(), DAMAGES, CHECKS):
+    for (name, backend), damage, check in itertools.product(STORES.items(), DAMAGES, CHECKS):
         if damage not in backend.exempt and (check, damage) not in backend.out_of_reach:
             yield name, damage, check
 
@@ -432,7 +435,7 @@ def cases():
 def test_all_five_give_one_verdict(corpus_for, backend, damage, check):
     corpus, folder = corpus_for(backend, damage)
     (folder / check).mkdir()
-    if check == "loader" and damage in BACKENDS[backend].raised_by_the_loader:
+    if check == "loader" and damage in STORES[backend].raised_by_the_loader:
         with pytest.raises((ValueError, KeyError, zipfile.BadZipFile)):
             PrecomputedWithFallback(Fbank())(corpus.load_cuts())
     else:

@@ -62,7 +62,7 @@ class OpenArray(ABC):
         """Returns the bytes that it takes in its file."""
 
     @abstractmethod
-    def reader(self, start: int, stop: int) -> RowReader:
+    def row_reader(self, start: int, stop: int) -> RowReader:
         """Returns a function that gives rows [start, stop) to consecutive requests, which count from ``start``."""
 
     @property
@@ -79,14 +79,14 @@ class OpenArray(ABC):
         count = min(stop, self.rows) - start
         if count <= 0:
             return np.empty((0, *self.shape[1:]), self.dtype)
-        return self.reader(start, start + count)(0, count)
+        return self.row_reader(start, start + count)(0, count)
 
     def blocks(self, multiple: int = 1, rows: range | None = None) -> Iterator[Array]:
         """Yields its values, or those of some ``rows``. Each block but the last has a multiple of ``multiple`` rows."""
         rows = rows or range(self.rows)
         shape = (len(rows), *self.shape[1:]) if self.shape else ()
         if math.prod(shape):
-            yield from blocks_of(shape, self.reader(rows.start, rows.stop), multiple)
+            yield from blocks_of(shape, self.row_reader(rows.start, rows.stop), multiple)
 
     def contents(self) -> Contents:
         """Reads it through, and returns what ``check`` needs to know of it."""
@@ -125,7 +125,7 @@ class PlainArray(OpenArray):
     def size(self) -> int:
         return self._size
 
-    def reader(self, start: int, stop: int) -> RowReader:
+    def row_reader(self, start: int, stop: int) -> RowReader:
         return lambda low, high: self._noted(self._read_rows(start + low, start + high))
 
     def window(self, start: int, stop: int) -> Array:
@@ -156,7 +156,7 @@ class ChunkedArray(OpenArray):
         step = self.layout.chunk_rows
         return range(start // step, min(divide_up(stop, step), self.layout.chunks))
 
-    def reader(self, start: int, stop: int) -> RowReader:
+    def row_reader(self, start: int, stop: int) -> RowReader:
         if self.layout.chunks != 1:
             return rows_from(map(self._noted, self._blocks_from(start, stop)))
         if self._only_chunk is None:  # kept, or each span of a long recording would decode all of it again

@@ -1,4 +1,6 @@
-"""What a backend can do. A backend is the class for one storage type, and the only code that knows its files.
+"""What a backend can do. A backend is the class for one storage type, and our only code that knows its files.
+
+It serves our commands and our loader. Lhotse's own loading goes through a ``FeaturesReader`` instead.
 
 Only ``Backend.open`` has to be written. The rest has defaults that suit one local file with many arrays in it:
 
@@ -95,14 +97,14 @@ class Backend(ABC):
         """Returns the stamps of the other files that the array's values are in."""
         return {}
 
-    def require_reader(self) -> None:  # noqa: B027
-        """Raises ChunkStoreError if nothing is known that can read this storage type."""
+    def check_registered(self) -> None:  # noqa: B027
+        """Raises ChunkStoreError if this backend reads through Lhotse, and no reader is registered there."""
 
     # 2. Whole arrays
 
     @abstractmethod
     def open(self, source: "SourceArray", reader: "ArrayReader") -> OpenArray:
-        """Opens the array at ``source.path`` and ``source.key``. ``reader.file`` keeps a file open between arrays.
+        """Opens the array at ``source.path`` and ``source.key``. ``reader.file`` keeps its file open for the next.
 
         It may raise any exception for bad data. ``failures.failure_of`` says what each counts as: KeyError is a key
         that the file lacks, EOFError a file that is cut short, and so on.
@@ -129,7 +131,10 @@ class Backend(ABC):
         return ""
 
     def precision(self, path: str, key: str) -> tuple[str, int | None] | None:
-        """Returns the name of our codec and the tick power that match how the array is stored, if they are known."""
+        """Returns the name of our codec and the tick power that match how the array is stored, if they are known.
+
+        The repair stores new features like that.
+        """
         return None
 
     def chunk_rows(self, path: str, key: str, reader: "ArrayReader") -> int | None:
@@ -139,7 +144,10 @@ class Backend(ABC):
     # 3. Windows, for a batch
 
     def start_read(self, window: "Window") -> "WindowRead":
-        """Returns a read of the window that has touched no file yet. This one goes through ``open``."""
+        """Returns a read of the window that has touched no file yet.
+
+        This one calls ``open`` with a new reader, and so opens the file again for each window.
+        """
         return _ReadThroughOpen(self, window)
 
     # 4. Export

@@ -47,8 +47,9 @@ class OutputFile(ABC):
 
     @abstractmethod
     def write(self, name: str, array: OpenArray, parts: Iterator[bytes]) -> str:
-        """Adds an array under a name that is new in this file, and returns its *place*, which is usually its key.
+        """Adds an array under a name that is new in this file, and returns its *place* there.
 
+        That is its key, unless ``path_and_key`` has to put a part of it, such as an offset, into the path.
         ``parts`` are those of the array's ``Encoding``. Taking one may raise, and then nothing of the array may stay.
         """
 

@@ -37,7 +37,7 @@ class Registered(Backend):
             )
         return reader_class
 
-    def require_reader(self) -> None:
+    def check_registered(self) -> None:
         self.reader_class()
 
     def state(self, path: str, key: str, look_at: LookAt) -> FileState:

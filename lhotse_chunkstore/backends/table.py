@@ -86,7 +86,7 @@ class Finder:
     def state(self, address: Address) -> FileState:
         """Returns the state of the array's file. It raises if nothing can read the storage type."""
         backend = self.backend(address.storage_type)
-        backend.require_reader()
+        backend.check_registered()
         return backend.state(address.path, address.key, self._look_at)
 
     def look_for(self, address: Address) -> Problem | None:

@@ -358,7 +358,7 @@ def _encode(
             blocks = functools.partial(array.blocks, rows=rows)
             tick_power = choose_tick(options.tick_power, declared.type, blocks, array.tick_power)
         layout = plan(array.dtype, _shape_of(array, rows), codec, tick_power)
-        slabs = encode_array(layout, array.reader(rows.start, rows.stop))
+        slabs = encode_array(layout, array.row_reader(rows.start, rows.stop))
 
     held = Span(rows.start, None if rows.stop == array.rows else rows.stop)
     return layout, array.checked(slabs, declared), held

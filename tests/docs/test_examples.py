@@ -108,4 +108,5 @@ def test_the_files_that_a_page_names_are_there(page):
     package = ROOT / "lhotse_chunkstore"
     names = re.findall(r"`([\w/]+(?:\.(?:py|c|h|sh)|/))`", (ROOT / page).read_text())
     homes = ROOT, package, package / "codec/csrc", ROOT / "tests"
+    names = [name for name in names if name != "build/"]  # which the scripts make
     assert names and [name for name in names if not any((home / name).exists() for home in homes)] == []

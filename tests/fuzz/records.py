@@ -14,7 +14,7 @@ import atheris
 
 with atheris.instrument_imports(include=["lhotse_chunkstore"]):
     from lhotse_chunkstore import Archive, ChunkStoreError
-    from lhotse_chunkstore.archive.reader import read_array
+    from lhotse_chunkstore.archive.reader import next_range, read_array
     from lhotse_chunkstore.codec import _native, lilcom_stream
     from lhotse_chunkstore.codec.chunks import make_chunk
     from lhotse_chunkstore.codec.engine import ENGINE
@@ -81,6 +81,11 @@ def check(data):
         else:
             results.append(whole.tobytes())
             assert not whole.ndim or read_array(PATH, key, *window).tobytes() == whole[slice(*window)].tobytes()
+    fetched = {}
+    with open(PATH, "rb") as file:
+        while wanted := next_range(key, *window, fetched):
+            assert len(fetched) < 3 and wanted not in fetched
+            fetched[wanted] = os.pread(file.fileno(), wanted[1], wanted[0])
     # Python, left to itself, makes the checks that the kernel's read_step makes.
     with mock.patch.object(_native, "read_step", lambda *_: None):
         try:

@@ -249,7 +249,7 @@ class Extraction(Job):
         storage_type = features.get("storage_type")
         if isinstance(storage_type, str) and storage_type not in NOTHING_STORED and storage_type not in self._backends:
             backend = self._finder.backend(storage_type)
-            backend.require_reader()
+            backend.check_registered()
             self._backends[storage_type] = backend
         return request._replace(refusal=self._refusals.for_cut(request.record_name, features))
 
