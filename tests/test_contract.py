@@ -222,7 +222,15 @@ SHAR = {
     | each("loader", ["cut ends late"], 'it takes the cut for a segment, and computes none; "too short" stands in')
     | each("repair", DAMAGES, "extract reads no tar file, so to it a shard's features are all absent"),
 }
-MEMORY = {"file": None, "manifest": "cuts.yaml"}
+MEMORY = {
+    "file": None,
+    "manifest": "cuts.yaml",
+    "out_of_reach": each(
+        "verify migrate export",
+        [name for name, damage in DAMAGES.items() if damage.kind],
+        "it passes data in memory through unopened, since that can be a pickle",
+    ),
+}
 
 #: A row's name is its storage type, except for Shar.
 STORES = {

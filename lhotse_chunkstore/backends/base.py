@@ -269,6 +269,8 @@ class Window(NamedTuple):
     out: Array
     #: The rows of the whole array, as its manifest declares them.
     declared_rows: int
+    #: The function that has Lhotse load the same rows, from the path that it is given.
+    load: Callable[[str], Array]
     #: The function that consults the cut's audio on lilcom's arithmetic, if the cut has audio.
     ask_audio: AskAudio | None = None
 

@@ -1,6 +1,7 @@
 """``kaldiio``. A path is a *location* such as ``feats.ark:12[0:9]``, or a script file that gives one for each key."""
 
 import contextlib
+import errno
 import functools
 import importlib.util
 import os
@@ -62,8 +63,8 @@ class Kaldi(Backend):
         self._first_location = functools.lru_cache(64)(_first_location)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves the index behind, since it is in a temporary file of this process."""
-        return Kaldi, (self.storage_type,)
+        """Becomes the one instance of the receiving process, which so reads a script once for all its tasks."""
+        return _instance_of_this_process, (self.storage_type,)
 
     def state(self, path: str, key: str, look_at: LookAt) -> FileState:
         """Follows a script. The stamp includes the location, since a script can point a key elsewhere in a file."""
@@ -141,6 +142,11 @@ class Kaldi(Backend):
             yield Encoding(array)
 
 
+@functools.cache
+def _instance_of_this_process(storage_type: str) -> Kaldi:
+    return Kaldi(storage_type)
+
+
 class _ScriptIndex:
     """Looks keys up in script files, on any thread. Lhotse's reader of a script is safe in neither threads nor forks.
 
@@ -157,9 +163,12 @@ class _ScriptIndex:
 
     def location(self, script: str, key: str, look_at: LookAt) -> str | None:
         """Returns what the first line with this key says. Raises OSError if the script cannot be read."""
+        state = look_at(script)
+        if state.problem and not state.is_gone:  # such as a named pipe, which reading would wait on for ever
+            raise OSError(errno.EIO, state.problem.text)
         with self._lock:
             self._table = table = self._table or DiskTable()
-            prefix = _prefix_of(script, look_at(script).stamp, table)
+            prefix = _prefix_of(script, state.stamp, table)
             locations = table.values(prefix + key.encode(errors="surrogatepass"))
         return locations[0].decode() if locations else None
 

@@ -135,9 +135,9 @@ class _StreamsRead(WindowRead):
         self._witness: LilcomWindow | None = None
 
     def fetch(self) -> Fetching:
-        path, key, start, stop, out, _, ask_audio = self.window
+        path, key, start, stop, out = self.window[:5]
         streams = yield from self._backend.fetch_window(path, key, start, stop)
-        self._fetched = LilcomWindow(path, streams, out, ask_audio)
+        self._fetched = LilcomWindow(path, streams, out, self.window.ask_audio)
         if self._fetched.wants_a_witness(start):
             streams = yield from self._backend.fetch_window(path, key, 0, 1)
             with contextlib.suppress(ValueError):  # damage there is no fault of these rows

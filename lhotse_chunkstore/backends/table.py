@@ -57,8 +57,10 @@ def _users_reader(storage_type: str) -> type | None:
 
 def _new_backend(storage_type: str, users_reader: type | None) -> Backend:
     backend_class = BACKENDS.get(storage_type)
-    if backend_class is None or (backend_class.is_lhotses and users_reader):
+    if backend_class is None:
         return Registered(storage_type, users_reader)
+    if backend_class.is_lhotses and users_reader:
+        return Registered(storage_type, users_reader, replaces=backend_class(storage_type))
     return backend_class(storage_type)
 
 

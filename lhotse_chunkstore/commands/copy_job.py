@@ -13,7 +13,7 @@ from ..backends.file_state import FileState
 from ..backends.table import Finder
 from ..errors import ChunkStoreError
 from ..failures import Problem
-from ..features.sources import ask_cut, declared_by, source_array, with_memory_checked
+from ..features.sources import ask_cut, declared_by, source_array
 from ..jobs.arrays import ManifestLine, Need, WorkItem
 from ..jobs.databases import DiskDict
 from ..jobs.job import Job, Options
@@ -103,7 +103,7 @@ class CopyJob(Job):
         )
 
     def read(self, manifests: ManifestPair) -> Iterator[Entry]:
-        return with_memory_checked(manifests.input, self.corpus.read(manifests))
+        return self.corpus.read(manifests)
 
     def begin(self, work: WorkList) -> None:
         self.work = work

@@ -302,7 +302,7 @@ class _Exporter(Maker):
         for backend in self.backends:
             name = _name_for(item, array, source.declared, backend)
             for encoding in blamed(source, backend.encodings(array, self.tick_power, tick)):
-                parts = blamed(source, array.checked(encoding.parts(), source.declared), passing=CannotEncode)
+                parts = blamed(source, array.checked(encoding.parts(), source.declared), passing=(CannotEncode,))
                 with contextlib.suppress(CannotEncode):
                     made = files.write(backend.storage_type, name, encoding, parts)
                     return made._replace(links=array.links, source_bytes=source_bytes, notes=notes)

@@ -25,7 +25,7 @@ from ..backends.base import ArrayReader, SourceArray
 from ..backends.check import Contents, check
 from ..backends.table import Finder
 from ..errors import ArchiveIOError, ChunkStoreError, ManifestError, UnsupportedFormatError
-from ..features.sources import ask_cut, declared_by, source_array, with_memory_checked
+from ..features.sources import ask_cut, declared_by, source_array
 from ..jobs.databases import DiskDict, as_blob, from_blob, scratch_database
 from ..jobs.executors import Workers, open_workers
 from ..jobs.job import SourceError
@@ -303,10 +303,7 @@ class _Verifier(Inspection):
                 self._ledger.set_verdict(array_id, verdict)
                 self._bar.update(size)
 
-        entries = self._entries(manifest)
-        if self._all_backends:
-            entries = with_memory_checked(manifest.path, entries)
-        for entry in entries:
+        for entry in self._entries(manifest):
             self._judge_entry(manifest, entry)
 
     def _entries(self, manifest: Input) -> Iterator[Entry]:
@@ -349,7 +346,7 @@ class _Verifier(Inspection):
         references = array_references(entry.item)
         if manifest.folder and not references and not str(entry.item.get("type")).endswith("Cut"):
             return  # a folder also holds recordings and supervisions
-        if entry.problem:  # with a field of Shar's, or an array in memory
+        if entry.problem:  # with a field of Shar's
             verdicts = [_Verdict(None, Finding.of(entry.problem, manifest.path))]
         else:
             verdicts = [self._judge_reference(manifest, reference) for reference in references]

@@ -1,16 +1,11 @@
 """What a command takes from a cut in order to open and check its arrays. It imports neither Lhotse nor torch."""
 
-from collections.abc import Iterator
-
-from ..backends.base import ArrayReader, SourceArray
-from ..backends.check import Declared, check
+from ..backends.base import SourceArray
+from ..backends.check import Declared
 from ..backends.lilcom_arithmetic import Readings
-from ..backends.table import Finder, backend_for
-from ..errors import own_words
-from ..failures import Problem, failure_of
-from ..manifests.formats import format_of
-from ..manifests.items import Entry, Item
-from ..manifests.references import Address, Reference, memory_references
+from ..backends.table import Finder
+from ..manifests.items import Item
+from ..manifests.references import Address, Reference
 from ..manifests.timing import rows_loaded
 from .types import feature_type
 
@@ -40,24 +35,3 @@ def ask_cut(cut: Item, readings: Readings) -> bool | None:
     from .arithmetic import is_fused_by_manifest
 
     return is_fused_by_manifest(cut, readings)
-
-
-def with_memory_checked(manifest: str, entries: Iterator[Entry]) -> Iterator[Entry]:
-    """Gives an entry a problem if it holds an array itself, as only one in YAML can, and that array is damaged."""
-    if format_of(manifest) != "yaml":
-        return entries
-    return (entry._replace(problem=entry.problem or _problem_in_memory(entry.item)) for entry in entries)
-
-
-def _problem_in_memory(item: Item) -> Problem | None:
-    for reference in memory_references(item):
-        storage_type, data = reference.fields["storage_type"], reference.fields["storage_key"]
-        try:
-            with ArrayReader() as reader:
-                contents = reader.open(SourceArray(backend_for(storage_type), "", data)).contents()
-        except Exception as error:  # every backend's library has exceptions of its own
-            text = f"its {storage_type} array cannot be read: {own_words(error)[:300]}. Extract the cut again"
-            return Problem(failure_of(error), text)
-        if problem := check(declared_by(reference), contents):
-            return problem
-    return None

@@ -34,7 +34,7 @@ from ..storage.locations import path_to_read
 from .arithmetic import is_fused
 from .extractors import Extractors
 from .kinds import NOT_STORED
-from .lhotse_types import DataCut, Features
+from .lhotse_types import DataCut, Features, fastcopy
 from .proof import StoredSample
 from .types import feature_type
 
@@ -134,7 +134,8 @@ class TrackRead:
             start = min(start, -1)  # which fails the check in its turn
         ask_audio = None if track.recording is None else functools.partial(is_fused, extractors, track)
         path = path_to_read(str(features.storage_path))
-        window = Window(path, features.storage_key, start, start + len(out), out, features.num_frames, ask_audio)
+        load = functools.partial(_load_through_lhotse, track)
+        window = Window(path, features.storage_key, start, start + len(out), out, features.num_frames, load, ask_audio)
         #: The backend's part of the work.
         self.read = _NothingRead(window) if is_too_early else _start_read(track, window)
 
@@ -213,6 +214,13 @@ def read_samples(extractors: Extractors, recompute_stale: bool, tracks: list[Dat
             aligned = not may_be_off_the_frame_grid(each.track.features.storage_type)
             yield StoredSample(each.track, each.out, storage_error, aligned)
         first, count = first + count, MOST_IN_FLIGHT
+
+
+def _load_through_lhotse(track: DataCut, path: str) -> Array:
+    features = track.features
+    if path != str(features.storage_path):
+        features = fastcopy(features, storage_path=path)
+    return features.load(start=track.start, duration=track.duration)
 
 
 class _NothingRead(WindowRead):

@@ -98,7 +98,7 @@ class Step(IntEnum):
 
 
 class WorkItem(NamedTuple):
-    """One array of one run, with all that a worker needs to make it."""
+    """One array of one run, with what a worker needs to know of it in particular."""
 
     source: Address
     span: Span

@@ -97,21 +97,20 @@ class _Lister:
         if problem:
             step = Step.NOTHING
 
-        self._run.work.add(
-            WorkItem(
-                source=need.source,
-                span=need.span,
-                values=need.values,
-                line=line,
-                step=step,
-                stamp=state.stamp,
-                descriptions=(description,),
-                result=earlier,
-                lost_source=lost_source,
-                problem=problem,
-                pickled_payload=pickle.dumps(payload),
-            )
+        item = WorkItem(
+            source=need.source,
+            span=need.span,
+            values=need.values,
+            line=line,
+            step=step,
+            stamp=state.stamp,
+            descriptions=(description,),
+            result=earlier,
+            lost_source=lost_source,
+            problem=problem,
+            pickled_payload=pickle.dumps(payload),
         )
+        self._run.work.add(item, need.reference.declared_values if need.reference else need.values)
         self._count(step, state)
         return problem
 

@@ -92,7 +92,7 @@ def _estimate(run: Run, plan: Plan) -> None:
     totals.made, totals.made_values = run.work.amount(Step.MAKE)
     totals.reused = run.work.amount(Step.CHECK).arrays
     totals.source_bytes = plan.source_bytes
-    totals.stored_bytes = run.job.estimate_bytes(run.work.sample(Step.MAKE, _SAMPLE), totals.made_values)
+    totals.stored_bytes = run.job.estimate_bytes(run.work.sample(_SAMPLE), totals.made_values)
 
 
 def _notes(run: Run) -> list[str]:

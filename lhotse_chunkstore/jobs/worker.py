@@ -155,8 +155,8 @@ class TaskArchive(NamedTuple):
 
 
 @contextlib.contextmanager
-def blaming(source: SourceArray, passing: type[Exception] = MemoryError) -> Iterator[None]:
-    """Turns any error in reading a stored array into a SourceError that names it, but for those of class ``passing``.
+def blaming(source: SourceArray, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Turns any error in reading a stored array into a SourceError that names it, but for those in ``passing``.
 
     It must never be around writing, whose failure has to stop the job.
     """
@@ -175,7 +175,7 @@ def blaming(source: SourceArray, passing: type[Exception] = MemoryError) -> Iter
         raise SourceError(f"{source.file}: cannot use array {name[:80]!r}: {cause}", failure) from error
 
 
-def blamed(source: SourceArray, parts: Iterator[_Part], passing: type[Exception] = MemoryError) -> Iterator[_Part]:
+def blamed(source: SourceArray, parts: Iterator[_Part], passing: tuple[type[Exception], ...] = ()) -> Iterator[_Part]:
     """Passes on parts that are read as they are written, and does for the reading what ``blaming`` does."""
     with blaming(source, passing):
         yield from parts

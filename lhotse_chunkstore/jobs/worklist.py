@@ -19,11 +19,12 @@ PRAGMA synchronous = OFF;
 CREATE TABLE sources (id INTEGER PRIMARY KEY, type TEXT, path TEXT, largest_key TEXT, UNIQUE (type, path));
 CREATE TABLE items (
     id INTEGER PRIMARY KEY, source INTEGER, key TEXT, start INTEGER, stop INTEGER, size INTEGER, manifest INTEGER,
-    step INTEGER, first_span INTEGER, is_lost INTEGER, has_failed INTEGER, details BLOB, payload BLOB,
-    UNIQUE (source, key, start, stop));
+    step INTEGER, first_span INTEGER, is_lost INTEGER, has_failed INTEGER, source_size INTEGER,
+    details BLOB, payload BLOB, UNIQUE (source, key, start, stop));
 CREATE INDEX in_task_order ON items (step, manifest, source, first_span);
 """
-_SELECT = "SELECT id, source, key, start, stop, size, step, details, payload FROM items"
+_COLUMNS = "id, source, key, start, stop, size, step, details"
+_SELECT = f"SELECT {_COLUMNS}, payload FROM items"
 _PENDING = "step = ? AND NOT has_failed"
 
 
@@ -53,13 +54,13 @@ class WorkList:
     def close(self) -> None:
         self.database.close()
 
-    def add(self, item: WorkItem) -> None:
-        """Adds an item whose source and span are new."""
+    def add(self, item: WorkItem, source_values: int) -> None:
+        """Adds an item whose source and span are new. ``source_values`` are those of its whole source."""
         name = self._name_columns(item.source, item.span)
         order = item.line.manifest, int(item.step), self._first_span(name) if item.span != WHOLE else 0
-        state = item.lost_source is not None, item.problem is not None, _pack_details(item)
-        row = *name, item.values, *order, *state, item.pickled_payload
-        self.database.execute("INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+        state = item.lost_source is not None, item.problem is not None
+        row = *name, item.values, *order, *state, source_values, _pack_details(item), item.pickled_payload
+        self.database.execute("INSERT INTO items VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
     def update(self, item: WorkItem) -> None:
         """Stores an item's new ``descriptions``, ``result`` and ``problem``."""
@@ -67,7 +68,8 @@ class WorkList:
         self.database.execute("UPDATE items SET has_failed = ?, details = ? WHERE id = ?", row)
 
     def find(self, source: Address, span: Span) -> WorkItem | None:
-        query = f"{_SELECT} WHERE source = ? AND key = ? AND start = ? AND stop = ?"
+        """Returns an item, without its payload, or None if it is not listed."""
+        query = f"SELECT {_COLUMNS}, x'' FROM items WHERE source = ? AND key = ? AND start = ? AND stop = ?"
         row = self.database.execute(query, self._name_columns(source, span)).fetchone()
         return self._item(row) if row else None
 
@@ -82,17 +84,18 @@ class WorkList:
         arrays, values = self.database.execute(query, (least_per_array, int(step))).fetchone()
         return Amount(arrays, int(values))
 
-    def sample(self, step: Step, size: int) -> list[WorkItem]:
-        """Returns a fair sample of what ``pending`` gives, in a scrambled order. The same list gives the same one."""
+    def sample(self, size: int) -> list[WorkItem]:
+        """Returns a fair sample of the items that have not failed, in a scrambled order that never varies."""
         # Multiplying by 2^32 over the golden ratio spreads consecutive ids evenly.
-        query = f"{_SELECT} WHERE {_PENDING} ORDER BY id * 2654435761 % 4294967296 LIMIT ?"
-        return list(map(self._item, self.database.execute(query, (int(step), size))))
+        query = f"{_SELECT} WHERE NOT has_failed ORDER BY id * 2654435761 % 4294967296 LIMIT ?"
+        return list(map(self._item, self.database.execute(query, (size,))))
 
     def largest_key_beside(self, source: Address) -> str:
-        """Returns the key of the largest array at the same path. Ask only once all the items are listed."""
+        """Returns the key of the largest source at the same path. Ask only once all the items are listed."""
         source_id = self._source_id(source.storage_type, source.path)
         self.database.execute(
-            "UPDATE sources SET largest_key = (SELECT key FROM items WHERE source = sources.id ORDER BY size DESC, id) "
+            "UPDATE sources SET largest_key = "
+            "(SELECT key FROM items WHERE source = sources.id ORDER BY source_size DESC, id) "
             "WHERE id = ? AND largest_key IS NULL",
             (source_id,),
         )

@@ -1,7 +1,7 @@
 """The references to stored arrays in a manifest's item, at any depth, and what the item says of those arrays."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .. import storage_types
@@ -113,17 +113,8 @@ def array_references(item: Item) -> list[Reference]:
     return [reference for reference in all_references(item) if not reference.is_image]
 
 
-def memory_references(item: Item) -> list[Reference]:
-    """Returns the references whose key is the array itself."""
-    return [reference for reference in _references(item, _holds_its_array) if not reference.is_image]
-
-
 def all_references(item: Item) -> Iterator[Reference]:
     """Yields the references to arrays and to images, in order. In-memory data names no file, and is left out."""
-    return _references(item, _names_a_file)
-
-
-def _references(item: Item, is_wanted: Callable[[Item], bool]) -> Iterator[Reference]:
     seen: set[int] = set()  # YAML can share a node
     stack: list[tuple[Any, Any]] = [(item, item)]
     while stack:
@@ -133,7 +124,7 @@ def _references(item: Item, is_wanted: Callable[[Item], bool]) -> Iterator[Refer
         seen.add(id(node))
         children = node
         if type(node) is dict:
-            if ("storage_key" in node or "storage_path" in node) and is_wanted(node):
+            if ("storage_key" in node or "storage_path" in node) and _names_a_file(node):
                 is_temporal = type(parent) is dict and parent.get("array") is node and "frame_shift" in parent
                 is_features = type(parent) is dict and parent.get("features") is node
                 yield Reference(node, parent if is_temporal else node, parent if is_features else None)
@@ -163,10 +154,6 @@ def _names_a_file(node: Item) -> bool:
     if isinstance(storage_type, str):
         return "memory" not in storage_type
     return "num_frames" in node or "shape" in node
-
-
-def _holds_its_array(node: Item) -> bool:
-    return "memory" in str(node.get("storage_type")) and isinstance(node.get("storage_key"), bytes)
 
 
 def _is_usable_text(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""The storage backends that Lhotse sees: a writer and a reader for each storage type. Importing this registers them."""
+"""What Lhotse sees of our archives: a writer and a reader for each storage type. Importing this registers them."""
 
 from lhotse.features.io import register_reader, register_writer
 

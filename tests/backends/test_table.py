@@ -1,18 +1,22 @@
 """Each backend of the table can be read with no job around it. tests/test_contract.py covers damage."""
 
+import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
+from lhotse import CutSet
 from lhotse.features import io as lhotse_io
 
+from lhotse_chunkstore import MigrationError, PrecomputedWithFallback
 from lhotse_chunkstore.backends.base import ArrayReader, SourceArray
 from lhotse_chunkstore.backends.table import BACKENDS, Finder
 from lhotse_chunkstore.manifests.references import Address
 
 from ..support.cuts import feature_cuts
 from ..support.data import assert_same_bits
-from ..support.manifests import lines
+from ..support.manifests import cli, lines
 
 #: Shar has no writer of this kind, and that of lilcom_url needs a URL.
 WRITABLE = [name for name in BACKENDS if name in lhotse_io.WRITER_BACKENDS and name != "lilcom_url"]
@@ -41,3 +45,35 @@ def test_a_users_reader_under_one_of_lhotses_names_is_the_one_that_a_command_use
     run([cut])
     (copy,) = lines(tmp_path / "out.jsonl")
     assert_same_bits(type(cut.features).from_dict(copy["features"]).load(), cut.load_features())
+    os.remove(Path(cut.features.storage_path, cut.features.storage_key))
+    assert run().reused == 1  # the files are still those of numpy_files, and so are known to be gone
+
+
+def test_a_users_reader_gets_the_path_as_the_cut_has_it(tmp_path, monkeypatch):
+    class Joining(lhotse_io.FeaturesReader):
+        name = "joining"
+
+        def __init__(self, storage_path):
+            self._folder = storage_path
+
+        def read(self, key, left_offset_frames=0, right_offset_frames=None):
+            return np.load(self._folder / key)[left_offset_frames:right_offset_frames]
+
+    (cut,) = feature_cuts(tmp_path / "feats", "numpy_files", [30])
+    monkeypatch.setitem(lhotse_io.READER_BACKENDS, "joining", Joining)
+    cut.features.storage_type, cut.features.storage_path = "joining", Path(cut.features.storage_path)
+    assert_same_bits(PrecomputedWithFallback()(CutSet.from_cuts([cut]))[0][0].numpy(), cut.load_features())
+
+
+def test_the_tasks_of_a_worker_share_one_index_of_kaldi_scripts():
+    sent = pickle.dumps(Finder().backend("kaldiio"))
+    assert pickle.loads(sent) is pickle.loads(sent)
+
+
+def test_a_kaldi_script_that_is_a_named_pipe_is_not_waited_on(tmp_path, run):
+    (cut,) = feature_cuts(tmp_path / "feats", "numpy_files", [30])
+    os.mkfifo(tmp_path / "feats.scp")
+    cut.features.storage_type, cut.features.storage_path = "kaldiio", str(tmp_path / "feats.scp")
+    with pytest.raises(MigrationError, match="named pipe"):
+        run([cut])
+    assert "named pipe" in cli("verify", tmp_path / "in.jsonl", status=1).output

@@ -185,7 +185,9 @@ def readable_features(cut: Item) -> Reference | None:
     try:
         without_recording = {name: value for name, value in cut.items() if name != "recording"}
         features = to_lhotse(without_recording).features
-        if features.storage_type in NOTHING_STORED or declared_by(reference).frames is None:
+        if features.storage_type in NOTHING_STORED or not isinstance(features.storage_path, str):
+            return None
+        if declared_by(reference).frames is None:
             return None
         if is_stale(features, CutFields(cut).transforms) or not reference.declared_shape:
             return None
@@ -205,7 +207,8 @@ def _survey(cuts: InputCuts, scratch: sqlite3.Connection, progress: bool) -> lis
                 ):
                     features = Features(**track["features"])
                     kind, neighbours = FeatureGroup.of(features)
-                    if neighbours is not None and features.num_frames >= 0 and features.num_features > 0:
+                    has_a_shape = features.num_frames >= 0 and features.num_features > 0
+                    if neighbours is not None and has_a_shape and isinstance(features.storage_path, str):
                         kinds[kind] += 1
                         _offer_sample(scratch, kind, neighbours, file_of(features), track)
             if len(kinds) > _MOST_KINDS:

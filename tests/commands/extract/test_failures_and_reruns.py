@@ -224,6 +224,13 @@ def test_a_dry_run_tells_the_size_and_writes_nothing(tmp_path, run, many, codec)
     assert (again.extracted, again.reused, again.stored_bytes) == (0, 40, 0)
 
 
+def test_a_dry_run_with_only_bad_cuts_left_still_reports(run, cuts):
+    spoil_audio(cuts[0], "no header")
+    run(skip_errors=True)
+    report = run(dry_run=True)
+    assert (report.extracted, report.reused) == (1, 5)
+
+
 def test_a_dry_run_lists_missing_audio(cuts, arguments):
     path = spoil_audio(cuts[0], "missing")
     printed = cli(*arguments, "--dry-run", status=1).output

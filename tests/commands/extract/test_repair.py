@@ -1,5 +1,6 @@
 """Extraction under ``missing_only``: which features stay, and which extractor may compute the others."""
 
+import json
 import os
 import shutil
 
@@ -198,3 +199,13 @@ def test_a_padded_cut_is_repaired_by_the_extraction_that_made_it(tmp_path, run, 
     with pytest.raises(ExtractionError, match="run that extraction again"):
         extract(tmp_path / "out.jsonl", tmp_path / "repaired.jsonl", tmp_path / "new", missing_only=True)
     assert run().extracted == 1
+
+
+@pytest.mark.parametrize("path", [None, 7, ["a"]])
+def test_features_whose_path_is_not_text_are_computed_again(tmp_path, run, cuts, path):
+    run()
+    items = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    items[0]["features"]["storage_path"] = path
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
+    report = run(missing_only=True, overwrite=True)
+    assert (report.kept, report.extracted + report.reused) == (5, 1)

@@ -48,12 +48,19 @@ def test_files_from_x86_and_from_arm_in_one_source(tmp_path, run, kernel, sample
 
 
 @pytest.mark.parametrize("machine", ["x86", "arm"])
-def test_an_array_too_short_to_tell_follows_its_source(tmp_path, run, tune, machine):
+@pytest.mark.parametrize("trim", [False, pytest.param(True, marks=native)])
+def test_an_array_too_short_to_tell_follows_its_source(tmp_path, run, tune, machine, trim):
     tune(task_arrays=1)
     folder = lilcom_files()
     shutil.copy(folder / f"written-on-{machine}.llc", tmp_path / "long.llc")
     (tmp_path / "short.llc").write_bytes(lilcom.compress(np.load(folder / "original.npy")[:3], -5))
-    run(cuts_of_files(tmp_path, ["short.llc"], 3) + cuts_of_files(tmp_path, ["long.llc"], frames_in(folder)))
+    cuts = cuts_of_files(tmp_path, ["short.llc"], 3) + cuts_of_files(tmp_path, ["long.llc"], frames_in(folder))
+    if trim:  # the long array is the witness, however little of it is kept
+        cuts[1].duration = 0.01
+        report = run(cuts, trim=True, margin=0, recompress=True, codec="lossless")
+        assert any("2 arrays were written with lilcom's fused" in note for note in report.notes) == (machine == "arm")
+        return
+    run(cuts)
     codecs = [record.codec for record in Archive(next((tmp_path / "new").glob("*.lcs")))]
     assert codecs == ["lilcom-fused" if machine == "arm" else "lilcom"] * 2
 
