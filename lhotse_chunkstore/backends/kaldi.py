@@ -72,7 +72,10 @@ class Kaldi(Backend):
         if _is_script(path) and not state.problem:
             try:
                 path = self.canonical_path(self.location(path, key, look_at))
-            except (OSError, KeyError):
+            except OSError as error:
+                text = f"{path}: {error.strerror}. Restore it, or extract the cut again"
+                return FileState(problem=Problem(Failure.UNREADABLE, text))
+            except KeyError:
                 text = f"{path}: it has no key {key[:80]!r}. Restore it, or extract the cut again"
                 return FileState(problem=Problem(Failure.STALE, text))
             state = super().state(path, key, look_at)

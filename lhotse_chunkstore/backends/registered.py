@@ -66,6 +66,9 @@ class Registered(Backend):
     def file_of(self, path: str, key: str) -> str:
         return self._replaces.file_of(path, key) if self._replaces else path
 
+    def name_in(self, key: str) -> str:
+        return self._replaces.name_in(key) if self._replaces else key
+
     def precision(self, path: str, key: str) -> tuple[str, int | None] | None:
         return self._replaces.precision(path, key) if self._replaces else None
 

@@ -47,12 +47,12 @@ _IS_FUSED = {"auto": None, "plain": False, "fused": True}
 _LONGEST_MARGIN = 1_000_000
 
 # The report's notes on arrays.
-_FROM_ARM = "{count} arrays were written with lilcom's fused arithmetic, as on ARM,"
-_FROM_X86 = "{count} arrays were written with lilcom's plain arithmetic, as on x86,"
 _NOT_THIS_MACHINES = (
     "which is not this machine's. Stock Lhotse misreads them here; their copies read right on any machine. "
     "--arithmetic overrides this."
 )
+_FROM_ARM = "{count} arrays were written with lilcom's fused arithmetic, as on ARM, " + _NOT_THIS_MACHINES
+_FROM_X86 = "{count} arrays were written with lilcom's plain arithmetic, as on x86, " + _NOT_THIS_MACHINES
 _DOUBTFUL = (
     "{count} arrays read differently in lilcom's two arithmetics, and neither values nor audio show which "
     "wrote them. If any came from the other architecture (x86 or ARM), migrate those with --arithmetic."
@@ -147,6 +147,11 @@ class _CopyOptions(NamedTuple):
 
     def encodes_again(self, array: OpenArray) -> bool:
         return self.recompress is not None and is_lossy_dtype(array.dtype)
+
+    def recompressed_note(self) -> str:
+        """Returns the note on the arrays that were rounded to a tick."""
+        error = 2.0 ** (DEFAULT_TICK_POWER if self.tick_power is None else self.tick_power) / 2
+        return f"{{count}} arrays were encoded again, which adds an error of at most {error:.6g} to each value."
 
 
 class _Migration(CopyJob):
@@ -253,6 +258,10 @@ class _Migration(CopyJob):
                 assert reference.cut
                 marks.set_mark(reference.cut, marks.TRIMMED, marks.whole_span(reference.cut))
             use.narrow(copy.span.start, checked_key(copy.file, copy.key).rows, copy.span.stop is None)
+
+    def note_order(self) -> Iterable[str]:
+        warnings = _FROM_ARM, _FROM_X86, _DOUBTFUL, self.wording.reused_without_source, self.wording.repaired
+        return *warnings, _GREW, self._copy.recompressed_note(), _EXACT
 
     def finish(self, totals: Totals) -> None:
         if self._spans:
@@ -374,11 +383,9 @@ def _notes_on(array: OpenArray, layout: Layout, options: _CopyOptions) -> Iterat
         if arithmetic.doubtful:
             yield _DOUBTFUL
         if arithmetic.is_foreign:
-            yield f"{_FROM_ARM if arithmetic.fused else _FROM_X86} {_NOT_THIS_MACHINES}"
+            yield _FROM_ARM if arithmetic.fused else _FROM_X86
     if options.recompress is None:
         if array.grows_when_copied:
             yield _GREW
     elif CODECS[options.recompress].lossy and options.encodes_again(array):
-        error = 2.0 ** (DEFAULT_TICK_POWER if options.tick_power is None else options.tick_power) / 2
-        recompressed = f"{{count}} arrays were encoded again, which adds an error of at most {error:.6g} to each value."
-        yield recompressed if layout.codec.lossy else _EXACT
+        yield options.recompressed_note() if layout.codec.lossy else _EXACT

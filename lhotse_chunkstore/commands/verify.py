@@ -67,7 +67,8 @@ CREATE TABLE arrays (
     type TEXT, path BLOB, offset INTEGER,   -- where to read it
     size INTEGER, cut BLOB,                 -- for lilcom's arithmetic: its declared values, and a cut with its audio
     verdict BLOB,
-    UNIQUE (file, key))
+    UNIQUE (file, key));
+CREATE INDEX by_size ON arrays (file, size DESC) WHERE size IS NOT NULL;
 """
 
 #: A function that is given each cut that could be checked, and whether it is intact.
@@ -417,7 +418,7 @@ class _Ledger:
 
     def __init__(self, database: sqlite3.Connection, files: KnownFiles, finder: Finder) -> None:
         self._db, self._files, self._finder = database, files, finder
-        self._db.execute(_SCHEMA)
+        self._db.executescript(_SCHEMA)
         self._file = functools.lru_cache(MOST_CACHED_PATHS)(self._find_file)
         #: The id up to which the arrays have been given out by ``new_arrays``.
         self._last_given = 0
@@ -487,7 +488,7 @@ class _Ledger:
                 yield array_id, source
 
     def _largest_key(self, storage_type: str, path: str) -> str:
-        query = "SELECT key FROM arrays WHERE file = ? ORDER BY size DESC, id LIMIT 1"
+        query = "SELECT key FROM arrays WHERE file = ? AND size IS NOT NULL ORDER BY size DESC, id LIMIT 1"
         return str(self._db.execute(query, (self._file(storage_type, path).number,)).fetchone()[0])
 
 

@@ -194,5 +194,9 @@ class Job(ABC):
         """Returns the lines of the companion of the output that was just written, or None to write none."""
         return None
 
+    def note_order(self) -> Iterable[str]:
+        """Returns notes on arrays in the order for the report. Any other note of a worker's follows them."""
+        return ()
+
     def finish(self, totals: Totals) -> None:  # noqa: B027
         """Adds the job's own notes. It comes last, also in a dry run."""

@@ -97,7 +97,7 @@ def _estimate(run: Run, plan: Plan) -> None:
 
 def _notes(run: Run) -> list[str]:
     """Returns the notes that apply to some arrays, each with its count filled in."""
-    counts = dict(sorted(run.totals.note_counts.items()))
+    counts = dict.fromkeys(run.job.note_order(), 0) | run.totals.note_counts
     counts[run.job.wording.reused_without_source] = run.work.count_without_source()
     counts[run.job.wording.repaired] = run.totals.repaired
     return [note.format(count=f"{count:,}") for note, count in counts.items() if count]

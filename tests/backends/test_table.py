@@ -9,14 +9,14 @@ import pytest
 from lhotse import CutSet
 from lhotse.features import io as lhotse_io
 
-from lhotse_chunkstore import MigrationError, PrecomputedWithFallback
+from lhotse_chunkstore import Archive, MigrationError, PrecomputedWithFallback
 from lhotse_chunkstore.backends.base import ArrayReader, SourceArray
 from lhotse_chunkstore.backends.table import BACKENDS, Finder
 from lhotse_chunkstore.manifests.references import Address
 
 from ..support.cuts import feature_cuts
 from ..support.data import assert_same_bits
-from ..support.manifests import cli, lines
+from ..support.manifests import cli, findings, lines, save
 
 #: Shar has no writer of this kind, and that of lilcom_url needs a URL.
 WRITABLE = [name for name in BACKENDS if name in lhotse_io.WRITER_BACKENDS and name != "lilcom_url"]
@@ -77,3 +77,30 @@ def test_a_kaldi_script_that_is_a_named_pipe_is_not_waited_on(tmp_path, run):
     with pytest.raises(MigrationError, match="named pipe"):
         run([cut])
     assert "named pipe" in cli("verify", tmp_path / "in.jsonl", status=1).output
+
+
+def test_a_kaldi_script_that_cannot_be_read_is_not_said_to_lack_the_key(tmp_path):
+    (cut,) = feature_cuts(tmp_path / "feats", "numpy_files", [30])
+    (tmp_path / "feats.scp").mkdir()
+    cut.features.storage_type, cut.features.storage_path = "kaldiio", str(tmp_path / "feats.scp")
+    (finding,) = findings(save(tmp_path / "cuts.jsonl", [cut]), status=1)["findings"]
+    assert finding["kind"] == "unreadable" and "Is a directory" in finding["message"]
+
+
+def test_a_signature_stays_out_of_the_copy_that_a_users_reader_makes(tmp_path, monkeypatch, run):
+    (cut,) = feature_cuts(tmp_path / "feats", "numpy_files", [30])
+    values = cut.load_features()
+
+    class InMemory:
+        def __init__(self, storage_path):
+            pass
+
+        def read(self, key):
+            return values
+
+    monkeypatch.setitem(lhotse_io.READER_BACKENDS, "lilcom_url", InMemory)
+    cut.features.storage_type, cut.features.storage_path = "lilcom_url", "memory://bucket"
+    cut.features.storage_key = "a.llc?Signature=SECRET"
+    run([cut])
+    (archive,) = (tmp_path / "new").glob("*.lcs")
+    assert [record.name for record in Archive(archive)] == ["a.llc"]
