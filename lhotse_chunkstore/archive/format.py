@@ -10,8 +10,9 @@ from ..codec.chunks import CHECKSUM_SIZE, CHUNK_OVERHEAD, INDEX_ENTRY, Bytes
 from ..codec.engine import ENGINE
 from ..codec.layout import DTYPES, MAX_AXES, Layout
 from ..codec.table import CODECS
+from ..storage_types import ARCHIVE_SUFFIX
 
-SUFFIX = ".lcs"
+SUFFIX = ARCHIVE_SUFFIX
 _VERSION = 1
 #: The first bytes of an archive. As in PNG, the high bit and the line ends show a transfer that took the file for text.
 MAGIC = b"\x89LCS\r\n\x1a\n"

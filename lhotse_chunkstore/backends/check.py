@@ -5,11 +5,8 @@ damaged if it reads, and is not what its manifest declares: ``check`` says how.
 """
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..codec.layout import Array
-from ..codec.precision import largest_magnitude
 from ..failures import Failure, Problem
 from ..manifests.timing import MOST_FRAMES_MENDED
 
@@ -33,11 +30,6 @@ class Contents(NamedTuple):
     shape: tuple[int, ...]
     #: The largest magnitude among the values that were read, with infinity for NaN.
     peak: float = 0.0
-
-    @classmethod
-    def of(cls, shape: tuple[int, ...], blocks: Iterable[Array]) -> "Contents":
-        """Reads the blocks of an array through."""
-        return cls(shape, max(map(largest_magnitude, blocks), default=0.0))
 
 
 def check(declared: Declared, contents: Contents) -> Problem | None:

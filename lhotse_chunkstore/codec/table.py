@@ -1,4 +1,4 @@
-"""The table of codecs. Nothing else in the package needs to know which there are."""
+"""The table of codecs."""
 
 import functools
 import math

@@ -21,7 +21,7 @@ FindingKind = Literal[
     "corrupt", "truncated", "stale", "missing", "unreadable", "unsupported", "manifest", "architecture", "unfinished"
 ]
 #: The kind of finding that each failure counts as.
-KIND_OF: dict[Failure, FindingKind] = {
+_KIND_OF: dict[Failure, FindingKind] = {
     Failure.MISSING: "missing",
     Failure.UNREADABLE: "unreadable",
     Failure.TRUNCATED: "truncated",
@@ -57,7 +57,7 @@ class Finding(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, archive: str | None = None, key: str | None = None) -> "Finding":
         """Returns the finding for a problem."""
-        return cls(KIND_OF[problem.failure], f"{problem}.", archive, key=key)
+        return cls(_KIND_OF[problem.failure], f"{problem}.", archive, key=key)
 
     def in_entry(self, manifest: str, entry: Entry) -> "Finding":
         """Returns it as a finding about one line of a manifest."""
@@ -73,7 +73,7 @@ def finding_for(error: ChunkStoreError, path: str, offset: int | None = None, ke
     """Returns the finding for an error in reading an archive. An error that says nothing of the data is raised."""
     if isinstance(error, UpgradeNeededError):
         return Finding("unsupported", str(error), path, offset, key, too_new=True)
-    return Finding(KIND_OF[failure_of(error)], str(error), path, offset, key)
+    return Finding(_KIND_OF[failure_of(error)], str(error), path, offset, key)
 
 
 def dead_link(link: str) -> Finding:

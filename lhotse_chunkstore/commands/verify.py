@@ -23,9 +23,10 @@ from ..archive.format import Malformed
 from ..archive.reader import bad_record, checked_key, open_bounded
 from ..backends.base import ArrayReader, SourceArray
 from ..backends.check import Contents, check
+from ..backends.chunkstore import ArchivedArray
 from ..backends.table import Finder
 from ..errors import ArchiveIOError, ChunkStoreError, ManifestError, UnsupportedFormatError
-from ..features.sources import ask_cut, declared_by, source_array
+from ..features.sources import ask_cut, audio_of, declared_by
 from ..jobs.databases import DiskDict, as_blob, from_blob, scratch_database
 from ..jobs.executors import Workers, open_workers
 from ..jobs.job import SourceError
@@ -383,7 +384,7 @@ class _Verifier(Inspection):
         if self._is_left_out(reference):
             self.totals.unchecked_arrays += problem is not None  # the others were counted once each
             return _Verdict(None)
-        if problem and reference.is_in_shar:  # a pointer, or a placeholder that no tar file has filled
+        if reference.is_in_shar:  # a pointer, or a placeholder that no tar file has filled
             kind: FindingKind = "missing" if reference.fields["storage_type"] == "shar" else "unsupported"
             return _Verdict(None, Finding(kind, f"{problem}.", manifest.path))
         if problem:
@@ -438,7 +439,7 @@ class _Ledger:
         )
         is_new = added.rowcount == 1
         if is_new and backend.may_hold_lilcom:
-            cut = source_array(reference, self.as_read(address), self._finder).cut
+            cut = audio_of(reference)
             statement = "UPDATE arrays SET size = ?, cut = ? WHERE id = ?"
             self._db.execute(statement, (reference.declared_values, pickle.dumps(cut), added.lastrowid))
         return is_new
@@ -532,7 +533,7 @@ def _check_record(record: Record) -> _Verdict:
     try:
         with open_for_reading(path) as file:
             stored = open_bounded(file, checked_key(path, record.key))
-            contents = Contents.of(stored.layout.shape, stored.blocks(range(stored.layout.chunks)))
+            contents = ArchivedArray(stored).contents()
             if not stored.has_intact_footer():
                 raise bad_record(path, record.offset, Malformed("its footer is wrong, though its values read right"))
     except ChunkStoreError as error:

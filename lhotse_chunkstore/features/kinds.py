@@ -13,6 +13,8 @@ from .types import feature_type
 
 #: The storage type of features that exist only as a plan. Their path is the name of their file of settings.
 NOT_STORED = "not-stored"
+#: The storage types of manifests that have no array behind them.
+NOTHING_STORED = (NOT_STORED, SHAR_PLACEHOLDER)
 #: The relative difference within which two frame shifts are the same. It covers their rounding to whole samples, which
 #: moves 10 ms at 22,050 Hz by 0.2%.
 _SHIFT_TOLERANCE = 0.01
@@ -89,7 +91,7 @@ def _group_of(storage_type: str, path: str, type_name: str, width: int, frame_sh
     else:
         settings_id = backend_for(storage_type).settings_id(str(path))
     kind = FeatureKind(type_name, width, frame_shift, rate, settings_id)
-    if storage_type in (NOT_STORED, SHAR_PLACEHOLDER):
+    if storage_type in NOTHING_STORED:
         return FeatureGroup(kind, None)
     folder, slash, name = _AFTER_THE_FILE.sub("", str(path)).rpartition("/")
     return FeatureGroup(kind, folder + slash + _NUMBER.sub("", name))

@@ -23,11 +23,17 @@ def declared_by(reference: Reference) -> Declared:
 
 def source_array(reference: Reference, address: Address, finder: Finder) -> SourceArray:
     """Returns the array that a reference names, ready for a worker. ``address`` is its canonical one."""
-    backend, cut = finder.backend(address.storage_type), reference.cut
-    audio = None
-    if backend.may_hold_lilcom and cut and cut.get("recording"):
-        audio = {name: cut[name] for name in _AUDIO_FIELDS if name in cut}
+    backend = finder.backend(address.storage_type)
+    audio = audio_of(reference) if backend.may_hold_lilcom else None
     return SourceArray(backend, finder.path_to_open(address), address.key, declared_by(reference), audio)
+
+
+def audio_of(reference: Reference) -> Item | None:
+    """Returns what ``ask_cut`` needs of the cut whose features these are, or None if there is no audio to ask."""
+    cut = reference.cut
+    if not (cut and cut.get("recording")):
+        return None
+    return {name: cut[name] for name in _AUDIO_FIELDS if name in cut}
 
 
 def ask_cut(cut: Item, readings: Readings) -> bool | None:

@@ -20,7 +20,6 @@ from ..errors import ChunkStoreError, FeaturesUnavailableError, forget_traceback
 from ..failures import Damage, Failure, Problem, failure_of
 from ..manifests.items import digest
 from ..plugin.lhotse_internals import (
-    SHAR_PLACEHOLDER,
     copy_frames,
     first_frame,
     leaves_features_stale,
@@ -33,7 +32,7 @@ from ..storage.files import MOST_IN_FLIGHT
 from ..storage.locations import path_to_read
 from .arithmetic import is_fused
 from .extractors import Extractors
-from .kinds import NOT_STORED
+from .kinds import NOTHING_STORED
 from .lhotse_types import DataCut, Features, fastcopy
 from .proof import StoredSample
 from .types import feature_type
@@ -55,8 +54,6 @@ CAUSE_OF: dict[Failure, Cause] = {
     Failure.MISMATCHED: "mismatched",
 }
 
-#: The storage types of manifests that have no array behind them.
-NOTHING_STORED = (NOT_STORED, SHAR_PLACEHOLDER)
 #: How many characters of another backend's error are quoted in a message.
 _LONGEST_QUOTE = 300
 #: The samples that are fetched first, which are enough for a usual proof.

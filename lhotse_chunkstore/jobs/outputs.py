@@ -15,7 +15,6 @@ from ..storage.locations import locate
 from .arrays import MadeArray, ManifestLine, Need
 from .job import CARRY_ON, Job, JobError, Options
 from .journal import Journal
-from .plan import Plan
 from .run import Run
 
 #: A length in bytes that no line of a companion file reaches.
@@ -62,13 +61,13 @@ def _guard(
     return OutputGuard(path, origin, options.overwrite, functools.partial(journal.has_output, path, name))
 
 
-def write_outputs(run: Run, plan: Plan) -> None:
+def write_outputs(run: Run, cut_counts: list[int]) -> None:
     """Reads the manifests again, and writes each with its new references, and with its companion."""
     with progress_bar("Writing", " cuts", run.options.progress, total=run.totals.cuts) as bar:
         for position, manifests in enumerate(run.manifests):
             name = run.job.input_name(manifests)
             output = _guard(manifests.output, run.job, manifests, run.folder, run.options, run.journal)
-            if not _write_output(run, output, position, plan.cuts[position], bar):
+            if not _write_output(run, output, position, cut_counts[position], bar):
                 run.totals.unwritten_manifests += 1
                 continue
             run.journal.add_output(output.path, name, output.content)

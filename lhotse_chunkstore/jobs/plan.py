@@ -7,7 +7,6 @@ import contextlib
 import functools
 import os
 import pickle
-from dataclasses import dataclass, field
 
 from ..archive.contents import record_at
 from ..archive.format import SUFFIX
@@ -24,19 +23,9 @@ from .databases import DiskDict
 from .run import Run
 
 
-@dataclass
-class Plan:
-    """What the first pass found, beside the work list."""
-
-    #: The cuts of each manifest, so that a change before the last pass is noticed.
-    cuts: list[int] = field(default_factory=list)
-    #: The bytes of the sources of the arrays to make. Only a dry run counts them here.
-    source_bytes: int = 0
-
-
-def make_plan(run: Run) -> Plan:
-    """Reads the manifests, and fills the work list."""
-    lister = _Lister(run)
+def make_plan(run: Run) -> list[int]:
+    """Fills the work list. Returns how many cuts each manifest has, so that the last pass can notice a change."""
+    lister, cut_counts = _Lister(run), []
     with progress_bar("Listing", " cuts", run.options.progress) as bar:
         for position, manifests in enumerate(run.manifests):
             cuts = 0
@@ -44,14 +33,13 @@ def make_plan(run: Run) -> Plan:
                 cuts += 1
                 lister.add_cut(entry, ManifestLine(position, entry.line, entry.label))
                 bar.update()
-            lister.plan.cuts.append(cuts)
-    run.totals.cuts = sum(lister.plan.cuts)
-    return lister.plan
+            cut_counts.append(cuts)
+    run.totals.cuts = sum(cut_counts)
+    return cut_counts
 
 
 class _Lister:
     def __init__(self, run: Run) -> None:
-        self.plan = Plan()
         self._run = run
         self._look_at = functools.lru_cache(256)(look_at)
         self._last_finish = run.journal.last_finish()
@@ -118,10 +106,10 @@ class _Lister:
         self._run.totals.arrays += 1
         if step is Step.NOTHING:
             self._run.totals.failed += 1
-        elif step is Step.MAKE and self._run.options.dry_run:
+        elif step is Step.MAKE and self._run.options.dry_run:  # in a real run, the workers count the bytes
             is_shared = state.shared and state.identity is not None
             if not is_shared or self._counted_files.add(state.identity):
-                self.plan.source_bytes += state.size
+                self._run.totals.source_bytes += state.size
 
     def _follow_links(self, state: FileState, earlier: MadeArray) -> tuple[FileState, bool]:
         """Looks at the files behind a source whose own is unchanged. Returns its state, and whether they are too."""

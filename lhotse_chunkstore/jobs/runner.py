@@ -28,7 +28,7 @@ from .executors import check_not_being_imported, open_workers
 from .job import CARRY_ON, Job, JobError, Options
 from .journal import Journal, new_run
 from .outputs import check_replaceable, write_outputs
-from .plan import Plan, make_plan
+from .plan import make_plan
 from .recovery import recover, run_prefix, take_lock
 from .report import Totals
 from .run import Run
@@ -54,14 +54,14 @@ def run_job(job: Job, manifests: Sequence[ManifestPair], folder: str, options: O
             check_replaceable(job, each, real_folder, options, journal)
         run = Run(job, manifests, real_folder, options, journal, work)
         job.begin(work)
-        plan = make_plan(run)
+        cut_counts = make_plan(run)
         if options.dry_run:
-            _estimate(run, plan)
+            _estimate(run)
         else:
             recover(run)
             if run.totals.arrays > run.totals.failed:
                 _make_on_workers(run)
-            write_outputs(run, plan)
+            write_outputs(run, cut_counts)
         run.totals.notes = _notes(run)
         job.finish(run.totals)
     run.totals.seconds = time.monotonic() - started
@@ -86,12 +86,11 @@ def _make_on_workers(run: Run) -> None:
     recover(run, only=owner)
 
 
-def _estimate(run: Run, plan: Plan) -> None:
+def _estimate(run: Run) -> None:
     """Counts what a real run would do."""
     totals = run.totals
     totals.made, totals.made_values = run.work.amount(Step.MAKE)
     totals.reused = run.work.amount(Step.CHECK).arrays
-    totals.source_bytes = plan.source_bytes
     totals.stored_bytes = run.job.estimate_bytes(run.work.sample(_SAMPLE), totals.made_values)
 
 

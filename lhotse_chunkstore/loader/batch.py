@@ -17,7 +17,7 @@ import torch
 from lhotse.features.io import MemoryRawWriter
 from lhotse.utils import LOG_EPSILON
 
-from ..codec.layout import Array
+from ..codec.layout import Array, divide_up
 from ..errors import FeaturesUnavailableError, forget_traceback, own_words
 from ..failures import raise_unless_about_the_data
 from ..features.computation import CannotRecompute, compute_features, load_audio, load_own_audio, tracks_of
@@ -288,7 +288,7 @@ def _name_in_message(track: Cut, cut_id: str) -> str:
 
 def _shares_of(items: Sequence[_Element], count: int) -> list[Sequence[_Element]]:
     """Returns at most ``count`` consecutive shares of about one size, none of them empty."""
-    size = max(1, -(-len(items) // count))
+    size = max(1, divide_up(len(items), count))
     return [items[first : first + size] for first in range(0, len(items), size)]
 
 

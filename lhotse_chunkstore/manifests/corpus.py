@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from ..errors import ManifestError
 from ..failures import Failure
+from ..storage_types import ARCHIVE_SUFFIX
 from .formats import NotAList, format_of, without_ending
 from .items import Entry
 from .reader import mentions, read_manifest
@@ -20,8 +21,6 @@ from .shar import Shards
 _OTHER_COMPRESSION = re.compile(r"(?i)\.(jsonl?|ya?ml)\.(bz2|xz|zst)$")
 #: The endings of files that hold no manifest. Any other name, such as "train.sp" or "v1.0", may be a folder's.
 _FILE_EXTENSION = re.compile(r"(?i)\.(wav|flac|ogg|opus|mp[34]|m4a|sph|txt|md|log|done|py|pt|npy|llc|lca|h5|ark|scp)$")
-#: The ending of an archive's name.
-_ARCHIVE_SUFFIX = ".lcs"
 #: The names of the journal and the lock of any job.
 _BOOKKEEPING = re.compile(r"\..*\.(sqlite|sqlite-journal|lock)")
 #: The most bytes in a manifest's label. With what a job adds, a file's name stays within 255.
@@ -123,7 +122,7 @@ class Corpus:
         """Returns the manifests under the input, and the files of cuts that are missing beside Shar's tar files."""
         manifests = []
         for path, role in with_roles(walk(self.source, [os.path.realpath(self.output)]), self._shards):
-            if role == "dead link" and not path.endswith(_ARCHIVE_SUFFIX):  # a cut that needs an archive will say so
+            if role == "dead link" and not path.endswith(ARCHIVE_SUFFIX):  # a cut that needs an archive will say so
                 raise ManifestError(
                     f"{path}: it is a link to {os.readlink(path)}, which is not there, and may hold manifests. Check "
                     "the mount, or remove the link."
@@ -176,7 +175,7 @@ def with_roles(files: Iterable[str], shards: Shards) -> Iterator[tuple[str, File
             yield path, "dead link"
         elif is_named_as_manifest(path):
             yield path, "manifest"
-        elif path.endswith(_ARCHIVE_SUFFIX) and os.path.isfile(path):
+        elif path.endswith(ARCHIVE_SUFFIX) and os.path.isfile(path):
             yield path, "archive"
         elif path.endswith(".tar"):
             tars.append(path)
@@ -210,7 +209,7 @@ def is_manifest(path: str) -> bool:
 
 def _is_dead_link_to_data(path: str) -> bool:
     """Returns whether a link leads nowhere, and by its name to an archive, a manifest or a folder, such as "v1.0"."""
-    may_be_data = path.endswith(_ARCHIVE_SUFFIX) or is_named_as_manifest(path) or not _FILE_EXTENSION.search(path)
+    may_be_data = path.endswith(ARCHIVE_SUFFIX) or is_named_as_manifest(path) or not _FILE_EXTENSION.search(path)
     return may_be_data and os.path.islink(path) and not os.path.exists(path)
 
 

@@ -125,9 +125,9 @@ def copy_frames(values: Array, out: Array) -> bool:
     return True
 
 
-def is_lhotses_own(reader_or_extractor: type) -> bool:
+def is_lhotses_own(extractor_class: type) -> bool:
     """Returns whether a class is Lhotse's. Its name cannot tell, since a user can register another class under it."""
-    return reader_or_extractor.__module__.startswith("lhotse.")
+    return extractor_class.__module__.startswith("lhotse.")
 
 
 def may_be_off_the_frame_grid(storage_type: str) -> bool:

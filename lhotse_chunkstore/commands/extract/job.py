@@ -20,9 +20,10 @@ from ...backends.base import Backend
 from ...backends.file_state import FileState
 from ...backends.table import Finder
 from ...failures import Failure, Problem
+from ...features.kinds import NOTHING_STORED
 from ...features.saved_settings import read_settings
 from ...features.settings import ExtractorSettings
-from ...features.stored import NOTHING_STORED, freshness_mark
+from ...features.stored import freshness_mark
 from ...jobs.arrays import MadeArray, ManifestLine, Need, WorkItem
 from ...jobs.job import FileNames, Job, JobSettings, SourceError, TaskSizes, Wording
 from ...jobs.worker import RunArchives

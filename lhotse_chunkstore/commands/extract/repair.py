@@ -25,14 +25,14 @@ from ...backends.table import backend_for
 from ...errors import forget_traceback
 from ...failures import raise_unless_about_the_data
 from ...features.extractors import Extractors, guess_extractor
-from ...features.kinds import FeatureGroup, FeatureKind, file_of
+from ...features.kinds import NOTHING_STORED, FeatureGroup, FeatureKind, file_of
 from ...features.lhotse_types import Features
 from ...features.precision import Precision
 from ...features.proof import Prover
 from ...features.saved_settings import read_settings, usual_settings
 from ...features.settings import ExtractorSettings, WrongExtractor
 from ...features.sources import declared_by
-from ...features.stored import NOTHING_STORED, is_stale, read_samples
+from ...features.stored import is_stale, read_samples
 from ...features.types import DEFAULT_TYPE
 from ...jobs.databases import DiskDict, as_blob, from_blob
 from ...jobs.job import JobError, SourceError
