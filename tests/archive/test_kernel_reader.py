@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lhotse_chunkstore.archive import reader
-from lhotse_chunkstore.archive.format import parse_key
+from lhotse_chunkstore.archive.format import HEADER_SIZE, parse_key
 from lhotse_chunkstore.codec.engine import ENGINE, NUMPY_KERNEL
 from lhotse_chunkstore.codec.table import LILCOM, LOSSLESS, RICE
 from lhotse_chunkstore.errors import ChunkStoreError
@@ -25,7 +25,6 @@ def in_python(kernel, monkeypatch):
 
     def call(function, *arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(ENGINE.kernel, "next_range", lambda *_: NotImplemented)
             patch.setattr(ENGINE.kernel, "read_step", lambda *_: None)
             return function(*arguments)
 
@@ -42,9 +41,10 @@ def test_it_gives_pythons_values_from_pythons_reads(tmp_path, monkeypatch, in_py
         (in_python(reader.read_array, path, key, *each), in_python(reads_for, path, key, each)) for each in windows
     ]
     monkeypatch.delattr(reader, "StoredArray")
+    monkeypatch.delattr(reader, "_next_range_in_python")
     for window, (values, reads) in zip(windows, expected, strict=True):
         assert_same_bits(reader.read_array(path, key, *window), values)
-        assert reads_for(path, key, window) == reads
+        assert reads_for(path, key, window) == reads == ranges_for(path, key, window)
 
 
 @pytest.mark.parametrize("codec", [LILCOM, RICE], ids=["lilcom", "rice"])
@@ -84,13 +84,14 @@ def test_next_range_leaves_damage_for_decoding_to_report(tmp_path, kernel, codec
     path = str(tmp_path / "a.lcs")
     (key,) = store(path, [logmel(900)], codec=codec)
     assert ranges_for(path, "not a key", (300, 500)) == []
-    for offset in range(parse_key(key).offset, 200):
+    start = parse_key(key).offset
+    for offset in range(start, 200):
         flip(path, offset, 7)
-        assert len(ranges_for(path, key, (300, 500))) <= 2
+        assert len(ranges_for(path, key, (300, 500))) <= (1 if offset < start + HEADER_SIZE else 2)
         flip(path, offset, 7)
-    for size in (3000, 100, 20):
+    for size, count in [(3000, 2), (100, 1), (20, 1)]:
         os.truncate(path, size)
-        assert len(ranges_for(path, key, (300, 500))) <= 2
+        assert len(ranges_for(path, key, (300, 500))) == count
         with pytest.raises(ChunkStoreError, match="it ends at byte"):
             reader.StagedRead(path, key, 300, 500).decode(np.empty)
 

@@ -25,7 +25,7 @@ from lhotse.features.base import FEATURE_EXTRACTORS
 from lhotse.features.io import NumpyFilesWriter
 from lhotse.utils import EPSILON, fastcopy
 
-from lhotse_chunkstore.backends import chunky, hdf5
+from lhotse_chunkstore.backends import chunky, hdf5, registered
 from lhotse_chunkstore.features.types import FEATURE_TYPES
 from lhotse_chunkstore.plugin import lhotse_internals as internals
 
@@ -241,6 +241,8 @@ def test_the_chunks_of_lhotses_lilcom_backends():
     assert lhotse_io.CHUNK_SIZE_KEY == hdf5.CHUNK_ROWS_KEY
     assert internals.is_lhotses_own(lhotse_io.get_reader("lilcom_chunky"))
     assert not internals.is_lhotses_own(type("Mine", (lhotse_io.LilcomChunkyReader,), {}))
+    assert not registered.is_users(lhotse_io.get_reader("lilcom_chunky"))
+    assert registered.is_users(type("Mine", (lhotse_io.LilcomChunkyReader,), {}))
 
 
 # Mixing

@@ -52,6 +52,7 @@ def test_a_full_disk(tmp_path, run, cuts, room):
             tmp_path / "new",
         ],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # or the limit could cut a .pyc file off
         capture_output=True,
         text=True,
     )

@@ -1,7 +1,6 @@
 """Runs first in each Python process that a test starts, because conftest.py puts this folder on ``PYTHONPATH``."""
 
 import gc
-import resource
 import sys
 
 
@@ -17,7 +16,3 @@ def freeze_what_torch_creates(phase, info):
 
 
 gc.callbacks.append(freeze_what_torch_creates)
-
-# Under a limit on the size of files, Python leaves a cut-off .pyc file, which breaks every later import of its module.
-if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
-    sys.dont_write_bytecode = True
