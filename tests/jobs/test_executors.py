@@ -6,7 +6,7 @@ import pytest
 
 from lhotse_chunkstore import Archive
 
-from ..support.clusters import cluster_that_loses_a_worker
+from ..support.clusters import cluster_that_loses_a_worker, written_by_the_lost_worker
 from ..support.cuts import feature_cuts
 from ..support.manifests import assert_migrated, cli, save
 
@@ -80,6 +80,11 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
                 client.scheduler.address,
             )
     assert_migrated(cuts, tmp_path / "out.jsonl")
-    # The dead worker's whole records stay, and its one task ran again.
-    assert 30 <= sum(len(Archive(path)) for path in (tmp_path / "new").glob("*.lcs")) < 30 + 4  # a task
+    # Dask runs the lost worker's task again, and also a finished one whose result it still held. Nothing else repeats.
+    by_lost, by_others = [], []
+    for path in (tmp_path / "new").glob("*.lcs"):
+        names = by_lost if written_by_the_lost_worker(tmp_path, path) else by_others
+        names += [record.name for record in Archive(path)]
+    assert by_lost and len(by_others) == len(set(by_others))
+    assert len({*by_lost, *by_others}) == 30
     cli("verify", tmp_path / "new")

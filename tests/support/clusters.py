@@ -9,14 +9,18 @@ import pytest
 
 
 def die_once_inside_a_write(marker):
-    """Runs on a Dask worker. The first process to reach its seventh write leaves half of it, and is killed."""
+    """Runs on a Dask worker. The first process to reach its seventh write leaves half of it, and is killed.
+
+    The marker gets the inode of the file that it was writing.
+    """
     real, writes = os.pwrite, []
 
     def pwrite(descriptor, data, offset):
         writes.append(time.sleep(0.02))
         if len(writes) == 7:
             try:
-                os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
+                with open(marker, "x") as file:
+                    file.write(str(os.fstat(descriptor).st_ino))
             except FileExistsError:
                 return real(descriptor, data, offset)
             real(descriptor, data[: len(data) // 2], offset)
@@ -38,3 +42,7 @@ def cluster_that_loses_a_worker(folder):
         client.run(die_once_inside_a_write, str(folder / "died"))
         yield client
     assert (folder / "died").exists()
+
+
+def written_by_the_lost_worker(folder, path):
+    return path.stat().st_ino == int((folder / "died").read_text())
