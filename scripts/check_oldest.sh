@@ -23,4 +23,4 @@ if [ "$(cat "$environment/installed" 2>/dev/null)" != "$state" ]; then
 fi
 
 echo "Testing with $(python --version) and $(xargs <"$environment/constraints.txt")"
-exec pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+exec_pytest "$@"

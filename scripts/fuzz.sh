@@ -22,10 +22,12 @@ echo "Compiling for both fuzzers"
 (cd "$out/objects" && printf '%s\0' "$sources"/*.c | xargs -0 -n1 -P"$(nproc)" \
     clang "${flags[@]}" "${library[@]}" "-I$headers" -c)
 
-echo "Fuzzing the codec"
+echo "Fuzzing the codec, in the background"
 clang "${flags[@]}" -fsanitize=fuzzer,address,undefined tests/fuzz/codec.c "$out"/objects/!(module*).o \
     -lm -o "$out/codec"
-"$out/codec" -max_len=1024 "${options[@]}"
+"$out/codec" -max_len=1024 "${options[@]}" >"$out/codec.log" 2>&1 &
+codec=$!
+trap 'kill "$codec" 2>/dev/null || true; echo "The log of the codec:"; cat "$out/codec.log"' EXIT
 
 echo "Fuzzing the record parser"
 cp -r lhotse_chunkstore "$out/package"
@@ -36,3 +38,4 @@ runtime=$(python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
 # and saving one for each allocation would take a third of the time.
 ASAN_OPTIONS=detect_leaks=0:malloc_context_size=2 LD_PRELOAD=$runtime PYTHONPATH=$out/package:$ROOT \
     python tests/fuzz/records.py -max_len=64 -malloc_limit_mb=1024 "${options[@]}"
+wait "$codec"

@@ -3,4 +3,4 @@
 source "$(dirname "$0")/environment.sh"
 set_up dev
 cd "$ROOT"
-exec pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+exec_pytest "$@"

@@ -73,6 +73,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
         (path, key), array = list(self.live.items())[choice % len(self.live)]
         assert_within_half_tick(ChunkStoreReader(path).read(key, start, stop), array[start:stop])
 
+    @precondition(lambda self: self.writers)
     @rule()
     def fork(self):
         if (child := os.fork()) == 0:

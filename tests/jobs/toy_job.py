@@ -28,7 +28,6 @@ from lhotse_chunkstore.manifests.references import Address
 
 from ..support.archives import layout_for
 from ..support.data import assert_same_bits, logmel
-from ..support.manifests import lines
 
 
 class Scaling(Job):
@@ -163,4 +162,5 @@ class ToyCorpus:
 
 
 def outputs(manifests):
-    return lines(Path(manifests.output))
+    # Not through support/manifests.py, whose import of Lhotse would slow each process that runs this job.
+    return [json.loads(line) for line in Path(manifests.output).read_text().splitlines()]
