@@ -10,7 +10,6 @@ import json
 import os
 import secrets
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -162,5 +161,4 @@ class ToyCorpus:
 
 
 def outputs(manifests):
-    # Not through support/manifests.py, whose import of Lhotse would slow each process that runs this job.
-    return [json.loads(line) for line in Path(manifests.output).read_text().splitlines()]
+    return [entry.item for entry in read_manifest(manifests.output)]
