@@ -85,6 +85,7 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
     for path in (tmp_path / "new").glob("*.lcs"):
         names = by_lost if written_by_the_lost_worker(tmp_path, path) else by_others
         names += [record.name for record in Archive(path)]
-    assert by_lost and len(by_others) == len(set(by_others))
+    assert 0 < len(by_lost) == len(set(by_lost))
+    assert len(by_others) == len(set(by_others))
     assert len({*by_lost, *by_others}) == 30
     cli("verify", tmp_path / "new")
