@@ -20,8 +20,8 @@ set_up() {
     fi
 }
 
-# `exec_pytest ARGUMENTS...` becomes pytest, on every core. The tests start and fork many processes that hold torch, and
-# with huge pages glibc's malloc spares each of those many page faults.
+# `exec_pytest ARGUMENTS...` becomes pytest, on up to four cores. The tests start and fork many processes that hold
+# torch, and with huge pages glibc's malloc spares each of those many page faults.
 exec_pytest() {
     export GLIBC_TUNABLES=${GLIBC_TUNABLES:-glibc.malloc.hugetlb=1}
     exec pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
