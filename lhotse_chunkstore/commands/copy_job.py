@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -10,19 +11,20 @@ from typing import Any, NamedTuple, TypeVar
 from ..backends.base import ArrayReader, Backend, SourceArray
 from ..backends.check import check_times
 from ..backends.file_state import FileState
-from ..backends.table import Finder
+from ..backends.table import BACKENDS, Finder
 from ..errors import ChunkStoreError
 from ..failures import Problem
-from ..features.sources import ask_cut, declared_by, source_array
-from ..jobs.arrays import ManifestLine, Need, WorkItem
+from ..features.sources import ask_cut, audio_of, declared_by
+from ..jobs.arrays import ListedItem, ManifestLine, Need, Span, WorkItem
 from ..jobs.databases import DiskDict
-from ..jobs.job import Job, Options
+from ..jobs.job import Editor, Job, Options
 from ..jobs.report import JobReport, Totals
 from ..jobs.runner import run_job
 from ..jobs.worklist import WorkList
 from ..manifests.corpus import Corpus, ManifestPair
-from ..manifests.items import Entry, Item
-from ..manifests.references import array_references
+from ..manifests.items import Item
+from ..manifests.reader import Packed
+from ..manifests.references import Address, array_references
 from ..manifests.writer import file_identity, replacing
 from ..storage.locations import StrPath, locate
 
@@ -65,15 +67,39 @@ class TaskSources(NamedTuple):
     largest_keys: dict[str, str]
 
     def source_of(self, item: WorkItem) -> SourceArray:
-        return SourceArray(self.backends[item.source.storage_type], *item.payload())
+        storage_type, path, key = item.source
+        declared, audio, other_path = item.payload()
+        return SourceArray(self.backends[storage_type], other_path or path, key, declared, audio)
 
     def reader(self, sources: Iterable[SourceArray], fused: bool | None = None) -> ArrayReader:
         """Returns a reader for these sources, which are to be opened in this order."""
         return ArrayReader(list(sources), self.largest_keys, ask_cut, fused)
 
 
+class CopyEditor(Editor):
+    """The editor of a job whose sources are stored arrays.
+
+    A payload is what the cut declares, its audio, and the path at which to open the array if that is not its own.
+    """
+
+    def needs(self, item: Item) -> Iterable[Need | Problem]:
+        """Yields a need for each reference. It checks each cut's times, and the maker does the rest of the check."""
+        for reference in array_references(item):
+            if problem := reference.problem or check_times(declared_by(reference)):
+                yield problem
+            else:
+                yield Need(reference.address, reference.declared_values, reference.description, reference)
+
+    def inspect(self, need: Need) -> tuple[FileState, object]:
+        """Leaves the source's file to ``CopyJob.admit``, since a user's reader may be registered only there."""
+        assert need.reference
+        backend = BACKENDS.get(need.source.storage_type)
+        audio = audio_of(need.reference) if backend and backend.may_hold_lilcom else None
+        return FileState(), (declared_by(need.reference), audio, None)
+
+
 class CopyJob(Job):
-    """A job whose sources are stored arrays. A payload is a ``SourceArray`` without its backend.
+    """A job whose sources are stored arrays.
 
     ``folder`` goes into the outputs as it is spelt, so that a relative path stays relative.
     """
@@ -102,7 +128,7 @@ class CopyJob(Job):
             **own_fields,
         )
 
-    def read(self, manifests: ManifestPair) -> Iterator[Entry]:
+    def read(self, manifests: ManifestPair) -> Iterator[Packed]:
         return self.corpus.read(manifests)
 
     def begin(self, work: WorkList) -> None:
@@ -111,32 +137,30 @@ class CopyJob(Job):
         self._carried: DiskDict[None] = DiskDict(work.database)
         self._note_carried = functools.lru_cache(256)(self._carried.add)
 
-    def needs(self, item: Item) -> Iterable[Need | Problem]:
-        """Yields a need for each reference. It checks each cut's times, and a worker makes the rest of the check."""
-        for reference in array_references(item):
-            if problem := reference.problem or check_times(declared_by(reference)):
-                yield problem
-            else:
-                source = self.finder.canonical(reference.address)
-                yield Need(source, reference.declared_values, reference.description, reference)
+    def canonical(self, source: Address) -> Address:
+        return self.finder.canonical(source)
 
-    def inspect(self, need: Need, line: ManifestLine) -> tuple[FileState, object]:
-        assert need.reference
-        state = self.finder.state(need.source)
+    def admit(
+        self, source: Address, span: Span, line: ManifestLine, state: FileState, payload: bytes
+    ) -> tuple[FileState, bytes]:
+        state = self.finder.state(source)
         if not state.problem:
             self._note_carried(state.identity)
-        return state, source_array(need.reference, need.source, self.finder)[1:]
+        if (path := self.finder.path_to_open(source)) != source.path:
+            declared, audio, _ = pickle.loads(payload)
+            payload = pickle.dumps((declared, audio, path))
+        return state, payload
 
     def note_carried(self, path: str) -> None:
         """Notes a file that holds no array, and is not left behind either."""
         self._note_carried(file_identity(path))
 
-    def sources_of(self, items: list[WorkItem]) -> TaskSources:
+    def sources_of(self, items: list[ListedItem]) -> TaskSources:
         backends, largest_keys = {}, {}
-        for source in (item.source for item in items):
-            backends[source.storage_type] = backend = self.finder.backend(source.storage_type)
-            if backend.may_hold_lilcom and source.path not in largest_keys:
-                largest_keys[source.path] = self.work.largest_key_beside(source)
+        for item in items:
+            backends[item.storage_type] = backend = self.finder.backend(item.storage_type)
+            if backend.may_hold_lilcom and item.path not in largest_keys:
+                largest_keys[item.path] = self.work.largest_key_beside(item.source)
         return TaskSources(backends, largest_keys)
 
     def finish(self, totals: Totals) -> None:

@@ -2,7 +2,7 @@
 
 1. ``export`` checks its arguments, and runs an ``_Export``, which needs every array that a cut refers to.
 2. On a worker, an ``_Exporter`` writes each in the first of the backend's encodings that suits it, or in a stand-in.
-3. The job changes each cut's storage fields, and for Kaldi writes a script file beside each output.
+3. A ``_Repointer`` changes each cut's storage fields, and for Kaldi the job writes a script file beside each output.
 
 A task writes files of its own, which take their names when it ends. So nothing that a manifest refers to is ever
 opened for writing, which an HDF5 file would not survive a kill in.
@@ -30,7 +30,7 @@ from ..codec.layout import check_tick_power
 from ..errors import ExportError, ManifestError
 from ..failures import raise_unless_about_the_data
 from ..features.precision import choose_tick
-from ..jobs.arrays import MadeArray, ManifestLine, Need, WorkItem
+from ..jobs.arrays import ListedItem, MadeArray, ManifestLine, Need, Span, WorkItem
 from ..jobs.databases import DiskDict, as_blob
 from ..jobs.job import FileNames, JobSettings, Maker, Options, TaskSizes, Wording, restated_as
 from ..jobs.recovery import PARTIAL
@@ -45,7 +45,7 @@ from ..manifests.timing import MOST_FRAMES_MENDED, uses_in
 from ..storage.files import restate
 from ..storage.local import sync_folder
 from ..storage.locations import StrPath, locate
-from .copy_job import CopyJob, CopyReport, TaskSources, corpus_and_folder
+from .copy_job import CopyEditor, CopyJob, CopyReport, TaskSources, corpus_and_folder
 
 #: How many times a usual task an export's may grow to. Each makes a file, and Lhotse keeps every HDF5 file open.
 _GROWTH = 32
@@ -156,6 +156,39 @@ class _Receipt(NamedTuple):
         return Address(made.storage_type, path, key)
 
 
+class _Remark(NamedTuple):
+    """What the coordinator has to know of a cut that was rewritten."""
+
+    #: The most that the export moved one of its values by.
+    error: float
+    #: Its arrays that went to a stand-in, each as its storage type, file and key.
+    in_stand_ins: list[tuple[str, str, str]]
+    #: The key and the location on its line of the script. It is empty if the cut has features, and can have no line.
+    script_line: tuple[bytes, ...] | None
+
+
+@dataclass
+class _Repointer(CopyEditor):
+    """The editor, which points cuts at their exported arrays."""
+
+    folder: str
+    backend: Backend
+
+    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> _Remark | None:
+        error, in_backend, in_stand_ins = 0.0, [], []
+        for need, made in results:
+            assert need.reference and made
+            receipt = _Receipt.of(made)
+            need.reference.point_at(receipt.address(made, self.folder))
+            error = max(error, receipt.error)
+            if made.storage_type == self.backend.storage_type:
+                in_backend.append((need.reference, receipt.rows))
+            else:
+                in_stand_ins.append((made.storage_type, made.file, made.key))
+        script_line = _script_line(item, in_backend) if self.backend.has_script else None
+        return _Remark(error, in_stand_ins, script_line) if error or in_stand_ins or script_line is not None else None
+
+
 class _Export(CopyJob):
     """The coordinator's side."""
 
@@ -174,6 +207,7 @@ class _Export(CopyJob):
         self.settings = JobSettings("export", f"{backend.storage_type} tick {tick_power} portable")
         #: The most that any value of the outputs has moved by, in this run or an earlier one.
         self.max_error = 0.0
+        self.editor = _Repointer(folder, backend)
         self._backend = backend
         self._tick_power = tick_power
         self._script_lines: _ScriptLines | None = None
@@ -190,11 +224,13 @@ class _Export(CopyJob):
         if self._backend.has_script:
             self._script_lines = _ScriptLines(work.database)
 
-    def inspect(self, need: Need, line: ManifestLine) -> tuple[FileState, object]:
-        state, payload = super().inspect(need, line)
+    def admit(
+        self, source: Address, span: Span, line: ManifestLine, state: FileState, payload: bytes
+    ) -> tuple[FileState, bytes]:
+        state, payload = super().admit(source, span, line, state, payload)
         stamp = state.stamp
         if not state.problem:  # a stamp of the content outlasts appends to an archive
-            stamp = self.finder.backend(need.source.storage_type).content_stamp(need.source.key) or stamp
+            stamp = self.finder.backend(source.storage_type).content_stamp(source.key) or stamp
         if stamp and self._backend.has_script:  # the file holds the cut's id too
             stamp = f"{stamp} {digest(line.label)}"
         return state._replace(stamp=stamp), payload
@@ -204,26 +240,20 @@ class _Export(CopyJob):
         _, values, arrays, _ = super().task_sizes()
         return TaskSizes(values, _GROWTH * values, _GROWTH * arrays, least_per_array=values // arrays)
 
-    def maker(self, items: list[WorkItem], run_prefix: str) -> Maker:
-        prefix = self.corpus.label(items[0].line.manifest) + run_prefix
+    def maker(self, items: list[ListedItem], run_prefix: str) -> Maker:
+        prefix = self.corpus.label(items[0].manifest) + run_prefix
         backends = [self._backend]
         while backends[-1].stand_in != backends[-1].storage_type:
             backends.append(_writing_backend(backends[-1].stand_in))
         return _Exporter(backends, self._tick_power, self.real_folder, prefix, self.sources_of(items))
 
-    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> None:
-        in_backend = []
-        for need, made in results:
-            assert need.reference and made
-            receipt = _Receipt.of(made)
-            need.reference.point_at(receipt.address(made, self.folder))
-            self.max_error = max(self.max_error, receipt.error)
-            if made.storage_type == self._backend.storage_type:
-                in_backend.append((need.reference, receipt.rows))
-            elif self._in_stand_ins.add((made.file, made.key)):
-                self._stand_in_counts[made.storage_type] += 1
-        if self._script_lines:
-            self._script_lines.add(item, in_backend)
+    def take_remark(self, remark: _Remark) -> None:
+        self.max_error = max(self.max_error, remark.error)
+        for storage_type, file, key in remark.in_stand_ins:
+            if self._in_stand_ins.add((file, key)):
+                self._stand_in_counts[storage_type] += 1
+        if self._script_lines and remark.script_line is not None:
+            self._script_lines.add(remark.script_line)
 
     def companion_lines(self, is_there: bool) -> Iterable[bytes] | None:
         return self._script_lines.take(even_if_none=is_there) if self._script_lines else None
@@ -394,6 +424,22 @@ def _rows_used(item: Item, features: Reference, rows: int) -> range:
     return range(rows)[loaded.start : loaded.stop]
 
 
+def _script_line(item: Item, matrices: list[tuple[Reference, int]]) -> tuple[bytes, ...] | None:
+    """Returns a remark's ``script_line``, given a cut's references to Kaldi matrices, each with its number of rows.
+
+    It also gives the cut's features the key by which the script names them.
+    """
+    features, key = item.get("features", item), Entry(0, item).label
+    found = next((each for each in matrices if each[0].fields is features), None)
+    if found and _is_kaldi_key(key):
+        reference, rows = found
+        reference.fields["storage_key"] = key
+        if used := _rows_used(item, reference, rows):
+            location = reference.address.path + (f"[{used[0]}:{used[-1]}]" if len(used) < rows else "")
+            return as_blob(key), os.fsencode(location)
+    return () if "features" in item or "tracks" in item or found else None
+
+
 class _ScriptLines:
     """Holds one manifest's lines, since Kaldi wants them sorted."""
 
@@ -402,19 +448,10 @@ class _ScriptLines:
         self._db.execute("CREATE TABLE lines (key BLOB PRIMARY KEY, location BLOB) WITHOUT ROWID")
         self.written = self.left_out = 0
 
-    def add(self, item: Item, matrices: list[tuple[Reference, int]]) -> None:
-        """Adds a cut's line, given its references to Kaldi matrices, each with its number of rows."""
-        features, key = item.get("features", item), Entry(0, item).label
-        found = next((each for each in matrices if each[0].fields is features), None)
-        if found and _is_kaldi_key(key):
-            reference, rows = found
-            reference.fields["storage_key"] = key
-            used = _rows_used(item, reference, rows)
-            location = reference.address.path + (f"[{used[0]}:{used[-1]}]" if 0 < len(used) < rows else "")
-            row = as_blob(key), os.fsencode(location)
-            if used and self._db.execute("INSERT OR IGNORE INTO lines VALUES (?, ?)", row).rowcount:
-                return
-        self.left_out += "features" in item or "tracks" in item or found is not None
+    def add(self, line: tuple[bytes, ...]) -> None:
+        """Adds what ``_script_line`` gave for a cut. Of those with one id, the first has the line."""
+        if not (line and self._db.execute("INSERT OR IGNORE INTO lines VALUES (?, ?)", line).rowcount):
+            self.left_out += 1
 
     def take(self, even_if_none: bool) -> Iterator[bytes] | None:
         """Returns the lines of the manifest that was written last, and forgets them once they have been read."""

@@ -3,7 +3,7 @@
 1. ``migrate`` checks its arguments, and runs a ``_Migration``.
 2. That job needs every array that a cut refers to, or with trimming the span of it that ``spans.py`` finds.
 3. On a worker, a ``_Copier`` opens each source, and ``_encode`` takes its chunks as they are, or encodes its values.
-4. The job points each cut at its copy.
+4. A ``_Repointer`` points each cut at its copy.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from ..codec.table import CODECS, LOSSLESS, codec_named, plan
 from ..errors import ChunkStoreError, MigrationError
 from ..failures import Problem
 from ..features.precision import choose_tick
-from ..jobs.arrays import WHOLE, MadeArray, ManifestLine, Need, Span, WorkItem
+from ..jobs.arrays import WHOLE, ListedItem, MadeArray, ManifestLine, Need, Span, WorkItem
 from ..jobs.job import FileNames, JobSettings, Maker, Options, Wording, restated_as
 from ..jobs.report import Totals
 from ..jobs.worker import RunArchives, TaskArchive, blamed, blaming
@@ -40,7 +40,7 @@ from ..manifests.timing import ArrayUse, uses_in
 from ..manifests.writer import replacing
 from ..progress import progress_bar
 from ..storage.locations import FileByPath, StrPath, locate
-from .copy_job import CopyJob, CopyReport, TaskSources, corpus_and_folder
+from .copy_job import CopyEditor, CopyJob, CopyReport, TaskSources, corpus_and_folder
 from .spans import UsedSpans, values_in
 
 _IS_FUSED = {"auto": None, "plain": False, "fused": True}
@@ -154,6 +154,48 @@ class _CopyOptions(NamedTuple):
         return f"{{count}} arrays were encoded again, which adds an error of at most {error:.6g} to each value."
 
 
+@dataclass
+class _Repointer(CopyEditor):
+    """The editor, which points cuts at their copies. Its one remark is that an array stays longer than was asked."""
+
+    folder: str
+    #: The spans that are kept, if it trims.
+    spans: UsedSpans | None = None
+
+    def can_travel(self) -> bool:
+        return self.spans is None  # those are in the coordinator's database
+
+    def needs(self, item: Item) -> Iterable[Need | Problem]:
+        needs = super().needs(item)
+        if self.spans is None:
+            return needs
+        uses = uses_in(item)
+        return [self._trimmed(need, self.spans, uses) if isinstance(need, Need) else need for need in needs]
+
+    @staticmethod
+    def _trimmed(need: Need, spans: UsedSpans, uses: dict[int, ArrayUse]) -> Need:
+        assert need.reference
+        span = spans.span_for(need.source, uses.get(id(need.reference.fields)))
+        return need._replace(span=span, values=values_in(span, need.reference.declared_rows, need.values))
+
+    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> bool | None:
+        stays_longer = False
+        uses = uses_in(item) if self.spans else {}
+        for need, copy in results:
+            assert need.reference and copy
+            reference = need.reference
+            reference.point_at(Address(copy.storage_type, os.path.join(self.folder, copy.file), copy.key))
+            if copy.span == WHOLE:
+                stays_longer |= need.span != WHOLE
+                continue
+            use = uses[id(reference.fields)]
+            if self.spans and self.spans.loses_context(use):
+                assert reference.cut
+                marks.set_mark(reference.cut, marks.TRIMMED, marks.whole_span(reference.cut))
+            use.narrow(copy.span.start, checked_key(copy.file, copy.key).rows, copy.span.stop is None)
+        return stays_longer or None
+
+
 class _Migration(CopyJob):
     """The coordinator's side. ``margin`` goes with ``trim``, and with none a few frames are kept around each cut."""
 
@@ -173,6 +215,7 @@ class _Migration(CopyJob):
     ) -> None:
         super().__init__(corpus, folder, options)
         self.settings = JobSettings("migrate", copy.text())
+        self.editor = _Repointer(folder)
         self._copy = copy
         self._trim, self._margin = trim, margin
         self._spans: UsedSpans | None = None
@@ -187,41 +230,31 @@ class _Migration(CopyJob):
         self._spans = UsedSpans(work.database, self.finder, self._margin, to_the_row=self._copy.recompress is not None)
         with progress_bar("Finding spans", " cuts", self.options.progress) as bar:
             for manifests in self.corpus.pairs:
-                for entry in self.read(manifests):
+                for entry in self.entries(manifests):
                     self._spans.add(entry.item)
                     bar.update()
             self._spans.join()
+        self.editor = _Repointer(self.folder, self._spans)
 
-    def needs(self, item: Item) -> Iterable[Need | Problem]:
-        needs = super().needs(item)
-        if self._spans is None:
-            return needs
-        uses = uses_in(item)
-        return [self._trimmed(need, self._spans, uses) if isinstance(need, Need) else need for need in needs]
-
-    @staticmethod
-    def _trimmed(need: Need, spans: UsedSpans, uses: dict[int, ArrayUse]) -> Need:
-        assert need.reference
-        span = spans.span_for(need.source, uses.get(id(need.reference.fields)))
-        return need._replace(span=span, values=values_in(span, need.reference.declared_rows, need.values))
-
-    def inspect(self, need: Need, line: ManifestLine) -> tuple[FileState, object]:
-        state, payload = super().inspect(need, line)
+    def admit(
+        self, source: Address, span: Span, line: ManifestLine, state: FileState, payload: bytes
+    ) -> tuple[FileState, bytes]:
+        state, payload = super().admit(source, span, line, state, payload)
         if state.problem:
             return state, payload
-        storage_type, path, _ = need.source
+        storage_type, path, _ = source
         if settings_id := self.finder.backend(storage_type).settings_id(path):
             self._carry_settings(os.path.dirname(path), settings_id)
-        if not (state.shared or self._is_first_span(need.source, need.span)):
+        if not (state.shared or self._is_first_span(source, span)):
             state = state._replace(size=0)
         return state, payload
 
-    def estimate_bytes(self, sample: list[WorkItem], values: int) -> int:
+    def estimate_bytes(self, sample: list[ListedItem], values: int) -> int:
         """Estimates a trimmed copy, by encoding the start of each array of the sample."""
         if self._spans is None:
             return 0
         task = self.sources_of(sample)
-        sources = [task.source_of(item) for item in sample]
+        sources = [task.source_of(item.unpacked()) for item in sample]
         sample_bytes = sample_values = 0
         with ArrayReader(sources, task.largest_keys, fused=self._copy.fused) as reader:
             for item, source in zip(sample, sources, strict=True):
@@ -239,25 +272,13 @@ class _Migration(CopyJob):
         name = backend.stored_name(path, key) if locate(path).is_file() else None
         return pack_name(backend.name_in(key)).decode() if name is None else name
 
-    def maker(self, items: list[WorkItem], run_prefix: str) -> Maker:
-        archives = RunArchives(self.real_folder, self.corpus.label(items[0].line.manifest) + run_prefix)
-        later_spans = {item.id for item in items if not self._is_first_span(item.source, item.span)}
+    def maker(self, items: list[ListedItem], run_prefix: str) -> Maker:
+        archives = RunArchives(self.real_folder, self.corpus.label(items[0].manifest) + run_prefix)
+        later_spans = {item.id for item in items if self._spans and not self._is_first_span(item.source, item.span)}
         return _Copier(self._copy, archives, self.sources_of(items), later_spans)
 
-    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> None:
-        uses = uses_in(item) if self._spans else {}
-        for need, copy in results:
-            assert need.reference and copy
-            reference = need.reference
-            reference.point_at(Address(copy.storage_type, os.path.join(self.folder, copy.file), copy.key))
-            if copy.span == WHOLE:
-                self._kept_longer |= need.span != WHOLE
-                continue
-            use = uses[id(reference.fields)]
-            if self._spans and self._spans.loses_context(use):
-                assert reference.cut
-                marks.set_mark(reference.cut, marks.TRIMMED, marks.whole_span(reference.cut))
-            use.narrow(copy.span.start, checked_key(copy.file, copy.key).rows, copy.span.stop is None)
+    def take_remark(self, remark: bool) -> None:
+        self._kept_longer = remark
 
     def note_order(self) -> Iterable[str]:
         warnings = _FROM_ARM, _FROM_X86, _DOUBTFUL, self.wording.reused_without_source, self.wording.repaired

@@ -66,7 +66,7 @@ class UsedSpans:
             "SELECT start, stop FROM spans WHERE type = ? AND path = ? AND key = ? AND start <= ? ORDER BY start DESC"
         )
         rows = use.rows() if use else range(NO_STOP)
-        found = self._db.execute(query, (*source, rows.start)).fetchone()
+        found = self._db.execute(query, (*self._finder.canonical(source), rows.start)).fetchone()
         return Span.from_columns(*found) if found and rows.stop <= found[1] else WHOLE
 
     def is_first(self, source: Address, span: Span) -> bool:

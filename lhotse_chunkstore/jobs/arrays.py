@@ -1,7 +1,8 @@
 """The forms that one array takes on its way through a job.
 
 1. A cut has a ``Need`` for it.
-2. Its first need puts a ``WorkItem`` on the work list, and a worker is sent that item.
+2. Its first need puts it on the work list. The coordinator deals it as a ``ListedItem``, which a worker unpacks into a
+   ``WorkItem``.
 3. The worker returns a ``MadeArray``, which goes into the journal, and into each cut that needs it.
 """
 
@@ -41,7 +42,7 @@ WHOLE = Span()
 class Need(NamedTuple):
     """A cut's need for an array. Needs with the same ``source`` and ``span`` get the same array."""
 
-    #: What the array is made from. Each source has one spelling.
+    #: What the array is made from. ``Job.canonical`` gives each source one spelling.
     source: Address
     #: About how many values it has, which decides how many arrays go into a task.
     values: int
@@ -50,6 +51,10 @@ class Need(NamedTuple):
     #: Where the cut refers to the source, if that is a stored array.
     reference: Reference | None = None
     span: Span = WHOLE
+    #: The name of a file or command that has to be read from its start. Its arrays go into one task.
+    stream: str = ""
+    #: Where the source lies in its file or stream, in any unit. Arrays are made in this order.
+    place: int = 0
 
 
 class ManifestLine(NamedTuple):
@@ -74,7 +79,7 @@ class MadeArray(NamedTuple):
     #: The other files that its source's values were in, with their stamps then.
     links: Links = {}  # noqa: RUF012
 
-    # The coordinator adds these two for the journal.
+    # These two are added for the journal.
     #: The stamp that its source's file had.
     stamp: str = ""
     #: Digests of what manifests have said of it. A journal of version 1 kept none.
@@ -86,6 +91,15 @@ class MadeArray(NamedTuple):
     source_bytes: int = 0
     #: The notes that apply to it. In each, ``{count}`` stands for the number of such arrays.
     notes: frozenset[str] = frozenset()
+
+    def kept(self) -> tuple[Any, ...]:
+        """Returns the fields that are kept, as plain tuples. Those are pickled in less time and space."""
+        return self.storage_type, self.file, self.key, tuple(self.span), self.links, self.stamp, self.descriptions
+
+    @classmethod
+    def from_kept(cls, fields: tuple[Any, ...]) -> "MadeArray":
+        storage_type, file, key, span, *rest = fields
+        return cls(storage_type, file, key, Span(*span), *rest)
 
 
 class Step(IntEnum):
@@ -110,22 +124,85 @@ class WorkItem(NamedTuple):
     stamp: str
     #: Digests of what the manifests say of it.
     descriptions: tuple[str, ...]
-    #: What the journal offers for it. After its task, what the outputs refer to, or None if it was not needed.
+    #: What the journal offers for it.
     result: MadeArray | None
     #: Why its source cannot be read, if that is gone and the earlier result stands in.
     lost_source: Problem | None
-    #: Why there is no array for the cuts to use.
-    problem: Problem | None
-    #: What ``Job.inspect`` gave for the worker. It stays pickled, which saves the coordinator the time.
-    pickled_payload: bytes = b""
+    pickled_payload: bytes
     #: Its number in the work list.
-    id: int = 0
+    id: int
     #: The files and keys of records that no run reported, and that may turn out to hold the same values.
-    strays: tuple[tuple[str, str], ...] = ()
+    strays: tuple[tuple[str, str], ...]
 
     def payload(self) -> Any:
-        """Returns a new copy of the job's payload."""
+        """Returns a new copy of what ``Editor.inspect`` gave for the worker."""
         return pickle.loads(self.pickled_payload)
+
+
+class ListedItem(NamedTuple):
+    """A work item as a row of the work list. What the coordinator does not need stays pickled, to save it the time."""
+
+    id: int
+    storage_type: str
+    path: str
+    key: str
+    #: The ``columns`` of its span.
+    start: int
+    stop: int
+    values: int
+    manifest: int
+    #: A number that the items of one stream share, or 0 if it is of none.
+    stream: int
+    step: int
+    #: Its descriptions, with spaces between them.
+    descriptions: str
+    #: What ``pack_details`` gave.
+    details: bytes
+    pickled_payload: bytes
+    strays: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def source(self) -> Address:
+        return Address(self.storage_type, self.path, self.key)
+
+    @property
+    def span(self) -> Span:
+        return Span.from_columns(self.start, self.stop)
+
+    def unpacked(self) -> WorkItem:
+        number, label, stamp, kept, lost_source = pickle.loads(self.details)
+        return WorkItem(
+            source=self.source,
+            span=self.span,
+            values=self.values,
+            line=ManifestLine(self.manifest, number, label),
+            step=Step(self.step),
+            stamp=stamp,
+            descriptions=tuple(self.descriptions.split()),
+            result=kept and MadeArray.from_kept(kept),
+            lost_source=lost_source,
+            pickled_payload=self.pickled_payload,
+            id=self.id,
+            strays=self.strays,
+        )
+
+
+def pack_details(line: ManifestLine, stamp: str, result: MadeArray | None, lost_source: Problem | None) -> bytes:
+    """Returns the fields of a work item that no query asks about."""
+    return pickle.dumps((line.number, line.label, stamp, result and result.kept(), lost_source))
+
+
+#: What became of an item: the array that its cuts refer to, None if they need none, or the reason why there is none.
+Outcome = MadeArray | Problem | None
+
+
+def pack_outcome(outcome: Outcome) -> bytes:
+    return pickle.dumps(outcome.kept() if isinstance(outcome, MadeArray) else outcome)
+
+
+def unpack_outcome(packed: bytes) -> Outcome:
+    outcome = pickle.loads(packed)
+    return outcome if outcome is None or isinstance(outcome, Problem) else MadeArray.from_kept(outcome)
 
 
 def join_descriptions(first: tuple[str, ...], more: tuple[str, ...]) -> tuple[str, ...]:

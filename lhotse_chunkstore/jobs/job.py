@@ -1,19 +1,25 @@
-"""What a job tells the runner: which arrays a cut needs, how to make one, and how to rewrite the cut."""
+"""What a job tells the runner: which arrays a cut needs, how to make one, and how to rewrite the cut.
+
+It has three parts. The ``Editor`` deals with cuts and the ``Maker`` with arrays, and both run on the workers. The
+``Job`` stays in the coordinator, which is one process however many workers there are, so it does little for each cut.
+"""
 
 import contextlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..backends.file_state import FileState
 from ..errors import ChunkStoreError
 from ..failures import Failure, Problem
 from ..manifests.corpus import ManifestPair
 from ..manifests.items import Entry, Item
+from ..manifests.reader import Packed, unpack
+from ..manifests.references import Address
 from ..redaction import redact, safe_cause
-from .arrays import MadeArray, ManifestLine, Need, WorkItem
+from .arrays import ListedItem, MadeArray, ManifestLine, Need, Span, WorkItem
 from .report import Totals
 from .worklist import WorkList
 
@@ -116,8 +122,38 @@ class TaskSizes(NamedTuple):
     least_per_array: int = 0
 
 
+class Editor(ABC):
+    """The part of a job that reads and rewrites cuts. It is pickled for a worker with each page of a manifest."""
+
+    def can_travel(self) -> bool:
+        """Returns whether it may be pickled, and is small. If not, it does its work in the coordinator."""
+        return True
+
+    def entry(self, packed: Packed, position: int) -> Entry:
+        """Returns the cut for what ``Job.read`` gave. ``position`` counts the cuts before it in its manifest."""
+        return unpack(packed)
+
+    @abstractmethod
+    def needs(self, item: Item) -> Iterable[Need | Problem]:
+        """Returns a cut's needs. It is asked once to list them, and once more to rewrite the cut."""
+
+    @abstractmethod
+    def inspect(self, need: Need) -> tuple[FileState, object]:
+        """Returns the state of an array's source, without reading it, and the *payload* for its maker.
+
+        Only the answer for an array's first need is used. The payload is anything that can be pickled.
+        """
+
+    @abstractmethod
+    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> object:
+        """Points the cut at its arrays. Those that were not needed are None.
+
+        It returns a *remark* for ``Job.take_remark``, or None.
+        """
+
+
 class Maker(ABC):
-    """The part of a job that runs on a worker, for one task. It is pickled on its way there."""
+    """The part of a job that makes arrays, for one task. It is pickled on its way to the worker."""
 
     def unneeded(self, items: list[WorkItem]) -> Iterable[WorkItem]:
         """Returns the items whose cuts can keep what they have. It is asked first, on every run."""
@@ -141,12 +177,17 @@ class Job(ABC):
     wording: Wording
     files: FileNames
     settings: JobSettings
+    editor: Editor
     #: The values of an hour of audio, if progress is to be shown in hours and not in arrays.
     values_per_hour: int | None = None
 
     @abstractmethod
-    def read(self, manifests: ManifestPair) -> Iterator[Entry]:
-        """Yields the input's cuts. They must be the same each time."""
+    def read(self, manifests: ManifestPair) -> Iterator[Packed]:
+        """Yields the input's cuts, packed. They must be the same each time."""
+
+    def entries(self, manifests: ManifestPair) -> Iterator[Entry]:
+        """Yields the same cuts, unpacked in this process."""
+        return (self.editor.entry(packed, position) for position, packed in enumerate(self.read(manifests)))
 
     def input_name(self, manifests: ManifestPair) -> str:
         """Returns what tells this input from others, in any run. Journals store it."""
@@ -159,18 +200,17 @@ class Job(ABC):
     def begin(self, work: WorkList) -> None:  # noqa: B027
         """Prepares for a run. Whatever grows with the dataset belongs in a payload, or else in ``work.database``."""
 
-    @abstractmethod
-    def needs(self, item: Item) -> Iterable[Need | Problem]:
-        """Returns a cut's needs. It is asked once to list them, and once more to rewrite the cut."""
+    def canonical(self, source: Address) -> Address:
+        """Returns the one spelling of a need's source."""
+        return source
 
-    @abstractmethod
-    def inspect(self, need: Need, line: ManifestLine) -> tuple[FileState, object]:
-        """Returns the state of an array's source, without reading it, and the *payload* for its worker.
+    def admit(
+        self, source: Address, span: Span, line: ManifestLine, state: FileState, payload: bytes
+    ) -> tuple[FileState, bytes]:
+        """Adds what only the coordinator knows to the state and the pickled payload of an array, at its first need."""
+        return state, payload
 
-        It is asked only at an array's first need. The payload is anything that can be pickled.
-        """
-
-    def estimate_bytes(self, sample: list[WorkItem], values: int) -> int:
+    def estimate_bytes(self, sample: list[ListedItem], values: int) -> int:
         """Returns, for a dry run, the bytes that arrays of so many values would take, or 0 if it does not tell."""
         return 0
 
@@ -183,12 +223,11 @@ class Job(ABC):
         return item.source.key
 
     @abstractmethod
-    def maker(self, items: list[WorkItem], run_prefix: str) -> Maker:
+    def maker(self, items: list[ListedItem], run_prefix: str) -> Maker:
         """Returns the maker for one task. Its files' names must contain ``run_prefix``, which no other run has."""
 
-    @abstractmethod
-    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> None:
-        """Points the cut at its arrays. Those that were not needed are None."""
+    def take_remark(self, remark: Any) -> None:  # noqa: B027
+        """Takes what the editor said as it rewrote a cut. Remarks come in the order of the cuts."""
 
     def companion_lines(self, is_there: bool) -> Iterable[bytes] | None:
         """Returns the lines of the companion of the output that was just written, or None to write none."""

@@ -123,6 +123,21 @@ def new_run() -> Iterator[RunOwner]:
         _RUNNING.remove(owner.run)
 
 
+class NewArrays(NamedTuple):
+    """Arrays as the journal stores them. A worker prepares these, which saves the coordinator the time."""
+
+    #: For each array, its source's type, path and key, and then the end of its row of ``arrays``.
+    rows: list[tuple[Any, ...]]
+    #: Each archive that they are in, with the key of the one that lies last there.
+    last_records: list[tuple[str, str]]
+
+    @classmethod
+    def of(cls, entries: list[tuple[Address, MadeArray]]) -> "NewArrays":
+        """Returns the rows for arrays that are each given after its source."""
+        rows = [(*_without_secrets(source), *_columns(made)) for source, made in entries]
+        return cls(rows, _last_records(made for _, made in entries))
+
+
 class Journal:
     """An open journal. It offers only the arrays that were made with ``settings``.
 
@@ -151,6 +166,8 @@ class Journal:
 
     def find(self, address: Address, span: Span) -> MadeArray | None:
         """Returns the shortest array that was made from this source, and holds all the rows of the span."""
+        if self._settings_id is None:
+            return None
         storage_type, path, key = _without_secrets(address)
         source = self._source_id(storage_type, path)
         if source is None:
@@ -162,21 +179,20 @@ class Journal:
         )
         return _from_columns(rows[0]) if rows else None
 
-    def add(self, entries: list[tuple[Address, MadeArray]]) -> None:
-        """Adds arrays, each given after its source, in one commit."""
-        if not entries or not self._is_ours():
+    def add(self, arrays: NewArrays) -> None:
+        """Adds arrays, in one commit."""
+        if not arrays.rows or not self._is_ours():
             return
-        entries = [(_without_secrets(source), made) for source, made in entries]
         with self._db:
             self._db.execute("INSERT OR IGNORE INTO settings (job, text) VALUES (?, ?)", self._settings)
             self._settings_id = self._find_settings()
-            files = {(source.storage_type, source.path) for source, _ in entries}
+            files = dict.fromkeys(row[:2] for row in arrays.rows)
             self._db.executemany("INSERT OR IGNORE INTO sources (type, path) VALUES (?, ?)", files)
             self._source_id.cache_clear()
-            for source, made in entries:
-                row = self._source_id(source.storage_type, source.path), source.key, self._settings_id, *_columns(made)
-                self._db.execute("INSERT OR REPLACE INTO arrays VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-            for archive, key in _last_records(made for _, made in entries):
+            source_id = "(SELECT id FROM sources WHERE type = ? AND path = ?)"
+            values = f"{source_id}, ?, {self._settings_id}, ?, ?, ?, ?, ?, ?, ?, ?"
+            self._db.executemany(f"INSERT OR REPLACE INTO arrays VALUES ({values})", arrays.rows)
+            for archive, key in arrays.last_records:
                 self._account_for(archive, key)
 
     # Archives, and their strays: the records that no run reported.
@@ -282,8 +298,7 @@ def _from_columns(columns: Sequence[Any]) -> MadeArray:
     return MadeArray(storage_type, file, key, Span.from_columns(start, stop), links, stamp, tuple(descriptions.split()))
 
 
-def _last_records(arrays: Iterable[MadeArray]) -> Iterable[tuple[str, str]]:
-    """Returns each archive that these arrays are in, with the key of the one that lies last there."""
+def _last_records(arrays: Iterable[MadeArray]) -> list[tuple[str, str]]:
     last: dict[str, tuple[int, str]] = {}
     for made in arrays:
         if made.file.endswith(SUFFIX):

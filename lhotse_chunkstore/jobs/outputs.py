@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import os
+from collections.abc import Iterator
+from itertools import islice
 
 from ..errors import ManifestError
-from ..failures import Problem
 from ..manifests.corpus import ManifestPair
 from ..manifests.items import Entry
 from ..manifests.references import array_references
-from ..manifests.writer import OutputGuard, could_come_from, replacing, write_manifest
+from ..manifests.writer import OutputGuard, could_come_from, replacing, write_texts
 from ..progress import ProgressBar, progress_bar
 from ..storage.locations import locate
-from .arrays import MadeArray, ManifestLine, Need
 from .job import CARRY_ON, Job, JobError, Options
 from .journal import Journal
+from .pages import Page, PageToRewrite, RewrittenPage, rewrite_page
 from .run import Run
 
 #: A length in bytes that no line of a companion file reaches.
@@ -40,7 +41,7 @@ def check_replaceable(
         return any(is_in_folder(path) and (may_stay or job.files.mark in os.path.basename(path)) for path in after)
 
     output = _guard(manifests.output, job, manifests, folder, options, journal)
-    output.check_before(lambda: could_come_from(output.path, job.read(manifests), options.skip_errors, could_become))
+    output.check_before(lambda: could_come_from(output.path, job.entries(manifests), options.skip_errors, could_become))
     if companion := job.companion(manifests):
         _guard(companion, job, manifests, folder, options, journal).check_before(lambda: _has_mark(companion, job))
 
@@ -61,13 +62,16 @@ def _guard(
     return OutputGuard(path, origin, options.overwrite, functools.partial(journal.has_output, path, name))
 
 
-def write_outputs(run: Run, cut_counts: list[int]) -> None:
+def write_outputs(run: Run) -> None:
     """Reads the manifests again, and writes each with its new references, and with its companion."""
-    with progress_bar("Writing", " cuts", run.options.progress, total=run.totals.cuts) as bar:
+    with (
+        progress_bar("Writing", " cuts", run.options.progress, total=run.totals.cuts) as bar,
+        contextlib.closing(run.edit(rewrite_page, _pages(run))) as rewritten,
+    ):
         for position, manifests in enumerate(run.manifests):
             name = run.job.input_name(manifests)
             output = _guard(manifests.output, run.job, manifests, run.folder, run.options, run.journal)
-            if not _write_output(run, output, position, cut_counts[position], bar):
+            if not _write_output(run, output, position, islice(rewritten, run.work.count_pages(position)), bar):
                 run.totals.unwritten_manifests += 1
                 continue
             run.journal.add_output(output.path, name, output.content)
@@ -80,27 +84,42 @@ def write_outputs(run: Run, cut_counts: list[int]) -> None:
                 run.journal.add_output(path, name, companion.content)
 
 
-def _write_output(run: Run, output: OutputGuard, position: int, listed_cuts: int, bar: ProgressBar) -> bool:
+def _pages(run: Run) -> Iterator[PageToRewrite]:
+    """Yields the pages of all the inputs, as long as they were in the first pass, each with its items' outcomes."""
+    for position, manifests in enumerate(run.manifests):
+        cuts, first_position, pages = run.job.read(manifests), 0, run.work.count_pages(position)
+        for number, (length, need_ids, outcomes) in enumerate(run.work.pages(position), 1):
+            page = Page(run.job.editor, position, first_position, list(islice(cuts, length)))
+            if len(page.cuts) < length or (number == pages and next(cuts, None)):
+                raise _input_changed(run, manifests)
+            yield PageToRewrite(page, need_ids, outcomes, manifests.output)
+            first_position += length
+
+
+def _write_output(
+    run: Run, output: OutputGuard, position: int, pages: Iterator[RewrittenPage | None], bar: ProgressBar
+) -> bool:
     """Writes one manifest, and its list of skipped cuts. Returns False for one of several that has no cut left."""
     manifests = run.manifests[position]
     skipped_list = manifests.output + ".skipped.txt"
     cuts = kept = 0
     first_message = write_message = None
     with contextlib.ExitStack() as stack:
-        add = stack.enter_context(write_manifest(output, unless_empty=listed_cuts > 0))
-        for entry in run.job.read(manifests):
-            cuts += 1
-            if problem := entry.problem or _rewrite(run, entry, manifests):
-                message = run.skip(ManifestLine(position, entry.line, entry.label), problem)
+        add = stack.enter_context(write_texts(output, unless_empty=run.work.has_cuts(position)))
+        for page in pages:
+            if page is None:
+                raise _input_changed(run, manifests)
+            for line, problem in page.skipped:
+                message = run.skip(line, problem)
                 first_message = first_message or message
                 write_message = write_message or stack.enter_context(replacing(skipped_list))
                 write_message(f"{message}\n".encode(errors="backslashreplace"))
-            else:
-                kept += 1
-                add(entry.item)
-            bar.update()
-        if cuts != listed_cuts:
-            raise _input_changed(run, manifests)
+            for remark in page.remarks:
+                run.job.take_remark(remark)
+            add(page.texts)
+            kept += len(page.texts)
+            cuts += len(page.texts) + len(page.skipped)
+            bar.update(len(page.texts) + len(page.skipped))
         if cuts and not kept and len(run.manifests) == 1:
             raise JobError(
                 f"{manifests.input}: none of its {cuts:,} cuts can be {run.job.wording.participle}, so "
@@ -113,22 +132,6 @@ def _write_output(run: Run, output: OutputGuard, position: int, listed_cuts: int
         with contextlib.suppress(FileNotFoundError):
             os.remove(skipped_list)
     return kept > 0 or not cuts
-
-
-def _rewrite(run: Run, entry: Entry, manifests: ManifestPair) -> Problem | None:
-    """Points the entry at its arrays, or says why it cannot."""
-    results: list[tuple[Need, MadeArray | None]] = []
-    for need in run.job.needs(entry.item):
-        if isinstance(need, Problem):
-            return need
-        item = run.work.find(need.source, need.span)
-        if item is None:
-            raise _input_changed(run, manifests)
-        if item.problem:
-            return item.problem
-        results.append((need, item.result))
-    run.job.rewrite(entry.item, results)
-    return None
 
 
 def _input_changed(run: Run, manifests: ManifestPair) -> ManifestError:

@@ -6,7 +6,7 @@ An array is only checked if the journal has a result for it, and its source is u
 import contextlib
 import functools
 import os
-import pickle
+from itertools import chain
 
 from ..archive.contents import record_at
 from ..archive.format import SUFFIX
@@ -14,28 +14,27 @@ from ..archive.reader import checked_key
 from ..backends.file_state import FileState, look_at
 from ..errors import ChunkStoreError, ManifestError
 from ..failures import Problem
-from ..manifests.items import Entry, digest
-from ..manifests.references import STORAGE_FIELDS
+from ..manifests.references import Address
 from ..manifests.writer import file_identity
 from ..progress import progress_bar
-from .arrays import MadeArray, ManifestLine, Need, Step, WorkItem, join_descriptions
+from .arrays import MadeArray, ManifestLine, Span, Step, join_descriptions, pack_details
 from .databases import DiskDict
+from .pages import ListedNeed, ListedPage, list_page, pages_of
 from .run import Run
+from .worklist import NewItem
 
 
-def make_plan(run: Run) -> list[int]:
-    """Fills the work list. Returns how many cuts each manifest has, so that the last pass can notice a change."""
-    lister, cut_counts = _Lister(run), []
-    with progress_bar("Listing", " cuts", run.options.progress) as bar:
-        for position, manifests in enumerate(run.manifests):
-            cuts = 0
-            for entry in run.job.read(manifests):
-                cuts += 1
-                lister.add_cut(entry, ManifestLine(position, entry.line, entry.label))
-                bar.update()
-            cut_counts.append(cuts)
-    run.totals.cuts = sum(cut_counts)
-    return cut_counts
+def make_plan(run: Run) -> None:
+    """Fills the work list."""
+    job, lister = run.job, _Lister(run)
+    by_manifest = (pages_of(job.editor, position, job.read(each)) for position, each in enumerate(run.manifests))
+    with (
+        progress_bar("Listing", " cuts", run.options.progress) as bar,
+        contextlib.closing(run.edit(list_page, chain.from_iterable(by_manifest))) as pages,
+    ):
+        for page in pages:
+            lister.add_page(page)
+            bar.update(len(page.cuts))
 
 
 class _Lister:
@@ -46,31 +45,45 @@ class _Lister:
         self._outputs = {file_identity(each.output): each.output for each in run.manifests}
         self._counted_files: DiskDict[None] = DiskDict(run.work.database)
 
-    def add_cut(self, entry: Entry, line: ManifestLine) -> None:
-        problem = entry.problem
-        for need in self._run.job.needs(entry.item):
-            found = need if isinstance(need, Problem) else self._add_need(need, line)
-            problem = problem or found
-        if problem and self._run.options.dry_run:
-            self._run.skip(line, problem)  # a real run counts them as it writes
-        elif problem:
-            self._run.stop_unless_skipping(line, problem)
+    def add_page(self, page: ListedPage) -> None:
+        item_ids = []
+        for number, label, needs in page.cuts:
+            line, first_problem = ManifestLine(page.manifest, number, label), None
+            for need in needs:
+                if isinstance(need, Problem):
+                    first_problem = first_problem or need
+                else:
+                    item_id, problem = self._add_need(ListedNeed._make(need), line)
+                    item_ids.append(item_id)
+                    first_problem = first_problem or problem
+            if first_problem and self._run.options.dry_run:
+                self._run.skip(line, first_problem)  # a real run counts them as it writes
+            elif first_problem:
+                self._run.stop_unless_skipping(line, first_problem)
+        self._run.work.add_page(page.manifest, len(page.cuts), page.need_ids, item_ids)
+        self._run.totals.cuts += len(page.cuts)
 
-    def _add_need(self, need: Need, line: ManifestLine) -> Problem | None:
-        description = digest(need.description, STORAGE_FIELDS)
-        item = self._run.work.find(need.source, need.span)
-        if item is None:
-            return self._add_array(need, description, line)
-        return item.problem or self._describe_again(item, need, description)
+    def _add_need(self, need: ListedNeed, line: ManifestLine) -> tuple[int, Problem | None]:
+        """Returns the id of the need's item, and the reason why that has failed, if it has."""
+        source, span = self._run.job.canonical(Address._make(need.source)), Span._make(need.span)
+        found = self._run.work.find(source, span)
+        if found is None:
+            return self._add_array(source, span, need, line)
+        item_id, step, descriptions = found
+        if step == Step.NOTHING:
+            return item_id, self._run.work.refusal(item_id)
+        return item_id, None if need.description in descriptions else self._describe_again(item_id, need)
 
-    def _add_array(self, need: Need, description: str, line: ManifestLine) -> Problem | None:
-        state, payload = self._run.job.inspect(need, line)
+    def _add_array(
+        self, source: Address, span: Span, need: ListedNeed, line: ManifestLine
+    ) -> tuple[int, Problem | None]:
+        state, payload = self._run.job.admit(source, span, line, FileState._make(need.state), need.pickled_payload)
         if state.identity and (output := self._outputs.get(state.identity)):
             raise ManifestError(f"{output}: it holds arrays of the input. Choose another name for the output.")
         if state.may_change_unseen:  # what was made of it is reused only to finish an interrupted run
             state = state._replace(stamp=f"{state.stamp} {self._last_finish}")
 
-        earlier = self._run.journal.find(need.source, need.span)
+        earlier = self._run.journal.find(source, span)
         is_unchanged = False
         if earlier and earlier.stamp == state.stamp:
             state, is_unchanged = self._follow_links(state, earlier)
@@ -79,37 +92,40 @@ class _Lister:
         if earlier and self._is_present(earlier):
             if state.problem and state.is_gone:
                 lost_source = state.problem
-                problem = self._why_not_the_same(earlier, need, description, lost_source)
+                problem = self._why_not_the_same(earlier, need, lost_source)
             if is_unchanged or lost_source:
                 step = Step.CHECK
-        if problem:
-            step = Step.NOTHING
 
-        item = WorkItem(
-            source=need.source,
-            span=need.span,
+        item = NewItem(
+            source=source,
+            span=span,
             values=need.values,
-            line=line,
+            source_values=need.source_values,
+            manifest=line.manifest,
+            stream=need.stream,
+            place=need.place,
             step=step,
-            stamp=state.stamp,
-            descriptions=(description,),
-            result=earlier,
-            lost_source=lost_source,
-            problem=problem,
-            pickled_payload=pickle.dumps(payload),
+            is_lost=lost_source is not None,
+            description=need.description,
+            details=pack_details(line, state.stamp, earlier, lost_source),
+            pickled_payload=payload,
         )
-        self._run.work.add(item, need.reference.declared_values if need.reference else need.values)
-        self._count(step, state)
-        return problem
-
-    def _count(self, step: Step, state: FileState) -> None:
+        item_id = self._run.work.add(item)
         self._run.totals.arrays += 1
-        if step is Step.NOTHING:
-            self._run.totals.failed += 1
-        elif step is Step.MAKE and self._run.options.dry_run:  # in a real run, the workers count the bytes
-            is_shared = state.shared and state.identity is not None
-            if not is_shared or self._counted_files.add(state.identity):
-                self._run.totals.source_bytes += state.size
+        if problem:
+            self._refuse(item_id, problem)
+        elif self._run.options.dry_run and step is Step.MAKE:  # in a real run, the workers count the bytes
+            self._count_bytes(state)
+        return item_id, problem
+
+    def _refuse(self, item_id: int, problem: Problem) -> None:
+        self._run.work.refuse(item_id, problem)
+        self._run.totals.failed += 1
+
+    def _count_bytes(self, state: FileState) -> None:
+        is_shared = state.shared and state.identity is not None
+        if not is_shared or self._counted_files.add(state.identity):
+            self._run.totals.source_bytes += state.size
 
     def _follow_links(self, state: FileState, earlier: MadeArray) -> tuple[FileState, bool]:
         """Looks at the files behind a source whose own is unchanged. Returns its state, and whether they are too."""
@@ -127,26 +143,23 @@ class _Lister:
         key = checked_key(earlier.file, earlier.key)
         return file.size >= key.offset + key.size
 
-    def _describe_again(self, item: WorkItem, need: Need, description: str) -> Problem | None:
-        """Takes a later need for an array, which may say something else of it."""
-        if description in item.descriptions:
-            return None
-        problem = None
+    def _describe_again(self, item_id: int, need: ListedNeed) -> Problem | None:
+        """Takes a later need for an array, which says something else of it."""
+        item = self._run.work.get(item_id).unpacked()
+        self._run.work.set_descriptions(item_id, join_descriptions(item.descriptions, (need.description,)))
         if item.result and item.lost_source:
-            problem = self._why_not_the_same(item.result, need, description, item.lost_source)
-        descriptions = join_descriptions(item.descriptions, (description,))
-        self._run.work.update(item._replace(descriptions=descriptions, problem=problem))
-        if problem:
-            self._run.totals.failed += 1
-        return problem
+            if problem := self._why_not_the_same(item.result, need, item.lost_source):
+                self._refuse(item_id, problem)
+            return problem
+        return None
 
-    def _why_not_the_same(self, earlier: MadeArray, need: Need, description: str, lost: Problem) -> Problem | None:
+    def _why_not_the_same(self, earlier: MadeArray, need: ListedNeed, lost: Problem) -> Problem | None:
         """Returns None if the manifest still describes the array that was made before its source was deleted."""
-        is_same = description in earlier.descriptions
-        if not earlier.descriptions and need.reference:  # a journal of version 1, so the shape is all that is known
+        is_same = need.description in earlier.descriptions
+        if not earlier.descriptions:  # a journal of version 1, so the shape is all that is known
             with contextlib.suppress(ChunkStoreError):
                 record = record_at(os.path.join(self._run.folder, earlier.file), earlier.key)
-                is_same = record.shape == need.reference.declared_shape
+                is_same = record.shape == need.source_shape
         if is_same:
             return None
         text = f"{lost}. The folder has an earlier copy from there, but this manifest describes another"

@@ -44,6 +44,12 @@ class Totals(JobReport):
     incomplete_manifests: int = 0
     unwritten_manifests: int = 0
 
+    def add_task(self, task: "Totals") -> None:
+        """Adds the counts of one task."""
+        for name in ("made", "reused", "unneeded", "repaired", "made_values", "source_bytes", "stored_bytes"):
+            setattr(self, name, getattr(self, name) + getattr(task, name))
+        self.note_counts.update(task.note_counts)
+
     def report(self, report_class: type[_Report], **own_fields: Any) -> _Report:
         """Returns a job's public report, given the fields that only that job has."""
         shared_fields = {each.name: getattr(self, each.name) for each in fields(JobReport)}

@@ -1,18 +1,26 @@
 """One run of a job: what its three passes share."""
 
-from collections.abc import Sequence
+import sqlite3
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import BrokenExecutor, CancelledError
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import TypeVar
 
-from ..errors import ManifestError
+from ..errors import ChunkStoreError, ManifestError
 from ..failures import Failure, Problem
 from ..manifests.corpus import ManifestPair
 from ..manifests.items import name_line
 from ..redaction import redact
 from .arrays import ManifestLine
-from .job import Job, JobError, Options
+from .executors import Workers
+from .job import CARRY_ON, Job, JobError, Options
 from .journal import Journal
 from .report import Totals
 from .worklist import WorkList
+
+_Work = TypeVar("_Work")
+_Result = TypeVar("_Result")
 
 #: The messages that a report keeps. The lists beside the outputs have them all.
 _MOST_PROBLEMS = 100
@@ -20,7 +28,7 @@ _MOST_PROBLEMS = 100
 
 @dataclass
 class Run:
-    """A job, its open databases, and its counts so far."""
+    """A job, its open databases, its workers, and its counts so far."""
 
     job: Job
     manifests: Sequence[ManifestPair]
@@ -29,7 +37,34 @@ class Run:
     options: Options
     journal: Journal
     work: WorkList
+    workers: Workers
     totals: Totals = field(default_factory=Totals)
+
+    def on_workers(
+        self, function: Callable[[_Work], _Result], work: Iterable[_Work], ordered: bool
+    ) -> Generator[_Result, None, None]:
+        """Does what ``Workers.map`` does, and restates the failure of a worker as a JobError."""
+        try:
+            yield from self.workers.map(function, work, ordered)
+        except Exception as error:
+            if self.workers.executor is None or isinstance(error, (sqlite3.Error, ChunkStoreError)):
+                raise
+            died = isinstance(error, (BrokenExecutor, CancelledError))
+            cause = "a worker died, perhaps for lack of memory" if died else f"a worker failed ({error!r:.500})"
+            subject = self.manifests[0].input if len(self.manifests) == 1 else self.folder
+            raise JobError(f"{subject}: {cause}. {CARRY_ON}") from error
+
+    def edit(self, function: Callable[[_Work], _Result], pages: Iterable[_Work]) -> Generator[_Result, None, None]:
+        """Yields the result for each page, in order.
+
+        The first page stays here, so that neither a small input nor a slip in the first lines waits for a worker.
+        """
+        pages = iter(pages)
+        yield from map(function, islice(pages, 1))
+        if self.workers.executor is not None and self.job.editor.can_travel():
+            yield from self.on_workers(function, pages, ordered=True)
+        else:
+            yield from map(function, pages)
 
     def stop_unless_skipping(self, line: ManifestLine, problem: Problem) -> None:
         """Raises an error that names the line, unless the user lets such cuts be left out."""

@@ -1,13 +1,13 @@
 """Runs a job from its start to its end.
 
 1. It checks the paths, and that the outputs may be replaced, so that a slip leaves nothing behind.
-2. It locks the storage folder, and opens the journal and a new work list.
+2. It locks the storage folder, and opens the journal, a new work list and the workers.
 3. ``plan`` reads the manifests, and lists each array once: to be made, or to be checked and reused.
 4. ``recovery`` takes over what killed runs have left.
 5. ``dispatch`` has the workers make or check the arrays, and journals each task as it ends.
 6. ``outputs`` reads the manifests again, and writes each with its new references.
 
-A dry run stops after the third step.
+The workers share the third and the last step too, in ``pages``. A dry run has none, and stops after the third step.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from ..manifests.writer import check_outputs
 from ..storage.locations import locate
 from .arrays import Step
 from .dispatch import make_arrays
-from .executors import check_not_being_imported, open_workers
+from .executors import Workers, check_not_being_imported, open_workers
 from .job import CARRY_ON, Job, JobError, Options
 from .journal import Journal, new_run
 from .outputs import check_replaceable, write_outputs
@@ -52,16 +52,17 @@ def run_job(job: Job, manifests: Sequence[ManifestPair], folder: str, options: O
     with _restating_errors(job, folder), _open_folder(job, real_folder, options.dry_run) as (journal, work):
         for each in manifests if has_journal else ():
             check_replaceable(job, each, real_folder, options, journal)
-        run = Run(job, manifests, real_folder, options, journal, work)
-        job.begin(work)
-        cut_counts = make_plan(run)
-        if options.dry_run:
-            _estimate(run)
-        else:
-            recover(run)
-            if run.totals.arrays > run.totals.failed:
-                _make_on_workers(run)
-            write_outputs(run, cut_counts)
+        with _open_workers(options) as workers:
+            run = Run(job, manifests, real_folder, options, journal, work, workers)
+            job.begin(work)
+            make_plan(run)
+            if options.dry_run:
+                _estimate(run)
+            else:
+                recover(run)
+                if run.totals.arrays > run.totals.failed:
+                    _make_on_workers(run)
+                write_outputs(run)
         run.totals.notes = _notes(run)
         job.finish(run.totals)
     run.totals.seconds = time.monotonic() - started
@@ -78,11 +79,16 @@ def check_paths(manifests: Sequence[ManifestPair], folder: str) -> None:
     check_outputs((each.output for each in manifests), (each.input for each in manifests))
 
 
+def _open_workers(options: Options) -> contextlib.AbstractContextManager[Workers]:
+    if options.dry_run:
+        return open_workers(jobs=1)
+    return open_workers(options.jobs, options.executor, options.scheduler, options.spawn)
+
+
 def _make_on_workers(run: Run) -> None:
-    options = run.options
-    with new_run() as owner, open_workers(options.jobs, options.executor, options.scheduler, options.spawn) as workers:
+    with new_run() as owner:
         run.journal.add_run(owner)
-        make_arrays(run, workers, run_prefix(run, owner))
+        make_arrays(run, run_prefix(run, owner))
     recover(run, only=owner)
 
 

@@ -35,19 +35,10 @@ _Part = TypeVar("_Part")
 ARCHIVE_SIZE = 4 << 30
 
 
-class Task(NamedTuple):
-    """What a worker does in one go."""
-
-    maker: Maker
-    items: list[WorkItem]
-
-
 @dataclass
 class TaskResult:
     """What became of a task's items, by their ids. Every array in it is durable."""
 
-    #: The id of the first item, which tells the task.
-    first_id: int
     made: dict[int, MadeArray] = field(default_factory=dict)
     #: The items whose earlier results are right.
     reused: set[int] = field(default_factory=set)
@@ -57,10 +48,9 @@ class TaskResult:
     error: str | None = None
 
 
-def run_task(task: Task) -> TaskResult:
+def run_task(maker: Maker, items: list[WorkItem]) -> TaskResult:
     """Runs a task, on whichever worker it lands, and perhaps for a second time."""
-    maker, items = task
-    result = TaskResult(items[0].id)
+    result = TaskResult()
     try:
         result.unneeded = {item.id for item in maker.unneeded(items)}
         needed = [item for item in items if item.id not in result.unneeded]
@@ -81,7 +71,7 @@ def run_task(task: Task) -> TaskResult:
                     if result.error:
                         break
     except ChunkStoreError as error:  # such as a failed sync, after which nothing that was made can be trusted
-        return TaskResult(result.first_id, error=result.error or _message(error))
+        return TaskResult(error=result.error or _message(error))
     return result
 
 

@@ -13,8 +13,7 @@ from ..errors import ManifestError
 from ..failures import Failure
 from ..storage_types import ARCHIVE_SUFFIX
 from .formats import NotAList, format_of, without_ending
-from .items import Entry
-from .reader import mentions, read_manifest
+from .reader import Packed, mentions, read_manifest
 from .shar import Shards
 
 #: The name of a manifest in a compression that Lhotse may read, and we do not.
@@ -62,10 +61,10 @@ class Corpus:
                 f"{error.filename}: cannot list it: {error.strerror}. Check its permissions."
             ) from error
 
-    def read(self, manifests: ManifestPair) -> Iterator[Entry]:
-        """Yields the entries of a pair's input. The cuts of Shar get their fields."""
+    def read(self, manifests: ManifestPair) -> Iterator[Packed]:
+        """Yields the entries of a pair's input, packed. The cuts of Shar get their fields."""
         for manifest in self._files_of(manifests):
-            yield from self._shards.read(manifest)
+            yield from self._shards.read_packed(manifest)
 
     def other_files(self) -> Iterator[str]:
         """Yields what an input folder holds beside its manifests and the fields that go into them."""

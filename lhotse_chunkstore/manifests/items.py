@@ -9,6 +9,8 @@ from ..failures import Problem
 
 #: A cut, a recording or a set of features, as the plain data that its manifest holds.
 Item = dict[str, Any]
+#: A function that gives one text for plain data, whatever the order of its fields. Journals store hashes of that.
+sorted_json = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 
 class Entry(NamedTuple):
@@ -35,8 +37,7 @@ def digest(node: object, ignored: tuple[str, ...] = ()) -> str:
 
     It is the same for the same data, whatever the order of its fields. Journals store it, so it must never change.
     """
-    text = json.dumps(_normalized(node, ignored), sort_keys=True, default=repr)
-    return xxhash.xxh3_64_hexdigest(text.encode())
+    return xxhash.xxh3_64_hexdigest(sorted_json(_normalized(node, ignored)).encode())
 
 
 def _normalized(node: Any, fields: tuple[str, ...]) -> Any:

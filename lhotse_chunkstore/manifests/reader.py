@@ -9,6 +9,7 @@ import gzip
 import io
 import json
 import os
+import pickle
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -33,6 +34,8 @@ _NOT_A_CUT = Problem(Failure.NOT_A_CUT, "it is not a cut: no fields")
 #: A function from a file's text and its path to its items, each with its line. A ``Problem`` stands in for an item
 #: that cannot be read, where the rest still can.
 _Parser = Callable[[IO[str], str], Iterator[tuple[int, object]]]
+#: An entry in a form that is cheap to send to another process: its line, and its JSON text or else its pickle.
+Packed = tuple[int, str | bytes]
 
 
 def read_manifest(path: str) -> Iterator[Entry]:
@@ -40,22 +43,26 @@ def read_manifest(path: str) -> Iterator[Entry]:
 
     Raises ManifestError where it cannot go on, as for text that is not UTF-8. A byte order mark is allowed.
     """
-    form = checked_format(path)
-    parse = _parser_for(form)
-    line = 0
-    try:
-        if form in limits.LARGEST_FILE:
-            _check_size(path, form)
-        with _open_bytes(path) as stream, io.TextIOWrapper(stream, "utf-8-sig") as text:
-            for line, item in parse(text, path):
-                if isinstance(item, dict):
-                    yield Entry(line, item)
-                else:
-                    yield Entry(line, {}, item if isinstance(item, Problem) else _NOT_A_CUT)
-    except MemoryError:
-        raise ManifestError(f"{path}{_after(line)}: {limits.NO_MEMORY}.") from None
-    except (EOFError, OSError, zlib.error, UnicodeError, RecursionError) as error:
-        raise _read_error(path, line, error) from error
+    for line, item in _read(path, _parser_for(checked_format(path))):
+        yield _entry(line, item)
+
+
+def read_packed(path: str) -> Iterator[Packed]:
+    """Does what ``read_manifest`` does, but leaves the parsing of JSONL to ``unpack``."""
+    if checked_format(path) != "jsonl":
+        yield from map(pack, read_manifest(path))
+        return
+    for line, content in _read(path, _jsonl_lines):
+        yield (line, content) if isinstance(content, str) else pack(_entry(line, content))
+
+
+def pack(entry: Entry) -> Packed:
+    return entry.line, pickle.dumps(entry[1:])
+
+
+def unpack(packed: Packed) -> Entry:
+    line, content = packed
+    return _entry(line, _parse_line(content)) if isinstance(content, str) else Entry(line, *pickle.loads(content))
 
 
 def mentions(path: str, word: bytes) -> bool:
@@ -67,6 +74,26 @@ def mentions(path: str, word: bytes) -> bool:
             if word in text:
                 return True
     return False
+
+
+def _read(path: str, parse: _Parser) -> Iterator[tuple[int, object]]:
+    form, line = checked_format(path), 0
+    try:
+        if form in limits.LARGEST_FILE:
+            _check_size(path, form)
+        with _open_bytes(path) as stream, io.TextIOWrapper(stream, "utf-8-sig") as text:
+            for line, item in parse(text, path):
+                yield line, item
+    except MemoryError:
+        raise ManifestError(f"{path}{_after(line)}: {limits.NO_MEMORY}.") from None
+    except (EOFError, OSError, zlib.error, UnicodeError, RecursionError) as error:
+        raise _read_error(path, line, error) from error
+
+
+def _entry(line: int, item: object) -> Entry:
+    if isinstance(item, dict):
+        return Entry(line, item)
+    return Entry(line, {}, item if isinstance(item, Problem) else _NOT_A_CUT)
 
 
 def _parser_for(form: str) -> _Parser:
@@ -121,6 +148,11 @@ def _open_bytes(path: str) -> Iterator[Any]:
 
 
 def _jsonl_items(text: IO[str], path: str) -> Iterator[tuple[int, object]]:
+    for line, content in _jsonl_lines(text, path):
+        yield line, _parse_line(content) if isinstance(content, str) else content
+
+
+def _jsonl_lines(text: IO[str], path: str) -> Iterator[tuple[int, str | Problem]]:
     lines = iter(lambda: text.readline(limits.LONGEST_ITEM + 1), "")
     for line, content in enumerate(lines, 1):
         if len(content) > limits.LONGEST_ITEM and not content.endswith("\n"):
@@ -128,7 +160,7 @@ def _jsonl_items(text: IO[str], path: str) -> Iterator[tuple[int, object]]:
             while content and not content.endswith("\n"):
                 content = text.readline(_BLOCK)
         elif content := content.strip().lstrip("\ufeff"):  # files joined with cat keep their byte order marks
-            yield line, _parse_line(content)
+            yield line, content
 
 
 def _parse_line(content: str) -> object:

@@ -23,7 +23,7 @@ from ..storage_types import SHAR_MEMBER
 from . import limits, marks
 from .formats import NotUtf8
 from .items import Entry, Item
-from .reader import read_manifest
+from .reader import Packed, pack, read_manifest, read_packed
 from .references import Address, Reference
 
 #: The name of a file of Shar, such as "features.000001.tar". Its shard is ".000001", and may be empty.
@@ -98,6 +98,10 @@ class Shards:
                 yield entry._replace(problem=first_problem)
             for field in fields:
                 field.check_ended(manifest)
+
+    def read_packed(self, manifest: str) -> Iterator[Packed]:
+        """Yields the same entries, packed."""
+        return map(pack, self.read(manifest)) if self.fields_of(manifest) else read_packed(manifest)
 
     def _find_common_fields(self, folder: str) -> dict[str, str]:
         """Returns the fields that any numbered shard has, and so all must, with the endings of their files' names."""

@@ -27,6 +27,7 @@ from .reader import read_manifest
 
 #: The extended attribute in which a file says which job wrote it. Without one, as on some filesystems, it cannot tell.
 _ORIGIN = "user.chunkstore.origin"
+_JSON = json.JSONEncoder(ensure_ascii=False)
 
 
 class OutputGuard:
@@ -139,25 +140,40 @@ def file_identity(path: str) -> tuple[int, int] | str:
     return status.st_dev, status.st_ino
 
 
+def item_text(item: Item, path: str, form: str) -> bytes:
+    """Returns an item as it stands in the manifest at ``path``, whose format is ``form``."""
+    text = _as_yaml(item, path) if form == "yaml" else _as_json(item, path)
+    return text.encode(errors="backslashreplace")  # half a surrogate pair becomes its JSON escape again
+
+
 @contextlib.contextmanager
 def write_manifest(output: OutputGuard, unless_empty: bool = False) -> Iterator[Callable[[Item], None]]:
     """Gives a function that adds one item to a new manifest, in the format that its name says.
 
     With ``unless_empty``, a manifest that gets no item is not written, and an earlier one stays.
     """
+    form = checked_format(output.path)
+    with write_texts(output, unless_empty) as add:
+        yield lambda item: add([item_text(item, output.path, form)])
+
+
+@contextlib.contextmanager
+def write_texts(output: OutputGuard, unless_empty: bool) -> Iterator[Callable[[list[bytes]], None]]:
+    """Does what ``write_manifest`` does, with a function that adds the ``item_text`` of any number of items."""
     path = output.path
     form, count = checked_format(path), 0
 
-    def add(item: Item) -> None:
+    def add(texts: list[bytes]) -> None:
         nonlocal count
+        if not texts:
+            return
         if form == "yaml":
-            text = _as_yaml(item, path)
+            write(b"".join(texts))
         elif form == "jsonl":
-            text = _as_json(item, path) + "\n"
+            write(b"\n".join(texts) + b"\n")
         else:
-            text = (",\n" if count else "[\n") + _as_json(item, path)
-        write(text.encode(errors="backslashreplace"))  # half a surrogate pair becomes its JSON escape again
-        count += 1
+            write((b",\n" if count else b"[\n") + b",\n".join(texts))
+        count += len(texts)
 
     with contextlib.suppress(_NothingWritten), replacing(path, output) as write:
         yield add
@@ -217,7 +233,7 @@ class _NothingWritten(Exception):
 
 def _as_json(item: Item, path: str) -> str:
     try:
-        return json.dumps(item, ensure_ascii=False)
+        return _JSON.encode(item)
     except (TypeError, ValueError) as error:
         raise ManifestError(
             f"{path}: cut {item.get('id')!r} cannot be written as JSON ({error}). Name a .yaml output."

@@ -29,7 +29,7 @@ class Twice(ThreadPoolExecutor):
 
         def attempt():
             # An attempt that began after the other had closed the archive would store again.
-            with task.maker.open(task.items):
+            with task.maker.open([item.unpacked() for item in task.items]):
                 both.wait()
                 return function(task)
 

@@ -18,15 +18,33 @@ from lhotse_chunkstore.backends.check import Declared
 from lhotse_chunkstore.backends.file_state import look_at
 from lhotse_chunkstore.codec.encoding import encode_array, rows_of
 from lhotse_chunkstore.jobs.arrays import MadeArray, Need, Span
-from lhotse_chunkstore.jobs.job import FileNames, Job, JobSettings, Maker, Options, SourceError, Wording
+from lhotse_chunkstore.jobs.job import Editor, FileNames, Job, JobSettings, Maker, Options, SourceError, Wording
 from lhotse_chunkstore.jobs.runner import run_job
 from lhotse_chunkstore.jobs.worker import RunArchives
 from lhotse_chunkstore.manifests.corpus import ManifestPair
-from lhotse_chunkstore.manifests.reader import read_manifest
+from lhotse_chunkstore.manifests.reader import read_manifest, read_packed
 from lhotse_chunkstore.manifests.references import Address
 
 from ..support.archives import layout_for
 from ..support.data import assert_same_bits, logmel
+
+
+@dataclass
+class ToyEditor(Editor):
+    folder: str
+
+    def needs(self, item):
+        span = Span(*item["rows"])
+        yield Need(Address("toy", item["source"], ""), span.stop - span.start, {"rows": item["rows"]}, span=span)
+
+    def inspect(self, need):
+        """The payload is the name of the array's record."""
+        return look_at(need.source.path), f"{os.path.basename(need.source.path)} from {need.span.start}"
+
+    def rewrite(self, item, results):
+        ((_, stored),) = results
+        path = os.path.join(self.folder, stored.file)
+        item["result"] = {"path": path, "key": stored.key, "first_row": stored.span.start}
 
 
 class Scaling(Job):
@@ -42,19 +60,12 @@ class Scaling(Job):
     def __init__(self, folder, gain, to_files=False):
         self.settings = JobSettings("scale", f"gain={gain} to_files={to_files}")
         self._folder = str(folder)
+        self.editor = ToyEditor(self._folder)
         self._gain = gain
         self._to_files = to_files
 
     def read(self, manifests):
-        return read_manifest(manifests.input)
-
-    def needs(self, item):
-        span = Span(*item["rows"])
-        yield Need(Address("toy", item["source"], ""), span.stop - span.start, {"rows": item["rows"]}, span=span)
-
-    def inspect(self, need, line):
-        """The payload is the name of the array's record."""
-        return look_at(need.source.path), f"{os.path.basename(need.source.path)} from {need.span.start}"
+        return read_packed(manifests.input)
 
     def record_name(self, item):
         return item.payload()
@@ -63,11 +74,6 @@ class Scaling(Job):
         if self._to_files:
             return FileMaker(self._gain, self._folder, run_prefix)
         return ArchiveMaker(self._gain, RunArchives(self._folder, run_prefix))
-
-    def rewrite(self, item, results):
-        ((_, stored),) = results
-        path = os.path.join(self._folder, stored.file)
-        item["result"] = {"path": path, "key": stored.key, "first_row": stored.span.start}
 
 
 @dataclass

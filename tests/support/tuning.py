@@ -12,6 +12,8 @@ CONSTANTS = {
     "task_arrays": "jobs.job.TASK_ARRAYS",
     "archive_size": "jobs.worker.ARCHIVE_SIZE",
     "lock_handover_seconds": "jobs.recovery._HANDOVER_SECONDS",
+    "page_cuts": "jobs.pages._PAGE_CUTS",
+    "longest_task": "jobs.dispatch._LONGEST_TASK",
     "task_cuts": "commands.extract.job._TASK_CUTS",
     "task_seconds": "commands.extract.job._TASK_SECONDS",
     "task_batches": "commands.extract.job._TASK_BATCHES",

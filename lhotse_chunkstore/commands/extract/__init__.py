@@ -2,10 +2,10 @@
 
 1. ``inputs`` gives the cuts as plain data, and ``extractor`` turns the user's choice into an ``ExtractorSpec``.
 2. Under ``missing_only``, ``repair`` finds the extractor that made the stored features, and tries it on them.
-3. ``job`` tells the runner which arrays each cut needs. ``cuts`` finds what gets features in a cut, and
+3. ``job`` is run, and its ``editor`` tells which arrays each cut needs. ``cuts`` finds what gets features in a cut, and
    ``audio_state`` whether its audio has changed. A ``dry_run`` ends here, with an estimate of the size.
 4. ``worker`` keeps or reuses what it can, and has ``clips`` compute the rest.
-5. ``job`` points each cut at its arrays.
+5. ``editor`` points each cut at its arrays.
 """
 
 import contextlib
@@ -33,9 +33,11 @@ from ...storage.locations import StrPath
 from .clips import ExtractionOptions
 from .cuts import MixPolicy
 from .dry_run import DryRun
+from .editor import VALUES_PER_SECOND
 from .extractor import spec_for
+from .folder import JobFolder
 from .inputs import InputCuts, Manifest, name_of
-from .job import VALUES_PER_SECOND, Extraction, JobFolder
+from .job import Extraction
 from .repair import prepare_repair
 
 
@@ -82,10 +84,10 @@ def extract(
 ) -> ExtractionReport:
     """Computes the features of cuts or recordings into archives in ``storage_dir``, and writes the new manifest.
 
-    The input is a manifest's path or a Lhotse set, which may be lazy. ``extractor`` is an object, a name or a YAML
-    file, and by default an 80-bin ``Fbank`` at the audio's rate. With no ``codec`` or ``tick_power``, the precision
-    suits the type of features. ``missing_only`` keeps the stored features that are intact. Channels that differ, and
-    that the extractor would drop, are refused unless ``mono`` says to take the first or to mix them.
+    The input is a manifest's path, a Shar folder, or a Lhotse set, which may be lazy. ``extractor`` is an object, a
+    name or a YAML file, and by default an 80-bin ``Fbank`` at the audio's rate. With no ``codec`` or ``tick_power``,
+    the precision suits the type of features. ``missing_only`` keeps the stored features that are intact. Channels that
+    differ, and that the extractor would drop, are refused unless ``mono`` says to take the first or to mix them.
 
     It runs on ``jobs`` local processes, on the Dask cluster at ``scheduler``, or on ``executor`` (a Dask client or a
     ``concurrent.futures`` executor). After any interruption the same call carries on. docs/extraction.md has the rest.
@@ -106,7 +108,8 @@ def extract(
         check_outputs([manifests.output], map(name_of, other_files))
         given_spec = None if extractor is None else spec_for(extractor, device)
         with scratch_database() as scratch:
-            cuts = InputCuts(input_manifest, supervisions, scratch, progress)
+            cuts = InputCuts(input_manifest, supervisions, scratch, progress, keeps_features=missing_only)
+            check_outputs([manifests.output], cuts.files())
             if missing_only:
                 spec, stored_precision, refusals = prepare_repair(cuts, given_spec, device, scratch, progress)
             else:

@@ -1,6 +1,5 @@
 """The state of a cut's audio: whether it is there, and a stamp that shows if it has changed since an earlier run."""
 
-import functools
 import os
 import re
 import shlex
@@ -11,8 +10,6 @@ from ...backends.file_state import FileState, file_on_disk, look_at
 from ...manifests.items import Item
 from ...manifests.references import audio_sources
 
-#: The files whose state is remembered, since neighbouring cuts share a file.
-_FILES_REMEMBERED = 256
 #: The programs whose output depends only on their arguments, and on the files among those.
 _DECODERS = ("cat", "ffmpeg", "flac", "gunzip", "mpg123", "opusdec", "sox", "sph2pipe", "zcat")
 #: The text that can lead a decoder to files that its command does not spell out: shell syntax, URLs and playlists.
@@ -20,38 +17,33 @@ _INDIRECTION = re.compile(r"[$`*?\[{~;&<(\n]|://|concat|\.(m3u8?|pls)\b")
 _REMEDY = "Restore the audio, or mend its path: a relative one starts at the working directory"
 
 
-class AudioStates:
-    """The states of the audio of one run's cuts."""
+def audio_state(cut: Item, start_folder: str) -> FileState:
+    """Returns one state for all the audio files of a cut, without reading them. Relative paths start at that folder.
 
-    def __init__(self) -> None:
-        self._look_at = functools.lru_cache(_FILES_REMEMBERED)(look_at)
-
-    def of(self, cut: Item) -> FileState:
-        """Returns one state for all the audio files of a cut, without reading them.
-
-        Changes cannot be seen behind a URL, nor behind a command unless it only decodes the files that it names.
-        """
-        files, may_change_unseen = [], False
-        for source in audio_sources(cut, ("file", "command", "url")):
-            if source["type"] == "file":
-                files.append(file_on_disk(source["source"]))
-            elif source["type"] == "command":
-                named, reads_nothing_else = _files_named_in(str(source["source"]))
-                files += named
-                may_change_unseen |= not reads_nothing_else
-            else:
-                may_change_unseen = True
-        stamps = []
-        for state in map(self._look_at, files):
-            if state.problem and "features" not in cut:  # intact features need no audio
-                cause = state.problem.text.rpartition(". ")[0]
-                return FileState(problem=state.problem._replace(text=f"{cause}. {_REMEDY}"))
-            stamps.append(state.stamp)
-        stamp = xxhash.xxh3_64_hexdigest(repr(stamps).encode())  # journals store it
-        return FileState(stamp=stamp, may_change_unseen=may_change_unseen)
+    Changes cannot be seen behind a URL, nor behind a command unless it only decodes the files that it names.
+    """
+    folder = "" if os.getcwd() == start_folder else start_folder  # as on a cluster
+    files, may_change_unseen = [], False
+    for source in audio_sources(cut, ("file", "command", "url")):
+        if source["type"] == "file":
+            files.append(file_on_disk(os.path.join(folder, source["source"]) if folder else source["source"]))
+        elif source["type"] == "command":
+            named, reads_nothing_else = _files_named_in(str(source["source"]), folder)
+            files += named
+            may_change_unseen |= not reads_nothing_else
+        else:
+            may_change_unseen = True
+    stamps = []
+    for state in map(look_at, files):
+        if state.problem and "features" not in cut:  # intact features need no audio
+            cause = state.problem.text.rpartition(". ")[0]
+            return FileState(problem=state.problem._replace(text=f"{cause}. {_REMEDY}"))
+        stamps.append(state.stamp)
+    stamp = xxhash.xxh3_64_hexdigest(repr(stamps).encode())  # journals store it
+    return FileState(stamp=stamp, may_change_unseen=may_change_unseen)
 
 
-def _files_named_in(command: str) -> tuple[list[str], bool]:
+def _files_named_in(command: str, folder: str) -> tuple[list[str], bool]:
     """Returns the files that a command names, and whether it reads nothing else.
 
     Its programs are not among them, since each host has its own copy. Nor is ``/dev/stdout``, which may lead to a log.
@@ -62,7 +54,8 @@ def _files_named_in(command: str) -> tuple[list[str], bool]:
         for stage in filter(str.strip, command.split("|")):
             program, *words = shlex.split(stage)
             only_decodes &= os.path.basename(program) in _DECODERS
-            files += [word for word in words if not word.startswith("/dev/") and os.path.isfile(word)]
+            paths = (os.path.join(folder, word) for word in words if not word.startswith("/dev/"))
+            files += filter(os.path.isfile, paths)
     except ValueError:  # a quote is open at a "|", or the shell will say what is wrong
         return files, False
     return files, only_decodes and bool(files)

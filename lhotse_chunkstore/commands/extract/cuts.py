@@ -130,6 +130,7 @@ class CutFields(NamedTuple):
         else:
             rate = (fields.get("recording") or fields["features"])["sampling_rate"]
             start, duration = fields["start"], fields["duration"]
+        rate = _whole(rate)
         are_numbers = type(rate) is int and isinstance(start, (int, float)) and isinstance(duration, (int, float))
         if not (are_numbers and rate > 0 and math.isfinite(start) and 0 <= duration < _LONGEST_SECONDS):
             raise ValueError(
@@ -265,6 +266,11 @@ def _keeps_tracks(cut: CutFields, mix_policy: MixPolicy) -> bool:
     if cut.type != _MIX or mix_policy is MixPolicy.MIX or cut.fields.get("transforms"):
         return False
     return mix_policy is MixPolicy.KEEP_TRACKS or any(leaf.has_features for leaf in cut.leaves())
+
+
+def _whole(number: Any) -> Any:
+    """Returns an integer for a float such as 16000.0, as pandas writes it, and anything else as it is."""
+    return int(number) if type(number) is float and number.is_integer() else number
 
 
 def _only(fields: Item, names: tuple[str, ...]) -> Item:

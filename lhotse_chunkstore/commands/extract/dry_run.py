@@ -7,14 +7,13 @@ import torch
 from ...archive.format import record_size
 from ...archive.writer import StagedArray
 from ...codec.layout import Array
-from ...failures import Problem
-from ...jobs.arrays import Need, WorkItem
+from ...jobs.arrays import ListedItem
 from ...jobs.job import JobError, SourceError
 from ...jobs.report import Totals
 from ...jobs.worklist import WorkList
-from ...manifests.items import Item
 from .clips import Clip, ExtractionOptions, compute
-from .job import VALUES_PER_SECOND, Extraction
+from .editor import VALUES_PER_SECOND
+from .job import Extraction
 from .repair import FeatureChecker
 from .worker import ArrayRequest
 
@@ -31,23 +30,14 @@ class DryRun(Extraction):
         self._checker = FeatureChecker(secrets.token_hex(4), self._backends)
         #: The number of cuts and tracks whose features would be kept.
         self._kept = 0
+        self.editor.leave_out = self._can_keep
 
-    def needs(self, item: Item) -> list[Need | Problem]:
-        """Returns the needs that would be left for the workers, and counts the others."""
-        left: list[Need | Problem] = []
-        for need in super().needs(item):
-            if isinstance(need, Need) and self._can_keep(ArrayRequest(**need.description)):
-                self._kept += 1
-            else:
-                left.append(need)
-        return left
-
-    def estimate_bytes(self, sample: list[WorkItem], values: int) -> int:
+    def estimate_bytes(self, sample: list[ListedItem], values: int) -> int:
         """Returns the size, judged by extracting a few of the cuts. Raises if none of them can be extracted."""
         if not values:
             return 0
         torch.set_num_threads(1)
-        payloads = (item.payload() for item in sample)
+        payloads = (item.unpacked().payload() for item in sample)
         requests = [request for request in payloads if not request.field][:_SAMPLE_CUTS]
         clips = [_shortened(request.clip()) for request in requests]
         results = compute(self._options._replace(batch_duration=None), clips)
@@ -69,13 +59,17 @@ class DryRun(Extraction):
         totals.arrays += self._kept
 
     def _can_keep(self, request: ArrayRequest) -> bool:
-        """Returns whether a repair would keep the cut's features. Raises if not, and no extractor can be trusted."""
+        """Returns whether a repair would keep the cut's features, and counts those that it would.
+
+        Raises if not, and no extractor can be trusted.
+        """
         if not self._refusals:
             return False
         refusal = self._for_repair(request).refusal
         is_usable = "features" in request.cut and self._checker.is_usable(request.cut)
         if refusal and not is_usable:
             raise JobError(refusal)
+        self._kept += is_usable
         return is_usable
 
 

@@ -12,11 +12,14 @@ from ...errors import ManifestError
 from ...failures import Failure, Problem
 from ...jobs.databases import as_blob
 from ...manifests.items import Entry, Item, digest, name_line
-from ...manifests.reader import read_manifest
+from ...manifests.reader import Packed, pack, read_manifest, read_packed, unpack
+from ...manifests.references import all_references
+from ...manifests.shar import Shards
 from ...progress import progress_bar
 from ...storage.locations import StrPath
+from ...storage_types import SHAR_MEMBER
 
-#: A manifest as a user gives it: the path of a file, or one of Lhotse's sets.
+#: A manifest as a user gives it: the path of a file or of a Shar folder, or one of Lhotse's sets.
 Manifest = StrPath | Iterable[Any]
 
 _BROKEN_RECORDING = Problem(Failure.NOT_A_CUT, "it is a recording with no id, duration or channels. Mend the line")
@@ -29,38 +32,57 @@ def name_of(manifest: Manifest) -> str:
 
 
 class InputCuts:
-    """The cuts of a manifest of cuts, or of one of recordings with its supervisions.
+    """The cuts of a manifest of cuts, of one of recordings with its supervisions, or of Shar.
 
     A set is gone through once and saved in ``scratch``, since a lazy one may give other cuts the next time.
+    ``keeps_features`` says whether the output may refer to the input's features.
     """
 
     def __init__(
-        self, manifest: Manifest, supervisions: Manifest | None, scratch: sqlite3.Connection, progress: bool
+        self,
+        manifest: Manifest,
+        supervisions: Manifest | None,
+        scratch: sqlite3.Connection,
+        progress: bool,
+        keeps_features: bool,
     ) -> None:
         self.name = name_of(manifest)
         self._scratch = scratch
         self._is_file = isinstance(manifest, (str, os.PathLike))
         self._has_supervisions = supervisions is not None
+        self._keeps_features = keeps_features
         self._supervision_count = self._attached_count = self._sum_of_ids = 0
+        self._shards = Shards()
+        #: The files of Shar's cuts, if the input is Shar.
+        self._shar_manifests = self._find_shar_manifests() if self._is_file else []
         if not self._is_file:
             scratch.execute("CREATE TABLE items (item BLOB)")
             for entry in _read_with_progress(manifest, progress):
-                scratch.execute("INSERT INTO items VALUES (?)", (pickle.dumps(entry.item),))
+                scratch.execute("INSERT INTO items VALUES (?)", pack(entry)[1:])
                 self._sum_of_ids += int(digest(entry.label), 16)
         if supervisions is not None:
             self._save_supervisions(supervisions, progress)
 
     def __iter__(self) -> Iterator[Entry]:
-        """Yields the cuts. Each recording becomes the cut that ``CutSet.from_manifests`` makes of it."""
-        self._attached_count = 0
-        entries = read_manifest(self.name) if self._is_file else self._saved_entries()
-        for position, entry in enumerate(entries):
-            if "sources" in entry.item:
-                yield self._as_cut(entry, position)
-            elif self._has_supervisions and not entry.problem:
-                raise ManifestError(f"{name_line(self.name, entry.line, entry.label)}: {_NO_RECORDINGS}.")
-            else:
-                yield entry
+        """Yields the cuts."""
+        return (as_cut(unpack(packed), position) for position, packed in enumerate(self.packed()))
+
+    def packed(self) -> Iterator[Packed]:
+        """Yields the items, of which ``as_cut`` has yet to make cuts."""
+        items: Iterator[Packed]
+        if self._shar_manifests:
+            items = self._shar_cuts()
+        elif self._is_file:
+            items = read_packed(self.name)
+        else:
+            items = self._scratch.execute("SELECT rowid, item FROM items ORDER BY rowid")
+        return self._with_supervisions(items) if self._has_supervisions else items
+
+    def files(self) -> Iterator[str]:
+        """Yields the files that an input of Shar consists of."""
+        for manifest in self._shar_manifests:
+            yield manifest
+            yield from self._shards.fields_of(manifest).values()
 
     @property
     def identity(self) -> str:
@@ -72,9 +94,51 @@ class InputCuts:
         """The number of supervisions that name a recording that is not there. It is right after a whole pass."""
         return max(0, self._supervision_count - self._attached_count)
 
-    def _saved_entries(self) -> Iterator[Entry]:
-        rows = self._scratch.execute("SELECT rowid, item FROM items ORDER BY rowid")
-        return (Entry(line, pickle.loads(item)) for line, item in rows)
+    def _find_shar_manifests(self) -> list[str]:
+        """Returns the shards of a folder, or the one that was named if it has its audio beside it."""
+        try:
+            if not os.path.isdir(self.name):
+                return [self.name] if "recording" in self._shards.fields_of(self.name) else []
+            manifests = self._shards.in_folder(self.name)
+        except OSError as error:
+            raise ManifestError(
+                f"{error.filename}: cannot list it: {error.strerror}. Check its permissions."
+            ) from error
+        if not manifests:
+            raise ManifestError(f"{self.name}: it is a folder, and not Shar's. Name one manifest at a time.")
+        return manifests
+
+    def _shar_cuts(self) -> Iterator[Packed]:
+        """Yields the cuts shard by shard. The lines of a folder are counted through all its shards."""
+        lines_before = 0
+        for manifest in self._shar_manifests:
+            line = 0
+            for entry in self._shards.read(manifest):
+                line = entry.line
+                self._check_stays_readable(manifest, entry)
+                yield pack(entry._replace(line=lines_before + line))
+            lines_before += line
+
+    def _check_stays_readable(self, manifest: str, entry: Entry) -> None:
+        """Raises if the output would refer to an array in Shar's tar files, which Lhotse could not load from there."""
+        for reference in all_references(entry.item):
+            is_replaced = reference.fields is entry.item.get("features") and not self._keeps_features
+            if reference.fields.get("storage_type") == SHAR_MEMBER and not is_replaced:
+                raise ManifestError(
+                    f"{name_line(manifest, entry.line, entry.label)}: it has an array in {reference.path_text}, which "
+                    "the output could not refer to. Run `lhotse-chunkstore migrate` on the shards first, and extract "
+                    "from its output."
+                )
+
+    def _with_supervisions(self, recordings: Iterator[Packed]) -> Iterator[Packed]:
+        self._attached_count = 0
+        for position, entry in enumerate(map(unpack, recordings)):
+            if not (entry.problem or "sources" in entry.item):
+                raise ManifestError(f"{name_line(self.name, entry.line, entry.label)}: {_NO_RECORDINGS}.")
+            cut = as_cut(entry, position)
+            if not cut.problem:
+                cut.item["supervisions"] = self._supervisions_of(entry.item["id"])
+            yield pack(cut)
 
     def _save_supervisions(self, supervisions: Manifest, progress: bool) -> None:
         """Saves the supervisions by recording, so that the two manifests need not be in one order."""
@@ -88,31 +152,35 @@ class InputCuts:
             self._supervision_count += 1
         self._scratch.execute("CREATE INDEX by_recording ON supervisions (recording)")
 
-    def _as_cut(self, entry: Entry, position: int) -> Entry:
-        """Returns the cut for a whole recording, or the recording's own entry with a problem."""
-        recording = entry.item
-        with contextlib.suppress(KeyError, TypeError):
-            in_sources = sorted(channel for source in recording["sources"] for channel in source["channels"])
-            channels = list(recording.get("channel_ids") or in_sources)
-            cut = {
-                "id": f"{recording['id']}-{position}",
-                "start": 0,
-                "duration": recording["duration"],
-                "channel": channels[0] if len(channels) == 1 else channels,
-                "supervisions": self._supervisions_of(recording["id"]),
-                "recording": recording,
-                "type": "MonoCut" if len(channels) == 1 else "MultiCut",
-            }
-            return Entry(entry.line, cut)
-        return entry._replace(problem=_BROKEN_RECORDING)
-
     def _supervisions_of(self, recording: object) -> list[Item]:
-        if not self._has_supervisions:
-            return []
         query = "SELECT item FROM supervisions WHERE recording = ? ORDER BY rowid"
         found = [pickle.loads(item) for (item,) in self._scratch.execute(query, (as_blob(str(recording)),))]
         self._attached_count += len(found)
         return found
+
+
+def as_cut(entry: Entry, position: int) -> Entry:
+    """Returns a recording as the cut that ``CutSet.from_manifests`` makes of it, or its own entry with a problem.
+
+    Any other entry stays as it is.
+    """
+    recording = entry.item
+    if "sources" not in recording:
+        return entry
+    with contextlib.suppress(KeyError, TypeError):
+        in_sources = sorted(channel for source in recording["sources"] for channel in source["channels"])
+        channels = list(recording.get("channel_ids") or in_sources)
+        cut = {
+            "id": f"{recording['id']}-{position}",
+            "start": 0,
+            "duration": recording["duration"],
+            "channel": channels[0] if len(channels) == 1 else channels,
+            "supervisions": [],
+            "recording": recording,
+            "type": "MonoCut" if len(channels) == 1 else "MultiCut",
+        }
+        return Entry(entry.line, cut)
+    return entry._replace(problem=_BROKEN_RECORDING)
 
 
 def _read_with_progress(manifest: Manifest, progress: bool) -> Iterator[Entry]:

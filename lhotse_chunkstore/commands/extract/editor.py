@@ -1,0 +1,226 @@
+"""What an extraction does with a cut: it needs an array for the audio, and gives the cut a features manifest.
+
+Journals and archives store each need's source and description, and the names of records. An earlier extraction resumes
+only while all of those stay the same.
+"""
+
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+
+import xxhash
+from lhotse.utils import compute_num_frames
+
+from ...archive.format import pack_name
+from ...archive.reader import checked_key
+from ...backends.file_state import FileState
+from ...failures import Failure, Problem
+from ...features.stored import freshness_mark
+from ...jobs.arrays import MadeArray, Need
+from ...jobs.job import Editor, JobError, SourceError
+from ...manifests import marks
+from ...manifests.items import Entry, Item, sorted_json
+from ...manifests.reader import Packed
+from ...manifests.references import Address, audio_sources
+from .audio import slow_source
+from .audio_state import audio_state
+from .clips import Clip, ExtractionOptions
+from .cuts import MALFORMED, CutFields, CutTiming, MixPolicy, cuts_to_extract
+from .folder import JobFolder
+from .inputs import as_cut
+from .worker import ArrayRequest
+
+#: The values that a second of audio counts for, since the runner sizes work in values. That is 80 for each 10 ms,
+#: whatever the extractor gives.
+VALUES_PER_SECOND = 8000
+#: How many characters of an error about a malformed cut are quoted in a message.
+_LONGEST_QUOTE = 300
+#: The bytes up to which an extractor is sent along with each page. A larger one holds a model, whose own time dwarfs
+#: the coordinator's.
+_LARGEST_TO_TRAVEL = 1 << 20
+
+
+class CutEditor(Editor):
+    """The editor of an extraction. Under ``missing_only``, a cut's stored features are a part of its need."""
+
+    def __init__(
+        self, folder: JobFolder, options: ExtractionOptions, mix_policy: MixPolicy, missing_only: bool
+    ) -> None:
+        self._folder = folder
+        self._options = options
+        self._mix_policy = mix_policy
+        self._missing_only = missing_only
+        #: The coordinator's working directory, at which the manifest's relative paths start.
+        self._start_folder = os.getcwd()
+        #: In a dry run, a function that says which arrays no worker would have to make.
+        self.leave_out: Callable[[ArrayRequest], bool] | None = None
+        #: The width of the features, by the audio's sampling rate and number of channels.
+        self._widths: dict[tuple[int, int], int] = {}
+
+    def can_travel(self) -> bool:
+        try:
+            return len(pickle.dumps(self._options.spec)) <= _LARGEST_TO_TRAVEL
+        except JobError:  # threads can still use such an extractor
+            return False
+
+    def entry(self, packed: Packed, position: int) -> Entry:
+        return as_cut(super().entry(packed, position), position)
+
+    def needs(self, item: Item) -> Iterable[Need | Problem]:
+        needs: list[Need] = []
+        try:
+            for cut in cuts_to_extract(CutFields(item), self._mix_policy):
+                needs += self._needs_of(cut)
+        except SourceError as error:
+            return [Problem(Failure.UNREADABLE, str(error))]
+        except MALFORMED as error:
+            return [_not_a_cut(error)]
+        if self.leave_out:
+            return [need for need in needs if not self.leave_out(ArrayRequest(**need.description))]
+        return needs
+
+    def inspect(self, need: Need) -> tuple[FileState, object]:
+        request = ArrayRequest(**need.description)
+        if request.field:
+            return FileState(), request  # with no stamp, it is always made again
+        return audio_state(request.cut, self._start_folder), request
+
+    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> None:
+        remaining = iter(results)  # in the order of ``_needs_of``
+        for cut in list(cuts_to_extract(CutFields(item), self._mix_policy)):
+            if cut.is_padding:
+                self._size_padding(cut)
+                continue
+            need, array = next(remaining)
+            padded = {}
+            for field in cut.arrays_to_pad():
+                _, padded_array = next(remaining)
+                padded[field] = self._array_manifest(padded_array)
+            if array:
+                request = ArrayRequest(**need.description)
+                self._set_marks(cut, request.clip())
+                cut.set_features(self._features_manifest(request, array), padded)
+
+    def _needs_of(self, cut: CutFields) -> Iterator[Need]:
+        """Yields the need for a cut's features, and then one for each of its ``arrays_to_pad``. Padding has none."""
+        may_keep = self._missing_only and cut.has_features
+        if not (may_keep or cut.has_audio):
+            raise SourceError("it has no recording to compute features from. Attach one, or filter the cut out")
+        timing = cut.timing()
+        if not (may_keep or self._keeps_padding(cut)):
+            self._options.spec.kind(timing.sampling_rate)  # so that audio at a wrong rate stops the job at its start
+        if cut.is_padding:
+            return
+        if not may_keep and any(marks.is_shar_segment(leaf.fields) for leaf in cut.leaves()):
+            raise SourceError(marks.SHAR_SEGMENT_TEXT)
+        arrays_to_pad = cut.arrays_to_pad()
+
+        audio = cut.audio_and_features() if may_keep else cut.audio_only()
+        name = pack_name(freshness_mark(cut.transforms) + str(cut.fields["id"])).decode()
+        path = _first_audio_file(audio)  # which only orders the work
+        key = self._features_key(audio, cut.has_several_channels, may_keep)
+        description = {"record_name": name, "cut": audio, "timing": timing}
+        source, values = Address("audio", path, key), values_in(timing.duration)
+        yield Need(source, values, description, stream=slow_source(audio), place=_place_of(timing))
+
+        for field in arrays_to_pad:
+            audio = cut.audio_only(field)
+            record_name = pack_name(f"{name} {field}").decode()
+            description = {"record_name": record_name, "cut": audio, "timing": timing, "field": field}
+            yield Need(Address("audio", path, _key_of([audio, field])), 1, description)
+
+    def _features_key(self, audio: Item, has_several_channels: bool, may_keep: bool) -> str:
+        """Returns the key of a cut's features.
+
+        Several channels, and a repair, give other values than 0.2.0 stored under the key of the audio alone. So each
+        adds to the key, and does not find those arrays.
+        """
+        additions = []
+        if has_several_channels:
+            additions.append(self._options.mono)
+        if may_keep:
+            additions.append("as it was stored")
+        return _key_of([audio, *additions] if additions else audio)
+
+    def _keeps_padding(self, cut: CutFields) -> bool:
+        """Returns whether the cut is padding that has its size in frames already, which a repair leaves alone."""
+        return self._missing_only and cut.is_padding and cut.fields.get("num_frames") is not None
+
+    def _size_padding(self, padding: CutFields) -> None:
+        """Gives a padding cut the frames and the width that the extractor would."""
+        if not self._keeps_padding(padding):
+            kind = self._options.spec.kind(padding.timing().sampling_rate)
+            frames = compute_num_frames(padding.fields["duration"], kind.frame_shift, kind.sampling_rate)
+            padding.fields.update(num_frames=frames, num_features=kind.num_features, frame_shift=kind.frame_shift)
+
+    def _set_marks(self, cut: CutFields, clip: Clip) -> None:
+        """Notes in the cut what the fallback will need in order to compute the new features again."""
+        if "features" in clip.cut:  # the new ones equal these, which are lost
+            start, duration = whole_span = marks.whole_span(clip.cut)
+            seconds_left_out = max(clip.timing.start - start, duration - clip.timing.duration)
+            is_window = seconds_left_out * clip.timing.sampling_rate >= 1
+            marks.set_mark(cut.fields, marks.TRIMMED, whole_span if is_window else None)
+        else:
+            marks.set_mark(cut.fields, marks.TRIMMED, None)
+            marks.set_mark(cut.fields, marks.MIXED_DOWN, cut.has_several_channels and self._options.mono == "mix")
+
+    def _array_manifest(self, array: MadeArray | None) -> Item:
+        assert array  # only features can be unneeded
+        return self._folder.storage_fields(array) | {"shape": list(self._folder.shape_of(array))}
+
+    def _features_manifest(self, request: ArrayRequest, array: MadeArray) -> Item:
+        start, duration, rate = request.timing
+        kind = self._options.spec.kind(rate)
+        return {
+            "type": kind.type,
+            "num_frames": checked_key(array.file, array.key).rows,
+            "num_features": self._width(request, array),
+            "frame_shift": kind.frame_shift,
+            "sampling_rate": rate,
+            "start": start,
+            "duration": duration,
+            **self._folder.storage_fields(array),
+        }
+
+    def _width(self, request: ArrayRequest, array: MadeArray) -> int:
+        """Returns the width of the features.
+
+        An extractor's ``feature_dim`` can be wrong, so it is read from the first record of such audio.
+        """
+        channels = set()
+        for leaf in CutFields(request.cut).leaves():
+            if isinstance(channel := leaf.fields.get("channel"), list):
+                channels.update(channel)
+        audio_format = request.timing.sampling_rate, len(channels)
+        if audio_format not in self._widths:
+            self._widths[audio_format] = self._folder.shape_of(array)[1]
+        return self._widths[audio_format]
+
+
+def values_in(seconds: float) -> int:
+    return round(seconds * VALUES_PER_SECOND)
+
+
+def _place_of(timing: CutTiming) -> int:
+    """Returns a cut's start in milliseconds, held within what the work list can store."""
+    return round(min(max(timing.start, 0) * 1000, 1 << 62))
+
+
+def _key_of(data: object) -> str:
+    """Returns a digest of plain data, in enough bits for any corpus."""
+    return xxhash.xxh3_128_hexdigest(sorted_json(data).encode())
+
+
+def _first_audio_file(cut: Item) -> str:
+    """Returns the path of a cut's first audio file, or "" if it has none. Raises ValueError for an impossible path."""
+    files = [os.fsencode(source["source"]) for source in audio_sources(cut)]
+    if any(b"\0" in file for file in files):
+        raise ValueError("the path of its audio holds a NUL")
+    return files[0].decode(errors="backslashreplace") if files else ""
+
+
+def _not_a_cut(error: Exception) -> Problem:
+    """Returns the problem of a line, given what reading its fields raised."""
+    on_one_line = " ".join(str(error).split())
+    cause = f"it has no field {error}" if isinstance(error, KeyError) else on_one_line[:_LONGEST_QUOTE]
+    return Problem(Failure.NOT_A_CUT, f"{cause}. Mend the line, or name a manifest of cuts or recordings")
