@@ -30,7 +30,7 @@ from ..codec.layout import check_tick_power
 from ..errors import ExportError, ManifestError
 from ..failures import raise_unless_about_the_data
 from ..features.precision import choose_tick
-from ..jobs.arrays import ListedItem, MadeArray, ManifestLine, Need, Span, WorkItem
+from ..jobs.arrays import ListedItem, MadeArray, ManifestLine, Span, WorkItem
 from ..jobs.databases import DiskDict, as_blob
 from ..jobs.job import FileNames, JobSettings, Maker, Options, TaskSizes, Wording, restated_as
 from ..jobs.recovery import PARTIAL
@@ -40,7 +40,7 @@ from ..jobs.worklist import WorkList
 from ..manifests.corpus import Corpus, ManifestPair
 from ..manifests.formats import without_ending
 from ..manifests.items import Entry, Item, digest
-from ..manifests.references import Address, Reference
+from ..manifests.references import Address, Reference, array_references
 from ..manifests.timing import MOST_FRAMES_MENDED, uses_in
 from ..storage.files import restate
 from ..storage.local import sync_folder
@@ -174,15 +174,15 @@ class _Repointer(CopyEditor):
     folder: str
     backend: Backend
 
-    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> _Remark | None:
+    def rewrite(self, item: Item, arrays: list[MadeArray | None]) -> _Remark | None:
         error, in_backend, in_stand_ins = 0.0, [], []
-        for need, made in results:
-            assert need.reference and made
+        for reference, made in zip(array_references(item), arrays, strict=True):
+            assert made
             receipt = _Receipt.of(made)
-            need.reference.point_at(receipt.address(made, self.folder))
+            reference.point_at(receipt.address(made, self.folder))
             error = max(error, receipt.error)
             if made.storage_type == self.backend.storage_type:
-                in_backend.append((need.reference, receipt.rows))
+                in_backend.append((reference, receipt.rows))
             else:
                 in_stand_ins.append((made.storage_type, made.file, made.key))
         script_line = _script_line(item, in_backend) if self.backend.has_script else None

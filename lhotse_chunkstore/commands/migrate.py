@@ -35,7 +35,7 @@ from ..jobs.worklist import WorkList
 from ..manifests import marks
 from ..manifests.corpus import Corpus
 from ..manifests.items import Item
-from ..manifests.references import Address
+from ..manifests.references import Address, array_references
 from ..manifests.timing import ArrayUse, uses_in
 from ..manifests.writer import replacing
 from ..progress import progress_bar
@@ -178,17 +178,18 @@ class _Repointer(CopyEditor):
         span = spans.span_for(need.source, uses.get(id(need.reference.fields)))
         return need._replace(span=span, values=values_in(span, need.reference.declared_rows, need.values))
 
-    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> bool | None:
+    def rewrite(self, item: Item, arrays: list[MadeArray | None]) -> bool | None:
         stays_longer = False
         uses = uses_in(item) if self.spans else {}
-        for need, copy in results:
-            assert need.reference and copy
-            reference = need.reference
+        for reference, copy in zip(array_references(item), arrays, strict=True):
+            assert copy
+            use = uses.get(id(reference.fields))
+            if self.spans and copy.span == WHOLE:
+                stays_longer |= self.spans.span_for(reference.address, use) != WHOLE
             reference.point_at(Address(copy.storage_type, os.path.join(self.folder, copy.file), copy.key))
             if copy.span == WHOLE:
-                stays_longer |= need.span != WHOLE
                 continue
-            use = uses[id(reference.fields)]
+            assert use
             if self.spans and self.spans.loses_context(use):
                 assert reference.cut
                 marks.set_mark(reference.cut, marks.TRIMMED, marks.whole_span(reference.cut))

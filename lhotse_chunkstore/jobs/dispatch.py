@@ -32,11 +32,14 @@ def _run_step(run: Run, run_prefix: str, step: Step, label: str) -> None:
     tasks = (Task(run.job.maker(items, run_prefix), items) for items in dealt)
     with (
         _progress_bar(run, label, amount) as bar,
-        contextlib.closing(run.on_workers(carry_out, tasks, ordered=False)) as accounts,
+        contextlib.closing(run.on_workers(carry_out, tasks, ordered=False)) as bursts,
     ):
-        for account in accounts:
-            _record(run, account)
-            bar.update(account.values if run.job.values_per_hour else account.arrays)
+        for accounts in bursts:
+            # What was made goes into the journal first, so that a failure beside it does not lose it.
+            run.journal.add([account.for_journal for account in accounts])
+            for account in accounts:
+                _record(run, account)
+                bar.update(account.values if run.job.values_per_hour else account.arrays)
 
 
 def _progress_bar(run: Run, label: str, amount: Amount) -> contextlib.AbstractContextManager[ProgressBar]:
@@ -89,8 +92,7 @@ def _task_values(sizes: TaskSizes, from_either_end: int, workers: Workers) -> in
 
 
 def _record(run: Run, account: Account) -> None:
-    """Records a task. What was made goes into the journal first, so that a failure beside it does not lose it."""
-    run.journal.add(account.for_journal)
+    """Puts a task's outcomes on the work list, or raises for the failure that stops the job."""
     if account.error:
         raise JobError(account.error)
     for line, problem in account.failures:

@@ -9,7 +9,7 @@ import signal
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 from ..redaction import LOG
@@ -40,8 +40,15 @@ class Workers(NamedTuple):
         self, function: Callable[[_Task], _Result], tasks: Iterable[_Task], ordered: bool
     ) -> Generator[_Result, None, None]:
         """Yields the result of each task, and takes new tasks only as the workers have room for them."""
+        with contextlib.closing(self.bursts(function, tasks, ordered)) as bursts:
+            yield from chain.from_iterable(bursts)
+
+    def bursts(
+        self, function: Callable[[_Task], _Result], tasks: Iterable[_Task], ordered: bool
+    ) -> Generator[list[_Result], None, None]:
+        """Does what ``map`` does, and yields the results that are ready at one time together."""
         if self.executor is None:
-            yield from map(function, tasks)
+            yield from ([function(task)] for task in tasks)
             return
         tasks = iter(tasks)
         function = functools.partial(_after_imports, tuple(USER_MODULES), function)
@@ -53,10 +60,12 @@ class Workers(NamedTuple):
                 if not waiting:
                     return
                 done = waiting[:1] if ordered else wait(waiting, return_when=FIRST_COMPLETED).done
+                waiting = [future for future in waiting if future not in done]
+                failed = [future for future in done if future.cancelled() or future.exception() is not None]
                 # Results first, so that one failure does not lose its neighbours' work.
-                for future in sorted(done, key=lambda each: each.cancelled() or each.exception() is not None):
-                    waiting.remove(future)
-                    yield future.result()
+                yield [future.result() for future in done if future not in failed]
+                for future in failed:
+                    future.result()
         finally:
             for future in waiting:
                 future.cancel()

@@ -135,7 +135,7 @@ class Editor(ABC):
 
     @abstractmethod
     def needs(self, item: Item) -> Iterable[Need | Problem]:
-        """Returns a cut's needs. It is asked once to list them, and once more to rewrite the cut."""
+        """Returns a cut's needs, and its problems. A cut with a problem is not rewritten."""
 
     @abstractmethod
     def inspect(self, need: Need) -> tuple[FileState, object]:
@@ -145,8 +145,8 @@ class Editor(ABC):
         """
 
     @abstractmethod
-    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> object:
-        """Points the cut at its arrays. Those that were not needed are None.
+    def rewrite(self, item: Item, arrays: list[MadeArray | None]) -> object:
+        """Points the cut at its arrays, which are in the order of its needs. Those that it did not need are None.
 
         It returns a *remark* for ``Job.take_remark``, or None.
         """

@@ -13,6 +13,7 @@ import shutil
 import socket
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ..archive.format import SUFFIX
@@ -179,20 +180,21 @@ class Journal:
         )
         return _from_columns(rows[0]) if rows else None
 
-    def add(self, arrays: NewArrays) -> None:
-        """Adds arrays, in one commit."""
-        if not arrays.rows or not self._is_ours():
+    def add(self, tasks: list[NewArrays]) -> None:
+        """Adds the arrays of some tasks. They share one commit, since each commit waits for the disk."""
+        rows = [row for task in tasks for row in task.rows]
+        if not rows or not self._is_ours():
             return
         with self._db:
             self._db.execute("INSERT OR IGNORE INTO settings (job, text) VALUES (?, ?)", self._settings)
             self._settings_id = self._find_settings()
-            files = dict.fromkeys(row[:2] for row in arrays.rows)
+            files = dict.fromkeys(row[:2] for row in rows)
             self._db.executemany("INSERT OR IGNORE INTO sources (type, path) VALUES (?, ?)", files)
             self._source_id.cache_clear()
             source_id = "(SELECT id FROM sources WHERE type = ? AND path = ?)"
             values = f"{source_id}, ?, {self._settings_id}, ?, ?, ?, ?, ?, ?, ?, ?"
-            self._db.executemany(f"INSERT OR REPLACE INTO arrays VALUES ({values})", arrays.rows)
-            for archive, key in arrays.last_records:
+            self._db.executemany(f"INSERT OR REPLACE INTO arrays VALUES ({values})", rows)
+            for archive, key in chain.from_iterable(task.last_records for task in tasks):
                 self._account_for(archive, key)
 
     # Archives, and their strays: the records that no run reported.

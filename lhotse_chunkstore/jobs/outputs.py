@@ -85,19 +85,19 @@ def write_outputs(run: Run) -> None:
 
 
 def _pages(run: Run) -> Iterator[PageToRewrite]:
-    """Yields the pages of all the inputs, as long as they were in the first pass, each with its items' outcomes."""
+    """Yields the pages of all the inputs, each with its cuts' outcomes. Raises if one is not as it was."""
     for position, manifests in enumerate(run.manifests):
         cuts, first_position, pages = run.job.read(manifests), 0, run.work.count_pages(position)
-        for number, (length, need_ids, outcomes) in enumerate(run.work.pages(position), 1):
-            page = Page(run.job.editor, position, first_position, list(islice(cuts, length)))
-            if len(page.cuts) < length or (number == pages and next(cuts, None)):
-                raise _input_changed(run, manifests)
-            yield PageToRewrite(page, need_ids, outcomes, manifests.output)
-            first_position += length
+        for number, (digest, outcomes) in enumerate(run.work.pages(position), 1):
+            page = Page(run.job.editor, position, first_position, list(islice(cuts, len(outcomes))))
+            if page.digest() != digest or (number == pages and next(cuts, None)):
+                raise ManifestError(f"{manifests.input}: it changed during the {run.job.wording.noun}. {CARRY_ON}")
+            yield PageToRewrite(page, outcomes, manifests.output)
+            first_position += len(outcomes)
 
 
 def _write_output(
-    run: Run, output: OutputGuard, position: int, pages: Iterator[RewrittenPage | None], bar: ProgressBar
+    run: Run, output: OutputGuard, position: int, pages: Iterator[RewrittenPage], bar: ProgressBar
 ) -> bool:
     """Writes one manifest, and its list of skipped cuts. Returns False for one of several that has no cut left."""
     manifests = run.manifests[position]
@@ -107,8 +107,6 @@ def _write_output(
     with contextlib.ExitStack() as stack:
         add = stack.enter_context(write_texts(output, unless_empty=run.work.has_cuts(position)))
         for page in pages:
-            if page is None:
-                raise _input_changed(run, manifests)
             for line, problem in page.skipped:
                 message = run.skip(line, problem)
                 first_message = first_message or message
@@ -132,7 +130,3 @@ def _write_output(
         with contextlib.suppress(FileNotFoundError):
             os.remove(skipped_list)
     return kept > 0 or not cuts
-
-
-def _input_changed(run: Run, manifests: ManifestPair) -> ManifestError:
-    return ManifestError(f"{manifests.input}: it changed during the {run.job.wording.noun}. {CARRY_ON}")

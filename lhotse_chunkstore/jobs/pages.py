@@ -20,8 +20,8 @@ from .arrays import MadeArray, ManifestLine, Need, unpack_outcome
 from .job import Editor
 
 #: The most cuts of a page, and the characters at which long cuts end it sooner.
-_PAGE_CUTS = 1024
-_PAGE_SIZE = 1 << 20
+_PAGE_CUTS = 512
+_PAGE_SIZE = 1 << 19
 
 
 class Page(NamedTuple):
@@ -35,6 +35,11 @@ class Page(NamedTuple):
 
     def entries(self) -> Iterator[Entry]:
         return (self.editor.entry(packed, position) for position, packed in enumerate(self.cuts, self.first_position))
+
+    def digest(self) -> str:
+        """Returns a hash of its cuts, by which the last pass knows that they are those of the first."""
+        contents = (content.encode() if isinstance(content, str) else content for _, content in self.cuts)
+        return xxhash.xxh3_64_hexdigest(b"\n".join(contents))
 
 
 def pages_of(editor: Editor, manifest: int, cuts: Iterable[Packed]) -> Iterator[Page]:
@@ -74,23 +79,18 @@ class ListedPage(NamedTuple):
     """The needs of a page's cuts."""
 
     manifest: int
+    digest: str
     #: For each cut, its line, its label, and its needs and problems. A need is the fields of a ``ListedNeed``.
     cuts: list[tuple[int, str, list[tuple[Any, ...] | Problem]]]
-    #: A number for each need, by which the last pass knows it again.
-    need_ids: list[int]
 
 
 def list_page(page: Page) -> ListedPage:
     """Finds the needs of a page's cuts, and inspects their sources."""
-    listed = ListedPage(page.manifest, [], [])
+    listed = ListedPage(page.manifest, page.digest(), [])
     for entry in page.entries():
         found: list[tuple[Any, ...] | Problem] = [entry.problem] if entry.problem else []
         for need in page.editor.needs(entry.item):
-            if isinstance(need, Problem):
-                found.append(need)
-            else:
-                found.append(tuple(_listed(page.editor, need)))
-                listed.need_ids.append(_id_of(need))
+            found.append(need if isinstance(need, Problem) else tuple(_listed(page.editor, need)))
         listed.cuts.append((entry.line, entry.label, found))
     return listed
 
@@ -112,10 +112,6 @@ def _listed(editor: Editor, need: Need) -> ListedNeed:
     )
 
 
-def _id_of(need: Need) -> int:
-    return xxhash.xxh3_64_intdigest(ascii((*need.source, *need.span)).encode())
-
-
 # The last pass
 
 
@@ -123,9 +119,8 @@ class PageToRewrite(NamedTuple):
     """A page, with what became of its needs."""
 
     page: Page
-    #: For each need of the first pass, its number, and the packed outcome of its item.
-    need_ids: list[int]
-    outcomes: list[bytes]
+    #: For each cut, the packed outcome of each of its needs, or the problem that the first pass found.
+    outcomes: list[list[bytes] | Problem]
     #: The path of the output, whose name says its format.
     output: str
 
@@ -139,30 +134,26 @@ class RewrittenPage(NamedTuple):
     skipped: list[tuple[ManifestLine, Problem]]
 
 
-def rewrite_page(work: PageToRewrite) -> RewrittenPage | None:
-    """Points a page's cuts at their arrays. Returns None if they no longer have the needs that were listed."""
+def rewrite_page(work: PageToRewrite) -> RewrittenPage:
+    """Points a page's cuts at their arrays, and leaves out those that lack one."""
     page, form = work.page, checked_format(work.output)
-    listed = zip(work.need_ids, work.outcomes, strict=True)
     rewritten = RewrittenPage([], [], [])
-    for entry in page.entries():
-        problem = entry.problem
-        results: list[tuple[Need, MadeArray | None]] = []
-        for need in page.editor.needs(entry.item):
-            if isinstance(need, Problem):
-                problem = problem or need
-                continue
-            need_id, packed = next(listed, (None, b""))
-            if need_id != _id_of(need):
-                return None
-            outcome = unpack_outcome(packed)
-            if isinstance(outcome, Problem):
-                problem = problem or outcome
-            else:
-                results.append((need, outcome))
-        if problem:
-            rewritten.skipped.append((ManifestLine(page.manifest, entry.line, entry.label), problem))
+    for entry, packed in zip(page.entries(), work.outcomes, strict=True):
+        arrays = packed if isinstance(packed, Problem) else _arrays_in(packed)
+        if isinstance(arrays, Problem):
+            rewritten.skipped.append((ManifestLine(page.manifest, entry.line, entry.label), arrays))
             continue
-        if (remark := page.editor.rewrite(entry.item, results)) is not None:
+        if (remark := page.editor.rewrite(entry.item, arrays)) is not None:
             rewritten.remarks.append(remark)
         rewritten.texts.append(item_text(entry.item, work.output, form))
-    return None if next(listed, None) else rewritten
+    return rewritten
+
+
+def _arrays_in(packed: list[bytes]) -> list[MadeArray | None] | Problem:
+    """Returns a cut's arrays, or the problem of the first that has failed."""
+    arrays = []
+    for outcome in map(unpack_outcome, packed):
+        if isinstance(outcome, Problem):
+            return outcome
+        arrays.append(outcome)
+    return arrays

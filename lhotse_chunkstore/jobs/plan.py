@@ -46,9 +46,10 @@ class _Lister:
         self._counted_files: DiskDict[None] = DiskDict(run.work.database)
 
     def add_page(self, page: ListedPage) -> None:
-        item_ids = []
+        cuts: list[list[int] | Problem] = []
         for number, label, needs in page.cuts:
-            line, first_problem = ManifestLine(page.manifest, number, label), None
+            line = ManifestLine(page.manifest, number, label)
+            item_ids, first_problem = [], None
             for need in needs:
                 if isinstance(need, Problem):
                     first_problem = first_problem or need
@@ -60,7 +61,8 @@ class _Lister:
                 self._run.skip(line, first_problem)  # a real run counts them as it writes
             elif first_problem:
                 self._run.stop_unless_skipping(line, first_problem)
-        self._run.work.add_page(page.manifest, len(page.cuts), page.need_ids, item_ids)
+            cuts.append(first_problem or item_ids)
+        self._run.work.add_page(page.manifest, page.digest, cuts)
         self._run.totals.cuts += len(page.cuts)
 
     def _add_need(self, need: ListedNeed, line: ManifestLine) -> tuple[int, Problem | None]:

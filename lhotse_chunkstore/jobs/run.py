@@ -1,10 +1,11 @@
 """One run of a job: what its three passes share."""
 
+import contextlib
 import sqlite3
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 from ..errors import ChunkStoreError, ManifestError
@@ -42,10 +43,10 @@ class Run:
 
     def on_workers(
         self, function: Callable[[_Work], _Result], work: Iterable[_Work], ordered: bool
-    ) -> Generator[_Result, None, None]:
-        """Does what ``Workers.map`` does, and restates the failure of a worker as a JobError."""
+    ) -> Generator[list[_Result], None, None]:
+        """Does what ``Workers.bursts`` does, and restates the failure of a worker as a JobError."""
         try:
-            yield from self.workers.map(function, work, ordered)
+            yield from self.workers.bursts(function, work, ordered)
         except Exception as error:
             if self.workers.executor is None or isinstance(error, (sqlite3.Error, ChunkStoreError)):
                 raise
@@ -62,7 +63,8 @@ class Run:
         pages = iter(pages)
         yield from map(function, islice(pages, 1))
         if self.workers.executor is not None and self.job.editor.can_travel():
-            yield from self.on_workers(function, pages, ordered=True)
+            with contextlib.closing(self.on_workers(function, pages, ordered=True)) as bursts:
+                yield from chain.from_iterable(bursts)
         else:
             yield from map(function, pages)
 

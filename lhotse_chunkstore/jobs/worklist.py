@@ -27,7 +27,7 @@ CREATE TABLE items (
     descriptions TEXT, details BLOB, payload BLOB, UNIQUE (source, key, start, stop));
 CREATE INDEX in_task_order ON items (step, manifest, lot, place);
 CREATE TABLE outcomes (item INTEGER PRIMARY KEY, has_failed INTEGER, outcome BLOB);
-CREATE TABLE pages (manifest INTEGER, cuts INTEGER, needs BLOB);
+CREATE TABLE pages (manifest INTEGER, length INTEGER, digest TEXT, cuts BLOB);
 CREATE INDEX by_manifest ON pages (manifest);
 """
 #: The columns of a ``ListedItem``.
@@ -158,24 +158,26 @@ class WorkList:
         query = "SELECT count(*) FROM items LEFT JOIN outcomes ON item = id WHERE is_lost AND has_failed IS NOT 1"
         return int(self.database.execute(query).fetchone()[0])
 
-    # The pages of the manifests, with the item of each need.
+    # The pages of the manifests.
 
-    def add_page(self, manifest: int, cuts: int, need_ids: list[int], item_ids: list[int]) -> None:
-        row = manifest, cuts, pickle.dumps((need_ids, item_ids))
-        self.database.execute("INSERT INTO pages VALUES (?, ?, ?)", row)
+    def add_page(self, manifest: int, digest: str, cuts: list[list[int] | Problem]) -> None:
+        """Adds a manifest's next page. Each cut is given as the ids of the items that it needs, or as its problem."""
+        self.database.execute(
+            "INSERT INTO pages VALUES (?, ?, ?, ?)", (manifest, len(cuts), digest, pickle.dumps(cuts))
+        )
 
     def count_pages(self, manifest: int) -> int:
         return int(self.database.execute("SELECT count(*) FROM pages WHERE manifest = ?", (manifest,)).fetchone()[0])
 
     def has_cuts(self, manifest: int) -> bool:
-        return bool(self.database.execute("SELECT 1 FROM pages WHERE manifest = ? AND cuts", (manifest,)).fetchone())
+        return bool(self.database.execute("SELECT 1 FROM pages WHERE manifest = ? AND length", (manifest,)).fetchone())
 
-    def pages(self, manifest: int) -> Iterator[tuple[int, list[int], list[bytes]]]:
-        """Yields, for each of a manifest's pages, how many cuts it has, its needs' ids, and their packed outcomes."""
-        query = "SELECT cuts, needs FROM pages WHERE manifest = ? ORDER BY rowid"
-        for cuts, needs in self.database.execute(query, (manifest,)):
-            need_ids, item_ids = pickle.loads(needs)
-            yield cuts, need_ids, list(map(self._outcome, item_ids))
+    def pages(self, manifest: int) -> Iterator[tuple[str, list[list[bytes] | Problem]]]:
+        """Yields the digest and the cuts of each of a manifest's pages, with packed outcomes in place of the ids."""
+        query = "SELECT digest, cuts FROM pages WHERE manifest = ? ORDER BY rowid"
+        for digest, pickled in self.database.execute(query, (manifest,)):
+            cuts = pickle.loads(pickled)
+            yield digest, [cut if isinstance(cut, Problem) else list(map(self._outcome, cut)) for cut in cuts]
 
     def _outcome(self, item_id: int) -> bytes:
         outcome: bytes = self.database.execute("SELECT outcome FROM outcomes WHERE item = ?", (item_id,)).fetchone()[0]

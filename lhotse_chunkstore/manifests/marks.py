@@ -52,7 +52,10 @@ def whole_span(cut: Item) -> list[float]:
 
 def is_shar_segment(cut: Item) -> bool:
     """Returns whether the cut has the mark ``SHAR_SEGMENT``, or is straight from Shar and would get it."""
-    storage_types = (reference.fields.get("storage_type") for reference in all_references(cut))
+    shar_fields = {name: cut[name] for name in ("features", "custom") if cut.get(name)}
+    if not shar_fields:
+        return False
+    storage_types = (reference.fields.get("storage_type") for reference in all_references(shar_fields))
     is_from_shar = has_mark(cut, "shard_origin") or "shar" in storage_types
     return has_mark(cut, SHAR_SEGMENT) or (is_from_shar and has_longer_recording(cut))
 

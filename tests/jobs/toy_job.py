@@ -41,8 +41,8 @@ class ToyEditor(Editor):
         """The payload is the name of the array's record."""
         return look_at(need.source.path), f"{os.path.basename(need.source.path)} from {need.span.start}"
 
-    def rewrite(self, item, results):
-        ((_, stored),) = results
+    def rewrite(self, item, arrays):
+        (stored,) = arrays
         path = os.path.join(self.folder, stored.file)
         item["result"] = {"path": path, "key": stored.key, "first_row": stored.span.start}
 

@@ -13,6 +13,7 @@ CONSTANTS = {
     "archive_size": "jobs.worker.ARCHIVE_SIZE",
     "lock_handover_seconds": "jobs.recovery._HANDOVER_SECONDS",
     "page_cuts": "jobs.pages._PAGE_CUTS",
+    "page_size": "jobs.pages._PAGE_SIZE",
     "longest_task": "jobs.dispatch._LONGEST_TASK",
     "task_cuts": "commands.extract.job._TASK_CUTS",
     "task_seconds": "commands.extract.job._TASK_SECONDS",

@@ -24,7 +24,7 @@ from ...manifests.reader import Packed
 from ...manifests.references import Address, audio_sources
 from .audio import slow_source
 from .audio_state import audio_state
-from .clips import Clip, ExtractionOptions
+from .clips import ExtractionOptions
 from .cuts import MALFORMED, CutFields, CutTiming, MixPolicy, cuts_to_extract
 from .folder import JobFolder
 from .inputs import as_cut
@@ -85,25 +85,22 @@ class CutEditor(Editor):
             return FileState(), request  # with no stamp, it is always made again
         return audio_state(request.cut, self._start_folder), request
 
-    def rewrite(self, item: Item, results: list[tuple[Need, MadeArray | None]]) -> None:
-        remaining = iter(results)  # in the order of ``_needs_of``
+    def rewrite(self, item: Item, arrays: list[MadeArray | None]) -> None:
+        remaining = iter(arrays)  # in the order of ``_needs_of``
         for cut in list(cuts_to_extract(CutFields(item), self._mix_policy)):
             if cut.is_padding:
                 self._size_padding(cut)
                 continue
-            need, array = next(remaining)
-            padded = {}
-            for field in cut.arrays_to_pad():
-                _, padded_array = next(remaining)
-                padded[field] = self._array_manifest(padded_array)
+            array = next(remaining)
+            padded = {field: self._array_manifest(next(remaining)) for field in cut.arrays_to_pad()}
             if array:
-                request = ArrayRequest(**need.description)
-                self._set_marks(cut, request.clip())
-                cut.set_features(self._features_manifest(request, array), padded)
+                timing = cut.timing()
+                self._set_marks(cut, timing)
+                cut.set_features(self._features_manifest(cut, timing, array), padded)
 
     def _needs_of(self, cut: CutFields) -> Iterator[Need]:
         """Yields the need for a cut's features, and then one for each of its ``arrays_to_pad``. Padding has none."""
-        may_keep = self._missing_only and cut.has_features
+        may_keep = self._may_keep(cut)
         if not (may_keep or cut.has_audio):
             raise SourceError("it has no recording to compute features from. Attach one, or filter the cut out")
         timing = cut.timing()
@@ -142,6 +139,9 @@ class CutEditor(Editor):
             additions.append("as it was stored")
         return _key_of([audio, *additions] if additions else audio)
 
+    def _may_keep(self, cut: CutFields) -> bool:
+        return self._missing_only and cut.has_features
+
     def _keeps_padding(self, cut: CutFields) -> bool:
         """Returns whether the cut is padding that has its size in frames already, which a repair leaves alone."""
         return self._missing_only and cut.is_padding and cut.fields.get("num_frames") is not None
@@ -153,12 +153,13 @@ class CutEditor(Editor):
             frames = compute_num_frames(padding.fields["duration"], kind.frame_shift, kind.sampling_rate)
             padding.fields.update(num_frames=frames, num_features=kind.num_features, frame_shift=kind.frame_shift)
 
-    def _set_marks(self, cut: CutFields, clip: Clip) -> None:
+    def _set_marks(self, cut: CutFields, timing: CutTiming) -> None:
         """Notes in the cut what the fallback will need in order to compute the new features again."""
-        if "features" in clip.cut:  # the new ones equal these, which are lost
+        clip = ArrayRequest("", cut.audio_and_features(), timing).clip() if self._may_keep(cut) else None
+        if clip and "features" in clip.cut:  # the new ones equal these, which are lost
             start, duration = whole_span = marks.whole_span(clip.cut)
-            seconds_left_out = max(clip.timing.start - start, duration - clip.timing.duration)
-            is_window = seconds_left_out * clip.timing.sampling_rate >= 1
+            seconds_left_out = max(timing.start - start, duration - timing.duration)
+            is_window = seconds_left_out * timing.sampling_rate >= 1
             marks.set_mark(cut.fields, marks.TRIMMED, whole_span if is_window else None)
         else:
             marks.set_mark(cut.fields, marks.TRIMMED, None)
@@ -168,13 +169,13 @@ class CutEditor(Editor):
         assert array  # only features can be unneeded
         return self._folder.storage_fields(array) | {"shape": list(self._folder.shape_of(array))}
 
-    def _features_manifest(self, request: ArrayRequest, array: MadeArray) -> Item:
-        start, duration, rate = request.timing
+    def _features_manifest(self, cut: CutFields, timing: CutTiming, array: MadeArray) -> Item:
+        start, duration, rate = timing
         kind = self._options.spec.kind(rate)
         return {
             "type": kind.type,
             "num_frames": checked_key(array.file, array.key).rows,
-            "num_features": self._width(request, array),
+            "num_features": self._width(cut, rate, array),
             "frame_shift": kind.frame_shift,
             "sampling_rate": rate,
             "start": start,
@@ -182,16 +183,16 @@ class CutEditor(Editor):
             **self._folder.storage_fields(array),
         }
 
-    def _width(self, request: ArrayRequest, array: MadeArray) -> int:
+    def _width(self, cut: CutFields, rate: int, array: MadeArray) -> int:
         """Returns the width of the features.
 
         An extractor's ``feature_dim`` can be wrong, so it is read from the first record of such audio.
         """
         channels = set()
-        for leaf in CutFields(request.cut).leaves():
+        for leaf in cut.leaves():
             if isinstance(channel := leaf.fields.get("channel"), list):
                 channels.update(channel)
-        audio_format = request.timing.sampling_rate, len(channels)
+        audio_format = rate, len(channels)
         if audio_format not in self._widths:
             self._widths[audio_format] = self._folder.shape_of(array)[1]
         return self._widths[audio_format]
