@@ -72,9 +72,10 @@ class _Verbs(NamedTuple):
 def extract_command(keep_tracks: bool, quiet: bool, **arguments: Any) -> None:
     """Compute features from audio, into archives.
 
-    INPUT_MANIFEST holds cuts or recordings. Their features go into STORAGE_DIR, and OUTPUT_MANIFEST
-    appears when all is done. After an interruption, run the same command again and it carries on.
-    Commands with different outputs can share STORAGE_DIR, also at the same time.
+    INPUT_MANIFEST holds cuts or recordings, or is a Shar folder of audio. The features go into
+    STORAGE_DIR, and OUTPUT_MANIFEST appears when all is done. After an interruption, run the same
+    command again and it carries on. Commands with different outputs can share STORAGE_DIR, also at
+    the same time.
 
     \b
     Example:
