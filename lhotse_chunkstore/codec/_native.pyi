@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from types import NotImplementedType
 
 from .chunks import ByteRange, Bytes
+from .filter_bank import FilterBank
 from .layout import Allocator, Array
 from .lilcom_stream import LooseStream
 from .powers import Term
@@ -57,6 +58,7 @@ def stream_header(stream: Bytes, /) -> tuple[int, tuple[int, ...], tuple[int, ..
 def decode_streams(streams: Sequence[LooseStream], cols: int, fused: bool, /) -> list[float | None]: ...
 def exponentiate(values: Array, /) -> float: ...
 def log_of_sum(terms: Sequence[Term], least: float, out: Array, /) -> None: ...
+def fbank(samples: Array, bank: FilterBank, frames: int, out: Array, /) -> bool: ...
 def kernels() -> list[str]:
     """Returns the names of the kernels that this processor can run, fastest first."""
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ..errors import ChunkStoreWarning
 from .chunks import ByteRange, Bytes
+from .filter_bank import FilterBank
 from .layout import Allocator, Array
 from .lilcom_stream import LooseStream
 from .powers import Term
@@ -121,6 +122,12 @@ class Kernel(Protocol):
         """Fills float32 ``out`` with the logarithm of the terms' sum, which is raised to ``least`` after the second.
 
         What a term has past the end is left out. ``out`` may be the powers of a term whose offset is 0.
+        """
+
+    def fbank(self, samples: Array, bank: FilterBank, frames: int, out: Array, /) -> bool:
+        """Fills float32 ``out`` with the first ``frames`` frames of log-mel features for float32 ``samples``.
+
+        Returns False, and leaves the work to Lhotse, if the kernel is not in C.
         """
 
 

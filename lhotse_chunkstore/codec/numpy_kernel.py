@@ -24,6 +24,7 @@ from .chunks import (
     make_chunk,
     payload_of,
 )
+from .filter_bank import FilterBank
 from .layout import Allocator, Array, copy_overlap
 
 #: The bound on values, in ticks. It keeps a code, which is the difference of two, far inside 32 bits.
@@ -72,6 +73,11 @@ def encode(
 ) -> tuple[bytearray, list[int]]:
     starts = range(0, rows, chunk_rows)
     return join_chunks(_encode_chunk(values[start : start + chunk_rows], tick_power) for start in starts)
+
+
+def fbank(samples: Array, bank: FilterBank, frames: int, out: Array) -> bool:
+    """Leaves the work to Lhotse, whose torch is faster at it than NumPy."""
+    return False
 
 
 def restart_table(stream: Bytes, rows: int, cols: int) -> bytes:

@@ -1,5 +1,6 @@
-/* What a kernel provides: one implementation of both lossy codecs and of CRC32C for one kind of processor. Every kernel
- * writes the same bytes and decodes to the same bits. It also mixes, and there kernels differ in the last bits.
+/* What a kernel provides: one implementation of both lossy codecs, of CRC32C and of Fbank for one kind of processor.
+ * Every kernel writes the same bytes, and decodes and extracts to the same bits. It also mixes, and there kernels
+ * differ in the last bits.
  *
  * The words used in this folder (docs/format.md and docs/lilcom.md have the details, and docs/rice.md has Rice's):
  *   chunk     what is stored for some rows: a method byte, a payload and a checksum
@@ -77,6 +78,9 @@
 /* The vector decoder may load a word that starts where a stream ends, so this many bytes must be readable there. */
 #define LANE_SLACK WORD_SIZE
 
+/* The smallest FFT of Fbank. */
+#define MIN_FFT_SIZE 4
+
 /* A CRC instruction waits for the result of the one before it, so this many independent checksums advance together. */
 #define CRC_CHAINS 4
 
@@ -145,6 +149,24 @@ typedef struct {
     float gain;
 } mix_term;
 
+/* The audio of one cut, to turn into log-mel features. Frame k starts at sample k * shift - lead. Outside the audio
+ * lies its mirror image, which repeats the sample at the edge. */
+typedef struct {
+    const float *samples; /* `count` floats, at least 1 */
+    size_t count;
+    const float *window; /* `length` floats, from 1 to fft_size */
+    size_t length;
+    size_t shift, lead; /* no frame starts after the audio, and the lead is at most the length */
+    bool removes_mean;
+    float preemphasis;
+    size_t fft_size;      /* a power of two, at least MIN_FFT_SIZE */
+    const float *filters; /* `bins` rows of fft_size / 2 + 1 weights */
+    size_t bins;
+    float least; /* the floor under a filter's energy: positive and normal */
+    float *out;  /* frames * bins floats */
+    size_t frames;
+} fbank_job;
+
 typedef struct {
     const char *name;
 
@@ -188,6 +210,10 @@ typedef struct {
      * its gain. After the second term, a sum is raised to `least`. What a term has past `count` is not read. `out` may
      * be the powers of a term whose offset is 0. */
     void (*log_of_sum)(const mix_term *terms, size_t term_count, float least, float *out, size_t count);
+
+    /* Reads the job's samples, window and filters, with no slack, and writes job->out. Its scratch memory does not grow
+     * with the audio. On LCS_NO_MEMORY it has written nothing. */
+    lcs_status (*fbank)(const fbank_job *job);
 
     /* With 1 lane, the two functions below are NULL. They take 1 to `lanes` jobs, within MAX_LANE_VALUES and
      * MAX_LANE_COLS, and return a mask with bit k set if they finished job k. The caller gives the other jobs to

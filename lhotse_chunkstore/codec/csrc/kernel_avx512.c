@@ -76,6 +76,8 @@ INLINE void load_transposed(const float *const *sources, size_t offset, vfloat *
 /* kernel.h has the contracts. A block of Rice has 16 rows, which 256 bits hold. */
 static lcs_status rice_decode(const rice_job *job) { return lcs_avx2.rice_decode(job); }
 static lcs_status rice_encode(encode_job *job) { return lcs_avx2.rice_encode(job); }
+/* With 16 frames in a group, the usual FFT would fill the nearest cache. */
+static lcs_status fbank(const fbank_job *job) { return lcs_avx2.fbank(job); }
 
 /* lcs_kernel.supported. */
 static bool supported(void) {

@@ -1,6 +1,6 @@
 /* The code that all kernels share. A kernel's file defines TARGET, its instruction set; LANES, if it does lilcom in
- * vectors; and SHORT_LANES, unless it borrows another kernel's Rice functions. Then it includes this, and defines
- * `supported`, the two CRC operations below, and the operations of lanes.h and shorts.h. So each header here is
+ * vectors; and SHORT_LANES, unless it borrows another kernel's functions for Rice and Fbank. Then it includes this, and
+ * defines `supported`, the two CRC operations below, and the operations of lanes.h and shorts.h. So each header here is
  * compiled once for each kernel, and uses the ones included before it. */
 
 #define FUNCTION static TARGET
@@ -26,6 +26,8 @@
 
 #include "rice_decoder.h"
 #include "rice_encoder.h"
+
+#include "fbank.h"
 #endif
 
 /* Advances a raw CRC32C state over the 8 bytes of `word`, low byte first. */
@@ -73,4 +75,4 @@ FUNCTION float find_peak(const float *values, size_t count) {
 /* The initialiser of this file's lcs_kernel. */
 #define KERNEL(name, lanes, decode_lanes, encode_lanes)                                                           \
     {name,        supported, crc_chains,   read_header, decode_scalar, encode_scalar, find_restarts, rice_decode, \
-     rice_encode, find_peak, exponentiate, log_of_sum,  lanes,         decode_lanes,  encode_lanes}
+     rice_encode, find_peak, exponentiate, log_of_sum,  fbank,         lanes,         decode_lanes,  encode_lanes}

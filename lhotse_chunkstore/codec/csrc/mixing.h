@@ -38,6 +38,11 @@ INLINE vmix mix_step(vmix a, vmix b, vmix c) {
 #endif
 }
 
+/* `yes` in the lanes where the comparison that gave the mask holds, and `no` in the others. */
+INLINE vmix mix_choose(vmix_bits mask, vmix yes, vmix no) {
+    return (vmix)((mask & (vmix_bits)yes) | (~mask & (vmix_bits)no));
+}
+
 /* For x up to MAX_ORDINARY_LOG in magnitude. It is 2^n * exp(r), where |r| <= log(2) / 2. Taylor's series of exp(r) up
  * to the sixth power is off by under 2e-7 of its value. */
 INLINE vmix exp_ordinary(vmix x) {
@@ -54,18 +59,21 @@ INLINE vmix exp_ordinary(vmix x) {
     return (vmix)((vmix_bits)sum + exponent * (1 << FLOAT_FRACTION_BITS));
 }
 
+/* a * b + c. Unless it `may_fuse`, every kernel gives the same bits. */
+INLINE vmix log_step(vmix a, vmix b, vmix c, bool may_fuse) { return may_fuse ? mix_step(a, b, c) : a * b + c; }
+
 /* For a positive normal x. It is 2^n * m, where sqrt(1/2) <= m < sqrt(2). With s = (m - 1) / (m + 1), which is under
  * 0.172 in magnitude, log(m) = 2 * (s + s^3 / 3 + s^5 / 5 + s^7 / 7) to within 3e-8. */
-INLINE vmix log_ordinary(vmix x) {
+INLINE vmix log_ordinary(vmix x, bool may_fuse) {
     vmix_bits exponent = ((vmix_bits)x - SQRT_HALF_BITS) >> FLOAT_FRACTION_BITS;
     vmix m = (vmix)((vmix_bits)x - exponent * (1 << FLOAT_FRACTION_BITS));
     vmix s = (m - 1) / (m + 1);
     vmix square = s * s;
-    vmix sum = mix_step(mix_splat(2.0f / 7), square, mix_splat(2.0f / 5));
-    sum = mix_step(sum, square, mix_splat(2.0f / 3));
-    sum = mix_step(sum, square, mix_splat(2));
+    vmix sum = log_step(mix_splat(2.0f / 7), square, mix_splat(2.0f / 5), may_fuse);
+    sum = log_step(sum, square, mix_splat(2.0f / 3), may_fuse);
+    sum = log_step(sum, square, mix_splat(2), may_fuse);
     vmix n = __builtin_convertvector(exponent, vmix);
-    return mix_step(n, mix_splat(LN2_HIGH), mix_step(n, mix_splat(LN2_LOW), sum * s));
+    return log_step(n, mix_splat(LN2_HIGH), log_step(n, mix_splat(LN2_LOW), sum * s, may_fuse), may_fuse);
 }
 
 /* lcs_kernel.exponentiate; kernel.h has the contract. */
@@ -114,7 +122,7 @@ FUNCTION void log_of_sum(const mix_term *terms, size_t term_count, float least, 
         }
         if (are_ordinary_powers(sums, length)) {
             for (; i + MIX_LANES <= length; i += MIX_LANES) {
-                *(vmix *)(out + first + i) = log_ordinary(*(vmix *)(sums + i));
+                *(vmix *)(out + first + i) = log_ordinary(*(vmix *)(sums + i), true);
             }
         }
         for (; i < length; i++) out[first + i] = logf(sums[i]);

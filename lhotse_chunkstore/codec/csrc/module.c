@@ -1,6 +1,8 @@
 /* The Python module, and its binding for all but whole records. module.h has the rules. */
 #include "module.h"
 
+#include <math.h>
+
 /* ---- Runs of chunks ---- */
 
 const lcs_kernel *kernel_in_use = &lcs_portable;
@@ -415,6 +417,65 @@ static PyObject *py_log_of_sum(PyObject *Py_UNUSED(self), PyObject *args) {
     return parsed ? Py_NewRef(Py_None) : NULL;
 }
 
+/* ---- Fbank ---- */
+
+/* Raises and returns false unless the job's numbers are as fbank_job requires. A negative one has become huge. */
+static bool require_fbank_settings(const fbank_job *job) {
+    size_t size = job->fft_size, last_start;
+    bool is_power_of_two = size >= MIN_FFT_SIZE && size <= INT32_MAX && (size & (size - 1)) == 0;
+    bool overflows = __builtin_mul_overflow(MAX(job->frames, 1) - 1, job->shift, &last_start);
+    return require(is_power_of_two && 0 < job->length && job->length <= size, "the FFT does not suit the window") &&
+           require(job->count > 0 && job->lead <= job->length && !overflows && last_start < job->count + job->lead,
+                   "the frames are out of range") &&
+           require(job->bins > 0, "there are no filters") &&
+           require(isnormal(job->least) && job->least > 0, "the floor is out of range");
+}
+
+/* Reads `samples`, and the bank's window and filters. Writes `out`, which must be exactly frames * bins floats. All
+ * must be aligned floats. */
+static PyObject *py_fbank(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer samples, window, filters, out;
+    Py_ssize_t bins, fft_size, shift, lead, frames;
+    int removes_mean;
+    float preemphasis, least;
+    if (!PyArg_ParseTuple(args, "y*(y*y*nnnnpff)nw*", &samples, &window, &filters, &bins, &fft_size, &shift, &lead,
+                          &removes_mean, &preemphasis, &least, &frames, &out)) {
+        return NULL;
+    }
+    fbank_job job = {
+        .samples = samples.buf,
+        .count = (size_t)samples.len / sizeof(float),
+        .window = window.buf,
+        .length = (size_t)window.len / sizeof(float),
+        .shift = (size_t)shift,
+        .lead = (size_t)lead,
+        .removes_mean = removes_mean,
+        .preemphasis = preemphasis,
+        .fft_size = (size_t)fft_size,
+        .filters = filters.buf,
+        .bins = (size_t)bins,
+        .least = least,
+        .out = out.buf,
+        .frames = (size_t)frames,
+    };
+    PyObject *result = NULL;
+    if (require_float_buffer(&samples) && require_float_buffer(&window) && require_fbank_settings(&job) &&
+        require_array(&filters, job.bins, job.fft_size / 2 + 1, sizeof(float)) &&
+        require_array(&out, job.frames, job.bins, sizeof(float))) {
+        const lcs_kernel *kernel = kernel_in_use;
+        lcs_status status;
+        Py_BEGIN_ALLOW_THREADS
+            status = kernel->fbank(&job);
+        Py_END_ALLOW_THREADS
+        result = status == LCS_OK ? Py_NewRef(Py_True) : PyErr_NoMemory();
+    }
+    PyBuffer_Release(&samples);
+    PyBuffer_Release(&window);
+    PyBuffer_Release(&filters);
+    PyBuffer_Release(&out);
+    return result;
+}
+
 /* ---- The module ---- */
 
 /* Lists the names of the kernels that this processor supports, fastest first. */
@@ -457,6 +518,7 @@ static PyMethodDef methods[] = {
     {"peak", py_peak, METH_VARARGS, NULL},
     {"exponentiate", py_exponentiate, METH_VARARGS, NULL},
     {"log_of_sum", py_log_of_sum, METH_VARARGS, NULL},
+    {"fbank", py_fbank, METH_VARARGS, NULL},
     {"crc32c", py_crc32c, METH_O, NULL},
     {"kernels", py_kernels, METH_NOARGS, NULL},
     {"use_kernel", py_use_kernel, METH_VARARGS, NULL},
