@@ -19,6 +19,7 @@ enum {
     EXPONENTIATE = 9,
     LOG_OF_SUM = 10,
     PEAK = 11,
+    FBANK = 12,
 };
 
 enum {
@@ -105,6 +106,35 @@ static void mix(const lcs_kernel *kernel, const request *in, const float *data, 
     kernel->log_of_sum(terms, count, data[0], out, in->rows);
 }
 
+/* For FBANK, it is the index. The data has the window, the filters and then the samples. */
+typedef struct {
+    uint64_t length, fft_size, shift, lead, removes_mean;
+    float preemphasis, least;
+} fbank_entry;
+
+/* Writes the request's `rows` frames of `cols` bins to `out`. */
+static lcs_status extract(const lcs_kernel *kernel, const request *in, const float *data, const fbank_entry *entry,
+                          float *out) {
+    size_t before_samples = entry->length + in->cols * (entry->fft_size / 2 + 1);
+    fbank_job job = {
+        .samples = data + before_samples,
+        .count = in->data_size / sizeof(float) - before_samples,
+        .window = data,
+        .length = entry->length,
+        .shift = entry->shift,
+        .lead = entry->lead,
+        .removes_mean = entry->removes_mean,
+        .preemphasis = entry->preemphasis,
+        .fft_size = entry->fft_size,
+        .filters = data + entry->length,
+        .bins = in->cols,
+        .least = entry->least,
+        .out = out,
+        .frames = in->rows,
+    };
+    return kernel->fbank(&job);
+}
+
 /* Carries out a request, and writes the reply. `data` and `index` have the sizes that it states. SEAL and EXPONENTIATE
  * write `data`. */
 static void serve(const lcs_kernel *kernel, const request *in, uint8_t *data, const uint8_t *index) {
@@ -167,6 +197,11 @@ static void serve(const lcs_kernel *kernel, const request *in, uint8_t *data, co
         size = in->rows * sizeof(float);
         out = allocate(size);
         mix(kernel, in, (const float *)data, (const term_entry *)index, (float *)out);
+        break;
+    case FBANK:
+        size = in->rows * in->cols * sizeof(float);
+        out = allocate(size);
+        status = extract(kernel, in, (const float *)data, (const fbank_entry *)index, (float *)out);
         break;
     case RESTARTS: {
         decode_job job = {.bytes = data, .size = in->data_size, .rows = in->rows, .cols = in->cols};

@@ -104,3 +104,10 @@ class EmulatedCodec:
         index = b"".join(struct.pack("<2Qd", each.powers.size, each.offset, each.gain) for each in terms)
         data = struct.pack("<f", least) + b"".join(each.powers.tobytes() for each in terms)
         out.flat = np.frombuffer(self._ask(10, data, index, shape=(out.size, 0, 0))[1], "f4")
+
+    def fbank(self, samples, bank, frames, out):
+        sizes = len(bank.window), bank.fft_size, bank.shift, bank.lead
+        index = struct.pack("<5Q2f", *sizes, bank.removes_mean, bank.preemphasis, bank.least)
+        data = bank.window.tobytes() + bank.filters.tobytes() + samples.tobytes()
+        out.flat = np.frombuffer(self._ask(12, data, index, shape=(frames, bank.bins, 0))[1], "f4")
+        return True

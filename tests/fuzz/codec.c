@@ -17,9 +17,14 @@
 /* Rice chunks have this many times the rows, to reach several blocks. */
 #define RICE_ROW_FACTOR 9
 
+/* Fbank gets an FFT of one of this many sizes, and at most so many frames and bins. */
+#define FFT_SIZES 6
+#define MAX_FRAMES 19
+#define MAX_BINS 9
+
 /* An input is this many bytes of settings, and then its content. */
 #define SETTINGS_SIZE 9
-/* Leaves more content than the one float that make_values needs. */
+/* Leaves the seven bytes of content that fuzz_fbank needs, and so the one float that make_values does. */
 #define MIN_INPUT_SIZE 16
 
 /* Two bytes pick an offset, and the third says what to change there. */
@@ -315,6 +320,33 @@ static void fuzz_mixing(const fuzz_case *test, const float *values) {
     free(out);
 }
 
+/* Reads rows * cols values, and takes them as samples, a window and filters, with the content as the other settings.
+ * Every kernel must give the same bits, and no infinity. */
+static void fuzz_fbank(const fuzz_case *test, const float *values) {
+    const uint8_t *choices = test->content;
+    size_t count = test->shape.rows * test->shape.cols, size = (size_t)MIN_FFT_SIZE << choices[0] % FFT_SIZES;
+    size_t length = 1 + choices[1] % size, shift = 1 + choices[2] % size, lead = choices[3] % (length + 1);
+    size_t frames = MIN(1 + (count + lead - 1) / shift, 1u + choices[4] % MAX_FRAMES), bins = 1 + choices[5] % MAX_BINS;
+    size_t weights = bins * (size / 2 + 1), out_size = frames * bins * sizeof(float);
+    float *window = malloc(length * sizeof(float)), *filters = calloc(weights, sizeof(float));
+    float *expected = malloc(out_size), *out = malloc(out_size);
+    for (size_t i = 0; i < length; i++) window[i] = values[i % count];
+    for (size_t i = 0; i < weights; i += 1 + choices[i % test->content_size] % size) filters[i] = values[i % count];
+    fbank_job job = {values, count, window,  length, shift, lead,     choices[6] & 1,
+                     0.97f,  size,  filters, bins,   1e-7f, expected, frames};
+    assert(lcs_portable.fbank(&job) == LCS_OK);
+    for (size_t i = 0; i < frames * bins; i++) assert(!isinf(expected[i]));
+    job.out = out;
+    for (const lcs_kernel *const *each = lcs_kernels; *each != &lcs_portable; each++) {
+        if (!(*each)->supported()) continue;
+        assert((*each)->fbank(&job) == LCS_OK && memcmp(out, expected, out_size) == 0);
+    }
+    free(window);
+    free(filters);
+    free(expected);
+    free(out);
+}
+
 /* Decodes the content itself as a Rice payload, of a shape small enough for it. */
 static void fuzz_any_payload(fuzz_case test) {
     test.shape.cols = 1 + test.shape.cols % 4;
@@ -355,6 +387,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     fuzz_any_stream(&test);
     fuzz_loose_streams(&test, values);
     fuzz_mixing(&test, values);
+    fuzz_fbank(&test, values);
     fuzz_rice(test, values);
     free(values);
     return 0;

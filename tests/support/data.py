@@ -9,6 +9,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 #: How much longer the seeded loops run under scripts/long_tests.sh.
 ROUNDS = 25 if os.environ.get("LONG_RUN") else 1
+#: The most by which our Fbank differs from Lhotse's.
+FBANK_ERROR = 0.005
 
 
 def shared(name):
@@ -46,3 +48,9 @@ def assert_within_half_tick(actual, expected, tick_power=-5):
     assert actual[~finite].tobytes() == expected[~finite].tobytes()
     error = np.abs(actual[finite].astype(np.float64) - expected[finite])
     assert error.max(initial=0) <= 2.0**tick_power / 2
+
+
+def assert_near_lhotses(actual, expected):
+    """What our Fbank promises. NaN must be in the same places."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=FBANK_ERROR)
