@@ -39,6 +39,7 @@ __all__ = [
     "ExportReport",
     "ExtractionError",
     "ExtractionReport",
+    "Fbank",
     "FeaturesUnavailableError",
     "HandleStats",
     "LosslessChunkStoreWriter",
@@ -67,6 +68,7 @@ if _TYPE_CHECKING:
     from .commands.export import ExportReport, export
     from .commands.extract import ExtractionReport, extract
     from .commands.migrate import MigrationReport, migrate
+    from .features.fbank import Fbank
     from .loader.strategy import PrecomputedWithFallback
     from .plugin import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
     from .storage.pool import HandleStats, close_handles, handle_scope, handle_stats, set_max_open_files
@@ -77,6 +79,7 @@ else:
         "ChunkStoreWriter": ".plugin",
         "ExportReport": ".commands.export",
         "ExtractionReport": ".commands.extract",
+        "Fbank": ".features.fbank",
         "HandleStats": ".storage.pool",
         "LosslessChunkStoreWriter": ".plugin",
         "MigrationReport": ".commands.migrate",

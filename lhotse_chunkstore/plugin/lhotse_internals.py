@@ -11,14 +11,19 @@ import math
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
 from typing import Protocol, TypeVar
 
+import numpy as np
 import torch
 from lhotse.augmentation import torchaudio as lhotse_resampling
 from lhotse.cut import PaddingCut
 from lhotse.features.base import FEATURE_EXTRACTORS
+from lhotse.features.kaldi import extractors as kaldi_extractors
+from lhotse.features.kaldi import layers as kaldi_layers
 from lhotse.utils import compute_num_frames
 
+from ..codec.filter_bank import MIN_FFT_SIZE, FilterBank
 from ..codec.layout import Array
 from ..manifests.timing import MOST_FRAMES_MENDED, START_TOLERANCE
 
@@ -37,6 +42,8 @@ _USUAL_RESAMPLER_BYTES = 1 << 20
 _MOST_RESAMPLER_BYTES = 1 << 25
 #: The seconds that are added to a frame shift: far less than one sample, and far more than its rounding error.
 _SHIFT_MARGIN = 1e-12
+#: The smallest float32 that has all its precision.
+_SMALLEST_NORMAL = 2.0**-126
 #: The sampling rates from which and to which a resampler converts.
 _Rates = tuple[int, int]
 
@@ -276,3 +283,112 @@ def frame_shift_setting(shift_in_samples: int, sampling_rate: int) -> float:
 def feature_dim_may_be_wrong(extractor: object) -> bool:
     """Returns whether ``feature_dim`` may leave out the column that ``use_energy`` adds, as some extractors' does."""
     return bool(getattr(getattr(extractor, "config", None), "use_energy", False))
+
+
+# Fbank
+
+
+class _Framing(Protocol):
+    """Lhotse's ``Wav2Win``."""
+
+    _length: int
+    _shift: int
+    _parameters: dict[str, torch.Tensor]
+    pad_length: int
+    snip_edges: bool
+    dither: float
+    remove_dc_offset: bool
+    preemph_coeff: float
+
+
+def is_unchanged_fbank(extractor: object) -> bool:
+    """Returns whether an extractor is of Lhotse's class ``Fbank`` itself, and extracts by that class's own methods."""
+    is_of_the_class = type(extractor) is kaldi_extractors.Fbank
+    return is_of_the_class and _has_methods_of(kaldi_extractors, extractor, "extract", "extract_batch")
+
+
+def is_on_the_cpu(fbank: object) -> bool:
+    """Returns whether an ``Fbank`` computes on the CPU. It moves its samples to the device that its config names."""
+    return str(vars(fbank)["config"].device) == "cpu"
+
+
+def filter_bank_of(fbank: object) -> FilterBank | None:
+    """Returns what the layers of an ``Fbank`` do now, or None if that is anything more than a ``FilterBank`` can say.
+
+    The window and the filters are the layers' own, so they show whatever a user has done to them.
+    """
+    layer = vars(fbank)["extractor"]
+    if not _is_plain_layer(layer, kaldi_layers.Wav2LogFilterBank) or not is_on_the_cpu(fbank):
+        return None
+    framing = _framing_of(fbank)
+    if not _is_plain_layer(framing, kaldi_layers.Wav2Win):
+        return None
+    if framing.dither or layer.use_energy or layer._to_spec is not kaldi_layers._pow_spectrogram:
+        return None
+    size, length, shift = framing.pad_length, framing._length, framing._shift
+    if size < max(MIN_FFT_SIZE, length) or size.bit_count() != 1 or not 0 < shift <= length:
+        return None
+    window = _constant(framing._parameters.get("_window"))
+    filters = _constant(layer._parameters.get("_fb"))
+    least = _constant(layer._parameters.get("_eps"))
+    if window is None or filters is None or least is None:
+        return None
+    if window.shape != (length,) or filters.shape[:-1] != (size // 2 + 1,) or not filters.size:
+        return None
+    if least.ndim or not _SMALLEST_NORMAL <= float(least) < math.inf:
+        return None
+    return FilterBank(
+        window=np.ascontiguousarray(window),
+        filters=np.ascontiguousarray(filters.T),
+        bins=filters.shape[1],
+        fft_size=size,
+        shift=shift,
+        lead=0 if framing.snip_edges else (length - shift) // 2,
+        removes_mean=framing.remove_dc_offset,
+        preemphasis=framing.preemph_coeff,
+        least=float(least),
+    )
+
+
+def fbank_frames(fbank: object, count: int) -> int:
+    """Returns the frames that an ``Fbank`` gives for ``count`` samples, or 0 if they are too few.
+
+    It mirrors each end of the audio only once, and fails if a frame reaches beyond that.
+    """
+    framing = _framing_of(fbank)
+    length, shift = framing._length, framing._shift
+    if framing.snip_edges:
+        return max(0, 1 + (count - length) // shift)
+    frames = (count + shift // 2) // shift
+    lead = (length - shift) // 2
+    overhang = (frames - 1) * shift + length - lead - count
+    return frames if count >= max(lead, overhang) else 0
+
+
+def _framing_of(fbank: object) -> _Framing:
+    """Returns the layer that cuts the frames. Going by torch's ``__getattr__`` would slow a short cut noticeably."""
+    framing: _Framing = vars(fbank)["extractor"]._modules["wav2win"]
+    return framing
+
+
+def _is_plain_layer(layer: object, layer_class: type) -> bool:
+    """Returns whether a layer is of this class of Lhotse's, with that class's own methods and no hooks."""
+    if type(layer) is not layer_class:
+        return False
+    has_hooks = vars(layer)["_forward_hooks"] or vars(layer)["_forward_pre_hooks"]
+    return not has_hooks and _has_methods_of(kaldi_layers, layer, "forward", "_forward_strided")
+
+
+def _has_methods_of(module: ModuleType, holder: object, *names: str) -> bool:
+    """Returns whether the methods were written in this module, and so replaced neither on the object nor its class."""
+    for name in names:
+        if name in vars(holder) or getattr(getattr(type(holder), name), "__globals__", None) is not vars(module):
+            return False
+    return True
+
+
+def _constant(parameter: torch.Tensor | None) -> Array | None:
+    """Returns a parameter's memory, or None unless it is float32 on the CPU, and is not being trained."""
+    if parameter is None or parameter.requires_grad or not parameter.is_cpu or parameter.dtype != torch.float32:
+        return None
+    return parameter.numpy()

@@ -5,6 +5,7 @@ import inspect
 
 import numpy as np
 import pytest
+import torch
 from lhotse import (
     CutSet,
     Fbank,
@@ -23,6 +24,7 @@ from lhotse.cut import MixedCut, MixTrack, PaddingCut
 from lhotse.features import io as lhotse_io
 from lhotse.features.base import FEATURE_EXTRACTORS
 from lhotse.features.io import NumpyFilesWriter
+from lhotse.features.kaldi import layers as kaldi_layers
 from lhotse.utils import EPSILON, fastcopy
 
 from lhotse_chunkstore.backends import chunky, hdf5, registered
@@ -376,3 +378,66 @@ def test_the_registered_extractors_build_from_their_type_and_config():
     types = internals.extractor_types()
     assert types[Fbank.name] is Fbank and types[Mfcc.name].config_type is MfccConfig
     assert type(FeatureExtractor.from_dict({"feature_type": Mfcc.name})) is types[Mfcc.name]
+
+
+# Fbank. tests/features/test_fbank.py compares the values under each setting.
+
+
+def test_fbank_has_no_setting_that_we_do_not_know():
+    in_the_bank = "sampling_rate frame_length frame_shift remove_dc_offset preemph_coeff window_type snip_edges"
+    in_the_filters = "low_freq high_freq num_filters num_mel_bins norm_filters torchaudio_compatible_mel_scale"
+    left_to_lhotse = "round_to_power_of_two dither use_fft_mag use_energy energy_floor raw_energy device"
+    known = f"{in_the_bank} {in_the_filters} {left_to_lhotse}".split()
+    assert {field.name for field in dataclasses.fields(FbankConfig)} == set(known)
+    assert set(vars(Fbank())) == {"config", "extractor"}
+
+
+def test_fbank_runs_no_operation_that_the_kernel_lacks():
+    """A new step in Lhotse fails this, even if it leaves the values of the other tests' audio as they were."""
+    called = []
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor):
+                called.append(function.__name__.strip("_"))
+            return result
+
+    extractor, samples = Fbank(), torch.zeros(1, 1000)
+    with Recorder():
+        extractor.extract(samples, 16000)
+    arithmetic = [name for name in called if name not in ("to", "getitem", "squeeze", "unsqueeze")]
+    assert (
+        " ".join(arithmetic) == "flip flip cat as_strided mean sub pad mul sub mul pad fft_rfft abs pow matmul max log"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*snip_edges")
+@pytest.mark.parametrize("snip_edges", [False, True])
+@pytest.mark.parametrize(("length", "shift"), [(25, 10), (16, 16), (32, 3), (9, 4)])
+def test_the_frames_of_fbank_and_the_audio_that_is_too_short_for_it(length, shift, snip_edges):
+    config = FbankConfig(1024, length / 1024, shift / 1024, snip_edges=snip_edges, high_freq=0, num_filters=4)
+    extractor = Fbank(config)
+    for count in range(1, 60):
+        if frames := internals.fbank_frames(extractor, count):
+            assert len(extractor.extract(np.zeros(count, np.float32), 1024)) == frames
+        else:
+            assert count < length
+    assert not internals.fbank_frames(extractor, (length - shift) // 2 - 1)
+
+
+def test_the_filter_bank_is_the_layers_own_memory():
+    extractor = Fbank()
+    bank = internals.filter_bank_of(extractor)
+    assert np.shares_memory(bank.window, extractor.extractor.wav2win._window.numpy())
+    assert np.shares_memory(bank.filters, extractor.extractor._fb.numpy())  # a copy would slow short cuts
+
+
+def test_a_method_that_is_replaced_on_the_object_or_its_class_is_noticed(monkeypatch):
+    extractor = Fbank()
+    assert internals.is_unchanged_fbank(extractor) and internals.is_on_the_cpu(extractor)
+    extractor.extract = Fbank().extract
+    assert not internals.is_unchanged_fbank(extractor)
+    monkeypatch.setattr(Fbank, "extract_batch", lambda *given: None)
+    monkeypatch.setattr(kaldi_layers.Wav2Win, "forward", lambda *given: None)
+    assert not internals.is_unchanged_fbank(Fbank()) and internals.filter_bank_of(Fbank()) is None
