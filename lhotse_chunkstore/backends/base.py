@@ -137,6 +137,11 @@ class Backend(ABC):
         """
         return None
 
+    @property
+    def is_lossy(self) -> bool:
+        """Whether its storage type alone shows that it rounds features, so that no file need be there to tell."""
+        return False
+
     def chunk_rows(self, path: str, key: str, reader: "ArrayReader") -> int | None:
         """Returns the rows at whose multiples an exact copy of a part can start and stop. None allows no part."""
         return 1

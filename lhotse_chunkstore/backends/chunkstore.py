@@ -72,6 +72,10 @@ class ChunkStore(Backend):
                 return codec.name, tick_power
         return None
 
+    @property
+    def is_lossy(self) -> bool:
+        return self.storage_type != storage_types.LOSSLESS
+
     def chunk_rows(self, path: str, key: str, reader: ArrayReader) -> int:
         """Returns 1 for a lossless record, any rows of which can be encoded again exactly."""
         layout = StoredArray(FileByPath(path), checked_key(path, key)).layout

@@ -60,6 +60,10 @@ class LilcomBackend(Backend):
     def open(self, source: SourceArray, reader: ArrayReader) -> OpenArray:
         return open_streams(source, reader, lambda key: self.streams(source.path, key, reader))
 
+    @property
+    def is_lossy(self) -> bool:
+        return True
+
     def chunk_rows(self, path: str, key: str, reader: ArrayReader) -> int | None:
         return self.stream_rows
 

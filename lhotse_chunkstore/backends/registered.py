@@ -72,6 +72,10 @@ class Registered(Backend):
     def precision(self, path: str, key: str) -> tuple[str, int | None] | None:
         return self._replaces.precision(path, key) if self._replaces else None
 
+    @property
+    def is_lossy(self) -> bool:
+        return self._replaces.is_lossy if self._replaces else self.storage_type == "memory_lilcom"
+
     def canonical_path(self, path: str) -> str:
         if self._replaces:
             return self._replaces.canonical_path(path)

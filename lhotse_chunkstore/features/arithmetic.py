@@ -27,7 +27,7 @@ def is_fused(extractors: Extractors, track: DataCut, readings: Readings) -> bool
         start = track.features.start + first_row * shift
         rows = fastcopy(track, start=start, duration=min(len(plain) * shift, track.features.end - start))
         with undisturbed_randomness():
-            computed = compute_frames(extractors.for_kind(kind), load_audio(rows), plain.shape)
+            computed = compute_frames(extractors.for_features(track.features), load_audio(rows), plain.shape)
     except Exception as error:  # stored features go on loading, whatever the state of their audio
         forget_traceback(error)
         return None

@@ -6,10 +6,12 @@ import lhotse
 import numpy as np
 from lhotse.utils import is_module_available
 
+from ..backends.table import backend_for
 from ..errors import FeaturesUnavailableError
 from ..plugin.lhotse_internals import feature_dim_may_be_wrong, frame_shift_setting
-from .kinds import FeatureKind
-from .lhotse_types import Extractor
+from .fbank import choose_implementation
+from .kinds import NOT_STORED, NOTHING_STORED, FeatureKind
+from .lhotse_types import Extractor, Features
 from .settings import ExtractorSettings, WrongExtractor
 from .types import ExtractorGuess, feature_type
 
@@ -62,6 +64,15 @@ class Extractors:
         if self.own_kind(kind.sampling_rate).family != kind.family:
             raise WrongExtractor(f"the extractor's type is {self.given.name!r}, and theirs is {kind.type!r}")
         return self.given
+
+    def for_features(self, features: Features) -> Extractor:
+        """Returns the extractor for the kind of a track's features, in the implementation that suits their storage.
+
+        Raises WrongExtractor as ``for_kind`` does.
+        """
+        storage_type = features.storage_key if features.storage_type == NOT_STORED else features.storage_type
+        may_be_exact = storage_type not in NOTHING_STORED and not backend_for(storage_type).is_lossy
+        return choose_implementation(self.for_kind(FeatureKind.of(features)), may_be_exact)
 
     def is_vouched_for(self, kind: FeatureKind) -> bool:
         """Returns whether the extractor for this kind is the user's or was saved, and so needs no proof."""

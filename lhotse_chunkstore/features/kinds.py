@@ -11,7 +11,8 @@ from ..plugin.lhotse_internals import SHAR_PLACEHOLDER
 from .lhotse_types import Features
 from .types import feature_type
 
-#: The storage type of features that exist only as a plan. Their path is the name of their file of settings.
+#: The storage type of features that exist only as a plan. Their path is the name of their file of settings, and
+#: their key is the storage type of the features that they follow.
 NOT_STORED = "not-stored"
 #: The storage types of manifests that have no array behind them.
 NOTHING_STORED = (NOT_STORED, SHAR_PLACEHOLDER)

@@ -245,7 +245,7 @@ class Prover:
         votes.tries += 1
         evidence.tries += 1
         try:
-            frames, difference = self._try(group.kind, sample)
+            frames, difference = self._try(sample)
         except WrongExtractor as wrong:
             evidence.veto = str(wrong)
         except Exception as error:  # whatever a batch really needs will fail again there, with its own error
@@ -257,8 +257,8 @@ class Prover:
                 votes.agreeing[sample.track.id] = frames
         evidence.sum_up()
 
-    def _try(self, kind: FeatureKind, sample: StoredSample) -> Comparison:
-        extractor = self._extractors.for_kind(kind)
+    def _try(self, sample: StoredSample) -> Comparison:
+        extractor = self._extractors.for_features(sample.track.features)
         audio = load_audio(sample.track)
         stored = sample.values
         half_tick = max(sample.storage_error, _USUAL_STORAGE_ERROR)

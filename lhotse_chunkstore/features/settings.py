@@ -24,6 +24,7 @@ from ..codec.layout import Array
 from ..plugin.lhotse_internals import extractor_types, frame_shift_setting, is_lhotses_own
 from .comparison import compare, undisturbed_randomness
 from .computation import Audio, compute_features
+from .fbank import as_lhotses
 from .lhotse_types import Extractor
 from .types import feature_type
 
@@ -61,7 +62,7 @@ class ExtractorSettings(NamedTuple):
         data = _as_plain_data(config)
         fields = data if isinstance(data, dict) else {}
         fields["feature_type"] = extractor.name
-        if not (is_as_built and is_lhotses_own(type(extractor))):
+        if not (is_as_built and is_lhotses_own(type(as_lhotses(extractor)))):
             fields[_CUSTOM] = type(extractor).__qualname__
         return cls.from_fields(fields)
 

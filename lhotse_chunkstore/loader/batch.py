@@ -137,7 +137,7 @@ class SlotFiller(NamedTuple):
             first_line = own_words(error).partition("\n")[0]
             raise NoFeaturesOrAudio(f"{lacking} and no usable audio ({first_line}). {_REMEDY}") from safe_cause(error)
         try:
-            extractor = self.extractors.for_kind(kind)
+            extractor = self.extractors.for_features(features)
         except WrongExtractor as wrong:
             raise fallback_refused(cut_id, kind, str(wrong)) from None
         values = compute_features(extractor, audio, len(out))

@@ -47,6 +47,13 @@ class _BatchCut(NamedTuple):
     num_frames: int
 
 
+class _Example(NamedTuple):
+    """The features that a cut follows if it has none."""
+
+    kind: FeatureKind
+    storage_type: str
+
+
 class PrecomputedWithFallback(PrecomputedFeatures):
     """An input strategy that batches stored features, with a fallback to the audio.
 
@@ -159,16 +166,16 @@ class PrecomputedWithFallback(PrecomputedFeatures):
 
     def _with_features(self, cuts: Iterable[Cut]) -> list[Cut]:
         cuts = list(cuts)
-        kind = self._planner.batch_kind(cuts)
-        return [self._planner.with_features(cut, kind) for cut in cuts]
+        example = self._planner.batch_example(cuts)
+        return [self._planner.with_features(cut, example) for cut in cuts]
 
     def _plan(self, cuts: list[Cut], outcomes: list[TrackOutcome]) -> list[_BatchCut]:
         """Returns the cuts that can be planned, and adds to ``outcomes`` for each that is dropped."""
-        kind = self._planner.batch_kind(cuts)
+        example = self._planner.batch_example(cuts)
         batch_cuts = []
         for cut in cuts:
             try:
-                planned = self._planner.with_features(cut, kind)
+                planned = self._planner.with_features(cut, example)
                 batch_cuts.append(_BatchCut(cut, planned, planned.num_frames))
             except NoFeaturesOrAudio as error:
                 outcomes.append(self._drop_or_raise(cut, error))
@@ -261,20 +268,20 @@ class PrecomputedWithFallback(PrecomputedFeatures):
 class _Planner:
     """The planner of cuts, which gives every track a features manifest.
 
-    It remembers the latest kind of stored features, for the cuts that have none.
+    It remembers the latest stored features, as the example for the cuts that have none.
     """
 
     def __init__(self, extractors: Extractors) -> None:
         self._extractors = extractors
-        self._latest_kind: FeatureKind | None = None
+        self._latest: _Example | None = None
 
-    def batch_kind(self, cuts: Iterable[Cut]) -> FeatureKind | None:
-        """Returns the kind that a cut with no features follows: that of these cuts, or else the latest."""
+    def batch_example(self, cuts: Iterable[Cut]) -> _Example | None:
+        """Returns what a cut with no features follows: the features of these cuts, or else the latest."""
         tracks = (track for cut in cuts for track in tracks_of(cut))
-        self._latest_kind = _first_stored_kind(tracks) or self._latest_kind
-        return self._latest_kind
+        self._latest = _first_example(tracks) or self._latest
+        return self._latest
 
-    def with_features(self, cut: Cut, batch_kind: FeatureKind | None) -> Cut:
+    def with_features(self, cut: Cut, batch_example: _Example | None) -> Cut:
         """Returns a copy in which every track has a features manifest, or the cut itself if each already has."""
         if isinstance(cut, MixedCut):  # its own has_features looks at one track only
             complete = all(part.has_features for part in _tracks_and_padding_of(cut))
@@ -289,10 +296,11 @@ class _Planner:
                 raise NoFeaturesOrAudio(
                     f"Cut {cut.id!r} has neither features nor audio{where}. Attach a recording, or filter it out."
                 )
-        kind = _first_stored_kind(tracks) or batch_kind
-        if kind is None:
+        example = _first_example(tracks) or batch_example
+        if example is None:
             kind = self._extractors.own_kind(next(_tracks_and_padding_of(cut)).sampling_rate)
-        return _with_planned_features(cut, kind)
+            example = _Example(kind, NOT_STORED)
+        return _with_planned_features(cut, example)
 
 
 def _tracks_by_group(batch_cuts: list[_BatchCut]) -> TracksByGroup:
@@ -312,21 +320,21 @@ def _tracks_and_padding_of(cut: Cut) -> Iterator[DataCut | PaddingCut]:
         yield cut
 
 
-def _first_stored_kind(tracks: Iterable[DataCut]) -> FeatureKind | None:
+def _first_example(tracks: Iterable[DataCut]) -> _Example | None:
     for track in tracks:
         if track.has_features:
-            return FeatureKind.of(track.features)
+            return _Example(FeatureKind.of(track.features), track.features.storage_type)
     return None
 
 
-def _with_planned_features(cut: Cut, kind: FeatureKind) -> Cut:
-    """Returns the cut with a manifest of this kind, and no array, for each track that has no features."""
+def _with_planned_features(cut: Cut, example: _Example) -> Cut:
+    """Returns the cut with a manifest like the example's, and no array, for each track that has no features."""
     if isinstance(cut, MixedCut):
-        tracks = [fastcopy(track, cut=_with_planned_features(track.cut, kind)) for track in cut.tracks]
+        tracks = [fastcopy(track, cut=_with_planned_features(track.cut, example)) for track in cut.tracks]
         return fastcopy(cut, tracks=tracks)
     if cut.has_features:
         return cut
-    rate = cut.sampling_rate
+    kind, rate = example.kind, cut.sampling_rate
     if rate != kind.sampling_rate:
         kind = kind.at_rate(rate)
     frames = compute_num_frames(cut.duration, kind.frame_shift, rate)
@@ -342,6 +350,6 @@ def _with_planned_features(cut: Cut, kind: FeatureKind) -> Cut:
         duration=cut.duration,
         storage_type=NOT_STORED,
         storage_path=settings_file_name(kind.settings_id),
-        storage_key="",
+        storage_key=example.storage_type,
     )
     return fastcopy(cut, features=features)

@@ -16,6 +16,7 @@ from lhotse_chunkstore import (
 
 from ..loader.batches import batch, counted, lost
 from ..support.cuts import audio_cuts
+from ..support.data import assert_near_lhotses
 from ..support.manifests import cli, save
 
 
@@ -49,7 +50,7 @@ def test_a_transform_of_the_whole_mix_is_computed_from_the_mixed_audio(extract):
         PrecomputedWithFallback(recompute_stale=False),
     )
     features, lengths = batch(strategy, cut, long)
-    assert np.array_equal(features[0, : lengths[0]], cut.compute_features(Fbank()))
+    assert_near_lhotses(features[0, : lengths[0]], cut.compute_features(Fbank()))
     assert counted(strategy) == {"stored": 1, "stale": 1}
 
 
@@ -65,7 +66,7 @@ def test_the_extractor_is_built_from_the_manifest(extract, make, rate):
 def test_with_nothing_to_go_by_it_is_80_bin_fbank_at_the_cuts_rate(tmp_path):
     (cut,) = audio_cuts(tmp_path, 1, rate=8000)
     expected = cut.compute_features(Fbank(FbankConfig(sampling_rate=8000)))
-    assert np.array_equal(batch(PrecomputedWithFallback(), cut)[0][0], expected)
+    assert_near_lhotses(batch(PrecomputedWithFallback(), cut)[0][0], expected)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_a_sliver_of_a_track(extract, sliver):
 def test_a_rate_at_which_10_ms_is_not_whole_samples(tmp_path):
     long, short = (audio_cuts(tmp_path, 1, seconds=(n, n), rate=22050, seed=n)[0] for n in (11, 4))
     features, lengths = batch(PrecomputedWithFallback(), long, short.append(short))
-    assert np.array_equal(features[0], long.compute_features(Fbank(FbankConfig(sampling_rate=22050))))
+    assert_near_lhotses(features[0], long.compute_features(Fbank(FbankConfig(sampling_rate=22050))))
     assert lengths.tolist() == [1103, 802]
 
 
@@ -178,7 +179,7 @@ def test_a_segment_from_shar_is_never_computed_from_the_wrong_audio(tmp_path, ex
     migrated = list(CutSet.from_file(tmp_path / "out.jsonl"))
     without = [cut.drop_features() for cut in (*from_shar, *migrated)]
     for whole, segment in (map(lost, migrated), placeholders, without[:2], without[2:]):
-        assert np.array_equal(batch(PrecomputedWithFallback(Fbank()), whole)[0][0], whole.compute_features(Fbank()))
+        assert_near_lhotses(batch(PrecomputedWithFallback(Fbank()), whole)[0][0], whole.compute_features(Fbank()))
         with pytest.raises(FeaturesUnavailableError, match=f"{segment.id}.*comes from Shar"):
             batch(PrecomputedWithFallback(Fbank()), segment)
     cli("extract", tmp_path / "out.jsonl", tmp_path / "again.jsonl", tmp_path / "again", status=2)

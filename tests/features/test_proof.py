@@ -17,7 +17,7 @@ from lhotse_chunkstore import FeaturesUnavailableError, LosslessChunkStoreWriter
 
 from ..loader.batches import batch, broken, counted, lost
 from ..support.cuts import audio_cuts
-from ..support.data import shared
+from ..support.data import assert_near_lhotses, shared
 
 
 def fbank(**options):
@@ -132,7 +132,7 @@ def test_a_guess_is_refused_until_it_is_proven(extract):
         with pytest.raises(FeaturesUnavailableError, match="guess is unproven.*Pass the extractor"):
             batch(strategy, needy, fastcopy(cuts[1], recording=None))
     batch(strategy, cuts[1])
-    assert np.array_equal(batch(strategy, lost(cuts[0]))[0][0], cuts[0].compute_features(Fbank()))
+    assert_near_lhotses(batch(strategy, lost(cuts[0]))[0][0], cuts[0].compute_features(Fbank()))
 
 
 def test_short_cuts_prove_it_together_and_not_alone(extract):

@@ -27,7 +27,7 @@ from lhotse_chunkstore.storage.pool import POOL
 
 from ..archive.forgery import descriptor, forge
 from ..support.archives import store
-from ..support.data import ROOT, logmel
+from ..support.data import ROOT, assert_near_lhotses, logmel
 from ..support.processes import python
 from .batches import batch, broken, counted, lost
 
@@ -75,7 +75,7 @@ def test_each_cause_is_computed_counted_and_named(extract, caplog, cause, spoil)
     features, lengths = batch(strategy, intact, cut)
     assert counted(strategy) == {"stored": 1, cause: 1}
     assert np.array_equal(features[0, : lengths[0]], intact.load_features())
-    assert np.array_equal(features[1, : lengths[1]], cut.compute_features(Fbank()))
+    assert_near_lhotses(features[1, : lengths[1]], cut.compute_features(Fbank()))
     assert torch.equal(batch(strategy, cut)[0][0], features[1, : lengths[1]])
     (warning,) = [record.message for record in caplog.records if record.name == "lhotse_chunkstore"]
     assert cut.id in warning and cause in warning
@@ -94,7 +94,7 @@ def test_other_backends_fall_back_too(tmp_path, extract, backend):
     for path in (tmp_path / "old").rglob("*.*"):
         os.truncate(path, path.stat().st_size // 2)
     strategy = PrecomputedWithFallback(Fbank())
-    assert np.array_equal(batch(strategy, cut, fastcopy(lost(cut), id="gone"))[0][0], cut.compute_features(Fbank()))
+    assert_near_lhotses(batch(strategy, cut, fastcopy(lost(cut), id="gone"))[0][0], cut.compute_features(Fbank()))
     assert counted(strategy) == {"damaged": 1, "missing": 1}
 
 

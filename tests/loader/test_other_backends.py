@@ -16,6 +16,7 @@ from lhotse.dataset import PrecomputedFeatures
 from lhotse.features import io as lhotse_io
 from lhotse.utils import fastcopy
 
+import lhotse_chunkstore
 from lhotse_chunkstore import FeaturesUnavailableError, PrecomputedWithFallback, handle_stats, set_max_open_files
 from lhotse_chunkstore.backends import lilcom_windows
 from lhotse_chunkstore.codec import lilcom_stream
@@ -23,7 +24,7 @@ from lhotse_chunkstore.codec.engine import ENGINE
 
 from ..support.archives import flip
 from ..support.cuts import feature_cut, feature_cuts
-from ..support.data import assert_same_bits, logmel, shared
+from ..support.data import assert_near_lhotses, assert_same_bits, logmel, shared
 from ..support.lilcom_files import SAMPLES, lilcom_files
 from ..support.manifests import save
 from ..support.processes import python
@@ -108,7 +109,7 @@ def test_arrays_that_do_not_fit_the_cut(tmp_path, extract, backend):
     strategy = PrecomputedWithFallback(Fbank())
     features = batch(strategy, *map(pointing_at, others[:2]))[0]
     assert counted(strategy) == {"mismatched": 2}
-    assert np.array_equal(features[0], cut.compute_features(Fbank()))
+    assert_near_lhotses(features[0], cut.compute_features(Fbank()))
     with pytest.raises(FeaturesUnavailableError, match="Pick one channel"):
         batch(strategy, pointing_at(others[2]))
 
@@ -120,7 +121,7 @@ def test_damage_fails_its_own_cut_and_not_its_neighbours_in_the_lanes(extract):
     features, lengths = batch(strategy, *cuts)
     assert counted(strategy) == {"stored": 4, "damaged": 1}
     for number, cut in enumerate(cuts):
-        expected = cut.compute_features(Fbank()) if number == 2 else cut.load_features()
+        expected = cut.compute_features(lhotse_chunkstore.Fbank()) if number == 2 else cut.load_features()
         assert np.array_equal(features[number, : lengths[number]], expected)
 
 

@@ -52,5 +52,6 @@ def assert_within_half_tick(actual, expected, tick_power=-5):
 
 def assert_near_lhotses(actual, expected):
     """What our Fbank promises. NaN must be in the same places."""
+    actual = np.asarray(actual)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=FBANK_ERROR)

@@ -113,7 +113,7 @@ def extract(
                 spec = given_spec or spec_for(DEFAULT_TYPE, device)
                 stored_precision = refusals = None
             precision, how_stored = choose_precision(spec.type_name, codec, tick_power, stored_precision)
-            options = ExtractionOptions(spec, precision, batch_duration, mono)
+            options = ExtractionOptions(spec.storing_at(precision), precision, batch_duration, mono)
             folder = JobFolder(os.fspath(storage_dir), manifests.output)
             job_class = DryRun if dry_run else Extraction
             job = job_class(cuts, folder, options, mix_policy, refusals)

@@ -11,8 +11,10 @@ import torch
 from ...archive.names import LARGEST_SETTINGS_FILE
 from ...errors import own_words
 from ...features.extractors import Extractors
+from ...features.fbank import as_lhotses, choose_implementation
 from ...features.kinds import FeatureKind
 from ...features.lhotse_types import Extractor
+from ...features.precision import EXACT, Precision
 from ...features.settings import ExtractorSettings, WrongExtractor, give_the_same_values, is_whole_samples
 from ...features.types import feature_type
 from ...jobs.job import JobError, SourceError
@@ -32,6 +34,8 @@ class ExtractorSpec:
     instance: "_PortableExtractor | None" = None
     #: The device on which workers run it. None leaves it where it is.
     device: str | None = None
+    #: Whether its features are stored losslessly, which decides the implementation that workers run.
+    is_exact: bool = True
     #: The answers of ``kind``, by sampling rate.
     _kinds: dict[int, FeatureKind] = dataclasses.field(default_factory=dict, init=False)
 
@@ -45,6 +49,10 @@ class ExtractorSpec:
             return self.device != "cpu"
         return self.instance is not None and _device_of(self.instance.get()) != "cpu"
 
+    def storing_at(self, precision: Precision) -> "ExtractorSpec":
+        """Returns this spec for a job that stores its features at this precision."""
+        return dataclasses.replace(self, is_exact=precision == EXACT)
+
     def extractor(self, rate: int) -> Extractor:
         """Returns the extractor for audio at ``rate``, not yet on the ``device``, which the coordinator may lack."""
         return self.instance.get() if self.instance else self.settings.build(rate)
@@ -52,9 +60,9 @@ class ExtractorSpec:
     def on_device(self, rate: int) -> Extractor:
         """Returns the extractor for audio at ``rate``, as a worker runs it."""
         extractor = self.extractor(rate)
-        if self.device is None or self.device == _device_of(extractor):
-            return extractor
-        return _moved(_ByIdentity(extractor), self.device)
+        if self.device is not None and self.device != _device_of(extractor):
+            extractor = _moved(_ByIdentity(extractor), self.device)
+        return choose_implementation(extractor, self.is_exact)
 
     def kind(self, rate: int) -> FeatureKind:
         """Returns the kind of features that audio at ``rate`` gets. Raises SourceError if it takes no such audio."""
@@ -93,7 +101,8 @@ def spec_for(choice: Extractor | StrPath, device: str | None) -> ExtractorSpec:
             raise TypeError(
                 f"extractor must be a FeatureExtractor with a name, such as Fbank(), a name or a file, not {choice!r}."
             )
-        return ExtractorSpec(ExtractorSettings.of_users(choice, _USUAL_RATE), _PortableExtractor(choice), device)
+        extractor = as_lhotses(choice)
+        return ExtractorSpec(ExtractorSettings.of_users(extractor, _USUAL_RATE), _PortableExtractor(extractor), device)
     name = os.fspath(choice)
     by_class = {each.__name__: type_name for type_name, each in extractor_types().items()}
     try:
@@ -119,7 +128,7 @@ def spec_from(partial: ExtractorSettings, device: str | None) -> ExtractorSpec:
     fields = partial.fields()
     own_device = fields.pop("device", None)
     device = device or (str(own_device) if own_device else None)
-    extractor = ExtractorSettings.from_fields(fields).build(_USUAL_RATE)
+    extractor = as_lhotses(ExtractorSettings.from_fields(fields).build(_USUAL_RATE))
     settings = ExtractorSettings.of(extractor)
     if not is_lhotses_own(type(extractor)):
         return ExtractorSpec(settings, _PortableExtractor(extractor), device)

@@ -7,6 +7,8 @@ import torch
 from lhotse import CutSet, Fbank, FeatureExtractor
 from lhotse.utils import compute_num_frames
 
+from lhotse_chunkstore.features.fbank import choose_implementation
+
 from ...support.data import assert_within_half_tick
 
 
@@ -15,7 +17,7 @@ def output(folder, name="out.jsonl"):
 
 
 def assert_extracted(cuts, folder, extractor=None, name="out.jsonl"):
-    extractor = extractor or Fbank()
+    extractor = choose_implementation(extractor or Fbank(), is_exact=False)
     extracted = output(folder, name)
     assert [cut.id for cut in extracted] == [cut.id for cut in cuts]
     for old, new in zip(cuts, extracted, strict=True):

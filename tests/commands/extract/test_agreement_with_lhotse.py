@@ -13,7 +13,7 @@ from lhotse_chunkstore.manifests.references import STORAGE_FIELDS
 
 from ...support.corpora import with_custom_arrays
 from ...support.cuts import audio_cuts
-from ...support.data import assert_same_bits, shared
+from ...support.data import FBANK_ERROR, assert_same_bits, shared
 from ...support.manifests import cli, lines, save
 from ...support.versions import needs_lhotse_1_33
 from .results import assert_extracted, output
@@ -171,7 +171,7 @@ def test_the_default_follows_the_rate_of_each_cut(tmp_path, run):
     for cut in output(tmp_path):
         config = FbankConfig(sampling_rate=cut.sampling_rate, frame_shift=cut.features.frame_shift)
         assert cut.features.frame_shift == pytest.approx(0.01, rel=0.003)
-        assert np.abs(cut.load_features() - cut.compute_features(Fbank(config))).max() <= 1 / 64
+        assert np.abs(cut.load_features() - cut.compute_features(Fbank(config))).max() <= 1 / 64 + FBANK_ERROR
 
 
 def test_an_extractor_for_another_rate_stops_the_job_at_its_start(tmp_path, run, cuts):

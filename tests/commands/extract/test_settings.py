@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from lhotse import Fbank, FbankConfig, FeatureExtractor, Mfcc, Spectrogram
 
+import lhotse_chunkstore
 from lhotse_chunkstore import Archive, ExtractionError
 from lhotse_chunkstore.features.precision import choose_precision
 from lhotse_chunkstore.features.settings import ExtractorSettings
@@ -78,7 +79,8 @@ def test_the_precision_is_stated_and_kept(tmp_path, run, cuts, options, codec, t
     (archive,) = (tmp_path / "new").glob("*.lcs")
     assert {record.tick_power for record in Archive(archive)} == {tick_power}
     if tick_power:
-        assert_within_half_tick(output(tmp_path)[0].load_features(), cuts[0].compute_features(Fbank()), tick_power)
+        expected = cuts[0].compute_features(lhotse_chunkstore.Fbank())
+        assert_within_half_tick(output(tmp_path)[0].load_features(), expected, tick_power)
 
 
 @pytest.mark.parametrize(
