@@ -24,7 +24,15 @@ def test_a_public_name_is_documented(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["Archive", "ChunkStoreReader", "ChunkStoreWriter", "PrecomputedWithFallback", "RiceChunkStoreWriter", "migrate"],
+    [
+        "Archive",
+        "ChunkStoreReader",
+        "ChunkStoreWriter",
+        "Fbank",
+        "PrecomputedWithFallback",
+        "RiceChunkStoreWriter",
+        "migrate",
+    ],
 )
 def test_a_signature_is_the_real_one(name):
     def spelt(parameter):

@@ -1,5 +1,5 @@
-/* A libFuzzer target. It gives both codecs valid checksums over arbitrary content, and requires every kernel to agree
- * with the portable one. scripts/fuzz.sh builds and runs it.
+/* A libFuzzer target. It gives both codecs valid checksums over arbitrary content, and Fbank arbitrary settings.
+ * It requires every kernel to agree with the portable one. scripts/fuzz.sh builds and runs it.
  *
  * Buffers are of exactly their size, so that the sanitizer sees any access outside them. A failure is an abort. */
 #include <assert.h>
