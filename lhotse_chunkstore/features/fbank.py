@@ -24,9 +24,9 @@ _Matrix = TypeVar("_Matrix", Array, torch.Tensor)
 class Fbank(lhotse.Fbank):
     """Lhotse's ``Fbank``, with the same config and type of features, computed in C.
 
-    Its values are within 0.005 of Lhotse's, wherever float32 can tell them that well. Lhotse's own code serves for
-    dither, ``use_energy``, ``use_fft_mag``, an FFT whose size is no power of two, gradients, a GPU, and an install with
-    no compiler. Either way, a cut's values do not depend on its batch.
+    Its values are within 0.005 of Lhotse's, but for bins that hold little more than rounding error. Lhotse's own code
+    serves for dither, ``use_energy``, ``use_fft_mag``, an FFT whose size is no power of two, gradients, a GPU, and an
+    install with no compiler. Either way, a cut's values do not depend on its batch.
     """
 
     def extract(self, samples: _Values, sampling_rate: int) -> _Values:

@@ -184,8 +184,7 @@ INLINE void butterfly(vcomplex *points, size_t gap, const vcomplex *twiddles) {
     points[3 * gap] = twiddles ? complex_product(third, twiddles[2]) : third;
 }
 
-/* Replaces size / 2 points by their FFT, with each output at its place. A pass turns each span into four shorter ones.
- */
+/* Replaces size / 2 points by their FFT, with each output at its place. A pass splits each span in four. */
 INLINE void transform(vcomplex *points, size_t size, const float *cosines) {
     size_t count = size / 2, span = count;
     for (; span >= 4; span /= 4) {
