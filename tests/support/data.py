@@ -42,12 +42,12 @@ def nearest_multiples(array, tick_power=-5):
     return result
 
 
-def assert_within_half_tick(actual, expected, tick_power=-5):
+def assert_within_half_tick(actual, expected, tick_power=-5, slack=0):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     finite = np.isfinite(expected)
     assert actual[~finite].tobytes() == expected[~finite].tobytes()
     error = np.abs(actual[finite].astype(np.float64) - expected[finite])
-    assert error.max(initial=0) <= 2.0**tick_power / 2
+    assert error.max(initial=0) <= 2.0**tick_power / 2 + slack
 
 
 def assert_near_lhotses(actual, expected):

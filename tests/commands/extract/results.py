@@ -7,9 +7,7 @@ import torch
 from lhotse import CutSet, Fbank, FeatureExtractor
 from lhotse.utils import compute_num_frames
 
-from lhotse_chunkstore.features.fbank import choose_implementation
-
-from ...support.data import assert_within_half_tick
+from ...support.data import FBANK_ERROR, assert_within_half_tick
 
 
 def output(folder, name="out.jsonl"):
@@ -17,11 +15,12 @@ def output(folder, name="out.jsonl"):
 
 
 def assert_extracted(cuts, folder, extractor=None, name="out.jsonl"):
-    extractor = choose_implementation(extractor or Fbank(), is_exact=False)
+    extractor = extractor or Fbank()
+    slack = FBANK_ERROR if type(extractor) is Fbank else 0
     extracted = output(folder, name)
     assert [cut.id for cut in extracted] == [cut.id for cut in cuts]
     for old, new in zip(cuts, extracted, strict=True):
-        assert_within_half_tick(new.load_features(), old.compute_features(extractor))
+        assert_within_half_tick(new.load_features(), old.compute_features(extractor), slack=slack)
 
 
 @dataclasses.dataclass
