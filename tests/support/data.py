@@ -9,6 +9,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 #: How much longer the seeded loops run under scripts/long_tests.sh.
 ROUNDS = 25 if os.environ.get("LONG_RUN") else 1
+#: The most by which our Fbank differs from Lhotse's.
+FBANK_ERROR = 0.005
 
 
 def shared(name):
@@ -40,9 +42,16 @@ def nearest_multiples(array, tick_power=-5):
     return result
 
 
-def assert_within_half_tick(actual, expected, tick_power=-5):
+def assert_within_half_tick(actual, expected, tick_power=-5, slack=0):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     finite = np.isfinite(expected)
     assert actual[~finite].tobytes() == expected[~finite].tobytes()
     error = np.abs(actual[finite].astype(np.float64) - expected[finite])
-    assert error.max(initial=0) <= 2.0**tick_power / 2
+    assert error.max(initial=0) <= 2.0**tick_power / 2 + slack
+
+
+def assert_near_lhotses(actual, expected):
+    """What our Fbank promises. NaN must be in the same places."""
+    actual = np.asarray(actual)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=FBANK_ERROR)
