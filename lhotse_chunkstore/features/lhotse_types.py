@@ -55,6 +55,7 @@ if TYPE_CHECKING:
         def load(self, start: float, duration: float) -> Array: ...
 
     class Recording:
+        sources: list[object]
         duration: float
         transforms: list[object] | None
 

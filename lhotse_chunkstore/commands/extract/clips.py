@@ -15,7 +15,7 @@ from ...codec.layout import Array
 from ...errors import forget_traceback, own_words
 from ...failures import raise_unless_about_the_data
 from ...features.comparison import compare
-from ...features.computation import Audio, CannotRecompute, compute_features, load_audio
+from ...features.computation import Audio, CannotRecompute, compute_features
 from ...features.lhotse_types import Extractor
 from ...features.precision import Precision
 from ...features.types import describe_impossible
@@ -23,9 +23,12 @@ from ...jobs.job import JobError, SourceError
 from ...manifests import marks
 from ...manifests.items import Item
 from ...manifests.references import audio_sources
-from ...plugin.lhotse_internals import bound_the_resampler_cache, copy_frames
-from .cuts import CutTiming, to_lhotse
+from ...plugin.lhotse_audio import is_about_length, mirrored_samples
+from ...plugin.lhotse_internals import copy_frames
+from .audio import load
+from .cuts import CutTiming
 from .extractor import ExtractorSpec, missing_package
+from .sources import TaskSources
 
 #: The batches that are being loaded while one is computed.
 _BATCHES_AHEAD = 2
@@ -34,8 +37,17 @@ _MOST_LOADERS = 8
 #: How many characters of another library's error are quoted in a message.
 _LONGEST_QUOTE = 300
 
+
+class Computed(NamedTuple):
+    """The features of one clip."""
+
+    values: Array
+    #: Whether Lhotse made up samples that the clip's audio lacks.
+    is_padded: bool = False
+
+
 #: The result for one clip. An error is a value here, so that the clips after it are still served.
-FeaturesOrError = Array | SourceError
+FeaturesOrError = Computed | SourceError
 
 
 class ExtractionOptions(NamedTuple):
@@ -59,23 +71,13 @@ class Clip(NamedTuple):
 
 def compute(options: ExtractionOptions, clips: Sequence[Clip]) -> Generator[FeaturesOrError, None, None]:
     """Yields each clip's features, or the error that says why it has none, in the order of the clips."""
-    spec = options.spec
-    if options.batch_duration is None:
+    with contextlib.closing(TaskSources(clip.cut for clip in clips)) as sources:
+        if options.batch_duration is not None:
+            yield from _compute_in_batches(options, _batches_of(clips, options.batch_duration), sources)
+            return
         for clip in clips:
-            loaded = _load(clip, options.mono)
-            yield loaded if isinstance(loaded, SourceError) else _extract(spec, [loaded], in_batch=False)[0]
-        return
-    threads = ThreadPoolExecutor(min(_MOST_LOADERS, os.cpu_count() or 1), thread_name_prefix="chunkstore-audio")
-    try:
-        queue: deque[list[Future[_LoadedClip | SourceError]]] = deque()
-        for batch in _batches_of(clips, options.batch_duration):
-            queue.append([threads.submit(_load, clip, options.mono) for clip in batch])
-            if len(queue) > _BATCHES_AHEAD:
-                yield from _finish_batch(spec, queue.popleft())
-        while queue:
-            yield from _finish_batch(spec, queue.popleft())
-    finally:
-        threads.shutdown(cancel_futures=True)
+            loaded = _load(clip, options.mono, sources)
+            yield loaded if isinstance(loaded, SourceError) else _extract(options.spec, [loaded], in_batch=False)[0]
 
 
 class _LoadedClip(NamedTuple):
@@ -83,6 +85,7 @@ class _LoadedClip(NamedTuple):
 
     clip: Clip
     audio: Audio
+    is_padded: bool
 
     @property
     def can_join_a_batch(self) -> bool:
@@ -91,6 +94,23 @@ class _LoadedClip(NamedTuple):
         Lhotse's takes only one channel of each cut, and a window is cut from longer audio.
         """
         return len(self.audio.samples) == 1 and self.audio.first_frame is None
+
+
+def _compute_in_batches(
+    options: ExtractionOptions, batches: Iterable[list[Clip]], sources: TaskSources
+) -> Iterator[FeaturesOrError]:
+    """Yields the result for each clip of the batches, while threads load those that come next."""
+    threads = ThreadPoolExecutor(min(_MOST_LOADERS, os.cpu_count() or 1), thread_name_prefix="chunkstore-audio")
+    try:
+        queue: deque[list[Future[_LoadedClip | SourceError]]] = deque()
+        for batch in batches:
+            queue.append([threads.submit(_load, clip, options.mono, sources) for clip in batch])
+            if len(queue) > _BATCHES_AHEAD:
+                yield from _finish_batch(options.spec, queue.popleft())
+        while queue:
+            yield from _finish_batch(options.spec, queue.popleft())
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _batches_of(clips: Iterable[Clip], most_seconds: float) -> Iterator[list[Clip]]:
@@ -123,23 +143,23 @@ def _finish_batch(spec: ExtractorSpec, loads: list[Future[_LoadedClip | SourceEr
             yield next(results) if each.can_join_a_batch else _extract(spec, [each], in_batch=False)[0]
 
 
-def _load(clip: Clip, mono: str | None) -> _LoadedClip | SourceError:
+def _load(clip: Clip, mono: str | None, sources: TaskSources) -> _LoadedClip | SourceError:
     """Returns a clip with the samples that the extractor is to get, or the error that says why there are none."""
-    bound_the_resampler_cache()
     if marks.has_mark(clip.cut, marks.SHAR_SEGMENT):
         return SourceError(marks.SHAR_SEGMENT_TEXT)
     try:
-        cut = to_lhotse(clip.cut)
-        if not cut.has_recording:
-            return SourceError(
-                "it has no usable features, and no recording to compute them from. Attach one. If it was padded or "
-                "mixed when it was extracted, which drops the recording, run that extraction again"
-            )
-        audio = load_audio(cut) if "features" in clip.cut else Audio(cut.load_audio(), clip.timing.sampling_rate)
+        audio, is_padded = load(clip.cut, sources)
+    except SourceError as error:
+        forget_traceback(error)
+        return error
+    except JobError:
+        raise
     except CannotRecompute as error:
         return SourceError(f"its features are lost, and cannot be computed again: {error}")
     except Exception as error:  # every audio library has exceptions of its own
         raise_unless_about_the_data(error)
+        if is_about_length(error):
+            return _error_for(clip, "its transforms or tracks give another length than it declares. Mend the cut")
         return _error_for(clip, f"cannot load the audio: {_quote(error)}. Restore the file, or mend the cut")
     samples = audio.samples
     expected = compute_num_samples(clip.timing.duration, clip.timing.sampling_rate)
@@ -148,7 +168,7 @@ def _load(clip: Clip, mono: str | None) -> _LoadedClip | SourceError:
     follows_its_mark = mono == "mix" and "features" in clip.cut  # as lost features do
     if len(samples) > 1 and mono and not follows_its_mark:
         samples = samples[:1] if mono == "first" else samples.mean(axis=0, keepdims=True)
-    return _LoadedClip(clip, audio._replace(samples=samples))
+    return _LoadedClip(clip, Audio(samples, clip.timing.sampling_rate, audio.first_frame), is_padded)
 
 
 def _extract(spec: ExtractorSpec, batch: list[_LoadedClip], in_batch: bool) -> list[FeaturesOrError]:
@@ -159,17 +179,13 @@ def _extract(spec: ExtractorSpec, batch: list[_LoadedClip], in_batch: bool) -> l
     except SourceError as error:
         return [error] * len(batch)
     extractor = spec.on_device(rate)
-    results: Any
     try:
         with torch.no_grad():
-            if in_batch:  # tensors, since Lhotse cannot give NumPy arrays back from a GPU
-                results = extractor.extract_batch([torch.from_numpy(each.audio.samples) for each in batch], rate)
+            if in_batch:
+                arrays = _extract_together(extractor, batch, frame_shift)
             else:
-                results = [_extract_alone(extractor, batch[0], frame_shift)]
-        if getattr(results, "ndim", None) == 2 and len(batch) == 1:
-            results = [results]
-        arrays = [each.detach().cpu().numpy() if torch.is_tensor(each) else np.asarray(each) for each in results]
-        return [_checked(spec, each.clip, values, frame_shift) for each, values in zip(batch, arrays, strict=True)]
+                arrays = [_extract_alone(extractor, batch[0], frame_shift)]
+        return [_checked(spec, each, values, frame_shift) for each, values in zip(batch, arrays, strict=True)]
     except SourceError as error:
         return [error]
     except MemoryError:
@@ -186,9 +202,35 @@ def _extract(spec: ExtractorSpec, batch: list[_LoadedClip], in_batch: bool) -> l
     return [_error_for(batch[0].clip, f"the extractor failed on these {seconds:g} s: {cause}. Check the cut's length")]
 
 
+def _extract_together(extractor: Extractor, batch: list[_LoadedClip], frame_shift: float) -> list[Array]:
+    """Returns the features of clips of one channel. With Lhotse's Kaldi-style extractors, each is as if alone."""
+    rate = batch[0].clip.timing.sampling_rate
+    mirrored = mirrored_samples(extractor)
+    if not mirrored:
+        return _extract_batch(extractor, [each.audio.samples for each in batch], rate)
+    long_enough = [each.audio.samples for each in batch if each.audio.samples.size >= mirrored]
+    padded = [np.hstack([samples, samples[:, ::-1][:, : int(mirrored)]]) for samples in long_enough]
+    results = iter(_extract_batch(extractor, padded, rate) if padded else [])
+    arrays = []
+    for each in batch:
+        if each.audio.samples.size >= mirrored:
+            arrays.append(next(results)[: compute_num_frames(each.clip.timing.duration, frame_shift, rate)])
+        else:
+            arrays.append(_extract_alone(extractor, each, frame_shift))
+    return arrays
+
+
+def _extract_batch(extractor: Extractor, samples: list[Array], rate: int) -> list[Array]:
+    """Calls ``extract_batch`` with tensors, since Lhotse cannot give NumPy arrays back from a GPU."""
+    results: Any = extractor.extract_batch([torch.from_numpy(each) for each in samples], rate)
+    if getattr(results, "ndim", None) == 2 and len(samples) == 1:
+        results = [results]
+    return [each.detach().cpu().numpy() if torch.is_tensor(each) else np.asarray(each) for each in results]
+
+
 def _extract_alone(extractor: Extractor, loaded: _LoadedClip, frame_shift: float) -> Array:
     """Returns the features of one clip. Raises SourceError if the extractor drops channels that differ."""
-    clip, audio = loaded
+    clip, audio, _ = loaded
     frames = compute_num_frames(clip.timing.duration, frame_shift, audio.sampling_rate)
     values = compute_features(extractor, audio, frames)
     has_other_channels = len(audio.samples) > 1 and (audio.samples != audio.samples[0]).any()
@@ -202,7 +244,7 @@ def _extract_alone(extractor: Extractor, loaded: _LoadedClip, frame_shift: float
 
 def _refuse_dropped_channels(extractor: Extractor, loaded: _LoadedClip, values: Array, frames: int) -> None:
     """Raises SourceError if the first channel alone gives the ``values`` that all of them gave."""
-    clip, audio = loaded
+    clip, audio, _ = loaded
     first_channel = audio._replace(samples=audio.samples[:1])
     is_dropping = False
     with contextlib.suppress(Exception):  # an extractor that fails on a single channel needs them all
@@ -212,11 +254,12 @@ def _refuse_dropped_channels(extractor: Extractor, loaded: _LoadedClip, values: 
         raise _error_for(clip, f"{text}. Give --mono first or --mono mix, or make a cut of each channel")
 
 
-def _checked(spec: ExtractorSpec, clip: Clip, values: Array, frame_shift: float) -> FeaturesOrError:
+def _checked(spec: ExtractorSpec, loaded: _LoadedClip, values: Array, frame_shift: float) -> FeaturesOrError:
     """Returns the values, or an error if they are impossible or have the wrong shape.
 
     Lhotse refuses such shapes too, since a cut could not be sliced by time.
     """
+    clip = loaded.clip
     _, duration, rate = clip.timing
     frames = compute_num_frames(duration, frame_shift, rate)
     if not frames:
@@ -229,7 +272,7 @@ def _checked(spec: ExtractorSpec, clip: Clip, values: Array, frame_shift: float)
         )
     if impossible := describe_impossible(values, spec.type_name):
         return _error_for(clip, f"it is bad audio: it gives {impossible}. Mend the file")
-    return values
+    return Computed(values, loaded.is_padded)
 
 
 def _error_for(clip: Clip, text: str) -> SourceError:

@@ -58,7 +58,8 @@ class DryRun(Extraction):
                 failure = failure or f"cut {request.record_name!r}: {result}"
             else:
                 seconds += request.timing.duration
-                size += _record_size(self._options, request, result) * request.timing.duration / clip.timing.duration
+                share = clip.timing.duration / request.timing.duration
+                size += _record_size(self._options, request, result.values) / share
         if failure and not seconds:
             raise JobError(f"{self._cuts.name}: no cut that was tried can be extracted. The first was {failure}.")
         return round(values / VALUES_PER_SECOND * size / seconds) if seconds else 0

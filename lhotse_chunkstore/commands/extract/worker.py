@@ -29,11 +29,15 @@ from ...jobs.worker import RunArchives, TaskArchive
 from ...manifests.items import Item
 from ...manifests.references import all_references, audio_sources
 from ...storage.locations import locate
-from .clips import Clip, ExtractionOptions, FeaturesOrError, compute
+from .clips import Clip, Computed, ExtractionOptions, FeaturesOrError, compute
 from .cuts import CutTiming, to_lhotse
 from .repair import FeatureChecker, readable_features
 
 _NOT_FINITE = "{count} arrays have NaN or infinite values, which are stored as they are. Check their audio."
+_PADDED = (
+    "{count} cuts are longer than their audio, so Lhotse padded it, by mirroring its end. Check the durations in the "
+    "manifest."
+)
 #: The most arrays of one archive that a task computes again, in search of one that is not silence.
 _MOST_SAMPLES = 3
 
@@ -134,7 +138,7 @@ class FeatureMaker(Maker):
             (result,) = compute(self.options, [self._request(item).clip()])
             if isinstance(result, SourceError):
                 raise result
-            return result
+            return result.values
 
         assert item.result
         record = self.archives.open_result(item.result)
@@ -143,7 +147,7 @@ class FeatureMaker(Maker):
         # A comparison may ask twice, and the second one takes what was computed for the first.
         for_inside, for_edges = itertools.tee(compute_now() for _ in itertools.count())
         inside = compare(stored, lambda: next(for_inside), half_tick)
-        if inside.difference or self.options.batch_duration is not None:  # a batch's other cuts change the edges
+        if inside.difference or self.options.batch_duration is not None:  # a batch's other cuts can change the edges
             return inside
         at_the_edges = compare(edge_frames(stored), lambda: edge_frames(next(for_edges)), half_tick)
         return inside._replace(difference=at_the_edges.difference)
@@ -159,14 +163,17 @@ class FeatureMaker(Maker):
         self, archive: TaskArchive, item: WorkItem, request: ArrayRequest, computed: Iterator[FeaturesOrError]
     ) -> MadeArray:
         """Stores an item's array. ``computed`` gives the features of the task's clips, and this takes the next."""
-        values = _load_padded(request) if request.field else next(computed)
-        if isinstance(values, SourceError):
-            raise values
+        result = _load_padded(request) if request.field else next(computed)
+        if isinstance(result, SourceError):
+            raise result
+        values = result.values
         precision = EXACT if request.field else self.options.precision
         layout, slabs = precision.encode(values)
-        is_finite = request.field or largest_magnitude(values) < np.inf
+        notes = [_PADDED] if result.is_padded else []
+        if not request.field and largest_magnitude(values) == np.inf:
+            notes.append(_NOT_FINITE)
         made = archive.store(item, request.record_name, layout, slabs)
-        return made if is_finite else made._replace(notes=frozenset([_NOT_FINITE]))
+        return made._replace(notes=frozenset(notes)) if notes else made
 
 
 def _start_paths_at(folder: str, cut: Item) -> None:
@@ -184,7 +191,7 @@ def _start_paths_at(folder: str, cut: Item) -> None:
 def _load_padded(request: ArrayRequest) -> FeaturesOrError:
     """Returns a mix's custom array as Lhotse pads it, or the error that says why it cannot."""
     try:
-        return np.asarray(to_lhotse(request.cut).load_custom(request.field))
+        return Computed(np.asarray(to_lhotse(request.cut).load_custom(request.field)))
     except Exception as error:  # from any backend
         raise_unless_about_the_data(error)
         first_line = own_words(error).partition("\n")[0]

@@ -105,7 +105,7 @@ def test_skipped_cuts_set_the_status_and_return_once_they_are_mended(tmp_path, r
     ("change", "cause"),
     [
         ({"duration": 0.001}, "0.001 s"),
-        ({"duration": 50}, "more audio"),
+        ({"duration": 50}, "the cut ends at 50 s, after its recording"),
         ({"duration": -1}, "duration -1"),
         ({"duration": "long"}, "duration 'long'"),
         ({"start": None}, "start None"),
@@ -156,7 +156,7 @@ def test_audio_that_can_change_unseen_is_reused_only_to_finish_a_run(tmp_path, r
     for cut, path in zip(cuts, paths, strict=True):
         cut.recording.sources[0].type, cut.recording.sources[0].source = kind, source.format(path)
     os.rename(paths[-1], tmp_path / "away")
-    with pytest.raises(ExtractionError, match="cannot load the audio"):
+    with pytest.raises(ExtractionError, match="the command exited with 1" if kind == "command" else "cannot load"):
         run(cuts)
     os.rename(tmp_path / "away", paths[-1])
     assert run(dry_run=True).reused == 5 and run().extracted == 1
@@ -168,7 +168,7 @@ def test_audio_that_can_change_unseen_is_reused_only_to_finish_a_run(tmp_path, r
 def test_a_missing_package_is_not_skipped_as_bad_audio(run, cuts, monkeypatch):
     monkeypatch.setattr(Recording, "load_audio", lambda *arguments, **options: __import__("no_such_resampler"))
     with pytest.raises(ExtractionError, match="package is missing: No module named 'no_such_resampler'. Install it"):
-        run(skip_errors=True)
+        run([cut.perturb_speed(1.1) for cut in cuts], skip_errors=True)
 
 
 @pytest.mark.parametrize("seconds", ["0", "nan", "inf"])
