@@ -15,9 +15,10 @@ from lhotse.audio.backend import CompositeAudioBackend, get_current_audio_backen
 
 from ..codec.layout import Array
 
-#: The names of two of Lhotse's audio backends.
+#: The names of some of Lhotse's audio backends.
 LIBSNDFILE = "LibsndfileBackend"
 AUDIOREAD = "AudioreadBackend"
+TORCHAUDIO_FFMPEG = "TorchaudioFFMPEGBackend"
 #: The seconds by which a cut's duration can differ from its recording's, for Lhotse to read to the end of the audio.
 WHOLE_WITHIN_SECONDS = 1e-3
 #: The text that ends a tar file's part of the path of one of its members.

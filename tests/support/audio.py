@@ -1,8 +1,10 @@
 """Audio files in many formats, and recordings of them."""
 
+import contextlib
 import shutil
 import subprocess
 
+import lhotse
 import numpy as np
 import pytest
 import soundfile
@@ -43,3 +45,14 @@ def through(command, recording):
     """The recording, from a command with its path in place of the braces."""
     source = command.format(recording.sources[0].source)
     return declared(source, recording.duration, recording.sampling_rate, recording.num_channels, "command")
+
+
+@contextlib.contextmanager
+def audio_backend(backend):
+    """Sets Lhotse's audio backend for a block. Its own context manager would keep that after a failure or a skip."""
+    before = lhotse.get_current_audio_backend()
+    lhotse.set_current_audio_backend(backend)
+    try:
+        yield
+    finally:
+        lhotse.set_current_audio_backend(before)

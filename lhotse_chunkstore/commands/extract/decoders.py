@@ -8,18 +8,17 @@ import io
 import os
 import subprocess
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import IO, Protocol
 
-import audioread
-import numpy as np
 from lhotse.audio import read_audio
 from lhotse.utils import compute_num_samples
 
-from ...features.sound_files import STEP_OF_16_BITS, SoundReader
-from ...plugin.lhotse_audio import AUDIOREAD, LIBSNDFILE, Decoded, audio_backends_for, tar_and_member
+from ...features.sound_files import SoundReader
+from ...plugin.lhotse_audio import LIBSNDFILE, Decoded, audio_backends_for, tar_and_member
 from .mp3 import Mp3Excerpts
 from .scratch import BLOCK_SIZE, blocks_between, descriptor_at_start, scratch_file
+from .streams import STREAMS, SavedStream
 from .tar_members import copy_of_member
 
 
@@ -47,8 +46,9 @@ def open_file(path: str, reach: Callable[[], float], closing: contextlib.ExitSta
         with contextlib.suppress(RuntimeError):  # it does not know the format
             return _Libsndfile(path, closing)
         backends = backends[1:]
-    if backends[:1] == (AUDIOREAD,) and (seconds := reach()):
-        return _Audioread(path, seconds, closing)
+    if backends and backends[0] in STREAMS and (seconds := reach()):
+        with STREAMS[backends[0]](path) as stream:
+            return SavedStream(stream, seconds, closing)
     return None
 
 
@@ -127,35 +127,3 @@ class _Libsndfile:
     def _close(self) -> None:
         for reader in self._idle:
             reader.close()
-
-
-class _Audioread:
-    """The decoder of a file that audioread reads, which cannot seek. Its samples wait in a temporary file."""
-
-    def __init__(self, path: str, reach: float, closing: contextlib.ExitStack) -> None:
-        self.seconds: float | None = None
-        with audioread.audio_open(path) as stream:
-            self._rate, self._channels = stream.samplerate, stream.channels
-            #: The bytes of one sample of all channels.
-            self._width = 2 * self._channels
-            self._samples = closing.enter_context(scratch_file(self._up_to(reach, stream)))
-
-    def read(self, offset: float, duration: float | None) -> Decoded | None:
-        descriptor = self._samples.fileno()
-        size = os.fstat(descriptor).st_size
-        start = round(self._rate * offset) * self._width  # here Lhotse rounds a half to the even sample
-        stop = size if duration is None else start + round(self._rate * duration) * self._width
-        if start < 0 or (stop >= size and self.seconds is None):
-            return None
-        integers = np.frombuffer(b"".join(blocks_between(descriptor, start, stop)), "<i2")
-        return Decoded((integers * STEP_OF_16_BITS).reshape(-1, self._channels).T, self._rate)
-
-    def _up_to(self, reach: float, blocks: Iterable[bytes]) -> Iterator[bytes]:
-        """Passes on the blocks of the first ``reach`` seconds, and sets ``seconds`` if the audio ends before."""
-        size, per_second = 0, self._width * self._rate
-        for block in blocks:
-            yield block
-            size += len(block)
-            if size > reach * per_second:
-                return
-        self.seconds = size / per_second

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 import soundfile
-from lhotse import AudioSource, MonoCut, MultiCut, Recording, audio_backend
+from lhotse import AudioSource, MonoCut, MultiCut, Recording
 from lhotse.audio.backend import LibsndfileBackend
 
 from lhotse_chunkstore.commands.extract import audio, lengths, mp3
@@ -16,7 +16,7 @@ from lhotse_chunkstore.commands.extract.cuts import CutFields
 from lhotse_chunkstore.commands.extract.sources import TaskSources
 from lhotse_chunkstore.features.computation import load_own_audio
 
-from ...support.audio import declared, encode, needs_ffmpeg, through, write
+from ...support.audio import audio_backend, declared, encode, needs_ffmpeg, through, write
 from ...support.data import ROUNDS, assert_same_bits
 from ...support.versions import needs_lhotse_1_33
 
@@ -202,9 +202,12 @@ def test_formats_that_libsndfile_lacks(tmp_path, name, channels):
     assert_lhotses([*segments(recording, 2), *segments(recording.perturb_speed(1.1), 1)[:1]], threads=2)
 
 
-def test_a_backend_that_cannot_seek(tmp_path, unaided):
+@pytest.mark.parametrize("backend", ["AudioreadBackend", "TorchaudioFFMPEGBackend"])
+def test_a_backend_that_cannot_seek(tmp_path, unaided, backend):
     recording = write(tmp_path / "a.wav", 6, channels=2)
-    with audio_backend("AudioreadBackend"):
+    with audio_backend(backend):
+        if backend.startswith("Torchaudio") and or_none(recording.load_audio) is None:
+            pytest.skip("needs torchaudio 2.1 to 2.8, with FFmpeg's libraries")
         assert assert_lhotses(segments(recording, 12), threads=3) == 0
         early = [MonoCut("cut", start, 0.5, 0, recording=recording.perturb_speed(1.5)) for start in (2.5, 0)]
         assert assert_lhotses(early) == 0

@@ -133,14 +133,14 @@ def test_batches_hold_at_most_their_duration(tmp_path, run, jobs):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_batches_differ_from_single_cuts_only_at_their_ends(tmp_path, run, many, device):
+def test_batches_give_the_features_of_single_cuts(tmp_path, run, many, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     run(batch_duration=5, device=device)
     for old, new in zip(many, output(tmp_path), strict=True):
         expected = old.compute_features(Fbank())
         assert new.num_frames == len(expected)
-        assert np.abs(new.load_features() - expected)[:-2].max() < 0.02
+        assert np.abs(new.load_features() - expected).max() < 0.02
 
 
 def test_audio_is_loaded_ahead_on_threads_and_no_further_than_two_batches(tmp_path, run, monkeypatch, tune):
