@@ -51,8 +51,8 @@ class Appended(NamedTuple):
     """The result of appending an array."""
 
     key: str
-    #: Whether a record was written. It is False if the archive held the array already.
-    is_new: bool
+    #: The size of the record that was written, or None if the archive held the array already.
+    written_bytes: int | None
 
 
 class ArchiveWriter:
@@ -123,11 +123,12 @@ class ArchiveWriter:
             if self.closed:
                 raise ValueError(f"{redact(self.path)}: this writer is closed. Open another with mode='a'.")
             known = self._recent.pop(staged.digest, None) or self._repeated(staged)
+            start = self._intact_end
             key = known or self._store(name, staged)
             self._recent[staged.digest] = key
             if len(self._recent) > RECENT_ARRAYS:
                 self._recent.popitem(last=False)
-            return Appended(key, is_new=not known)
+            return Appended(key, None if known else self._intact_end - start)
 
     def read_back(self, key: Key) -> Array | None:
         """Returns the array that ``key`` names in this archive, or None if it cannot be read now."""

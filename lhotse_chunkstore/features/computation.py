@@ -17,7 +17,7 @@ from ..plugin.lhotse_internals import (
 )
 from .kinds import NOT_STORED, FeatureKind
 from .lhotse_types import Cut, DataCut, Extractor, MixedCut, PaddingCut, fastcopy
-from .sound_files import with_direct_sources
+from .sound_files import plain_samples
 from .types import depends_on_distant_audio
 
 #: The seconds of audio that are read on each side of a trimmed cut. They cover half of any usual frame length.
@@ -90,8 +90,10 @@ def load_own_audio(cut: DataCut | MixedCut) -> Audio:
         raise AudioLoadingError("it has no recording")
     if any(map(_is_shar_segment, tracks_of(cut))):
         raise CannotRecompute(marks.SHAR_SEGMENT_TEXT)
-    bound_the_resampler_cache()
-    samples = (cut if isinstance(cut, MixedCut) else with_direct_sources(cut)).load_audio()
+    samples = None if isinstance(cut, MixedCut) else plain_samples(cut)
+    if samples is None:
+        bound_the_resampler_cache()
+        samples = cut.load_audio()
     if _has_mark(cut, marks.MIXED_DOWN):
         samples = samples.mean(axis=0, keepdims=True)
     return Audio(samples, cut.sampling_rate)

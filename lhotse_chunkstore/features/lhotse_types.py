@@ -55,7 +55,6 @@ if TYPE_CHECKING:
         def load(self, start: float, duration: float) -> Array: ...
 
     class Recording:
-        sources: list[object]
         duration: float
         transforms: list[object] | None
 

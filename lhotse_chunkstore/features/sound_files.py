@@ -4,12 +4,18 @@ import contextlib
 
 import numpy as np
 import soundfile
-from lhotse import AudioSource
+from lhotse import AudioSource, MonoCut, Recording
 from lhotse.utils import compute_num_samples
 
 from ..codec.layout import Array
-from ..plugin.lhotse_audio import LIBSNDFILE, Decoded, audio_backends_for, checked_samples, tar_and_member
-from .lhotse_types import DataCut, fastcopy
+from ..plugin.lhotse_audio import (
+    LIBSNDFILE,
+    Decoded,
+    audio_backends_for,
+    checked_samples,
+    duration_to_read,
+    tar_and_member,
+)
 
 #: The formats and encodings in which a sample is the same wherever the reading began. In Opus and MP3 it is not.
 _EXACT_FORMATS = ("FLAC", "WAV", "WAVEX", "RF64", "W64", "AIFF", "NIST")
@@ -54,25 +60,28 @@ class SoundReader(soundfile.SoundFile):
         return (samples * STEP_OF_16_BITS if self._reads_integers else samples).T
 
 
-def with_direct_sources(cut: DataCut) -> DataCut:
-    """Returns a cut that loads the same samples sooner. It keeps no file open."""
-    assert cut.recording
-    sources = [_DirectSource(**vars(each)) if _is_direct(each) else each for each in cut.recording.sources]
-    return fastcopy(cut, recording=fastcopy(cut.recording, sources=sources))
+def plain_samples(cut: MonoCut) -> Array | None:
+    """Returns the samples of a cut of one mono file with no transforms, or None to leave the cut to Lhotse.
+
+    It keeps no file open.
+    """
+    recording = cut.recording
+    if (type(cut), type(recording)) != (MonoCut, Recording) or recording.transforms or len(recording.sources) != 1:
+        return None
+    (source,) = recording.sources
+    is_its_channel = source.channels == recording.channel_ids == [cut.channel]
+    if not (is_its_channel and 0 <= cut.start <= recording.duration and _goes_to_libsndfile(source)):
+        return None
+    duration = duration_to_read(cut.duration, recording.duration)
+    count = compute_num_samples(cut.duration, recording.sampling_rate)
+    with contextlib.suppress(Exception), SoundReader(source.source) as reader:  # Lhotse will say what is wrong
+        if duration is None and reader.frames != count:  # Lhotse will pad or trim it, so spare it a second decoding
+            return None
+        decoded = reader.read_seconds(cut.start, duration)
+        return checked_samples(decoded, duration) if decoded.samples.shape == (1, count) else None
+    return None
 
 
-def _is_direct(source: AudioSource) -> bool:
+def _goes_to_libsndfile(source: AudioSource) -> bool:
     is_a_file = type(source) is AudioSource and source.type == "file" and isinstance(source.source, str)
     return is_a_file and audio_backends_for(source.source)[:1] == (LIBSNDFILE,) and not tar_and_member(source.source)
-
-
-class _DirectSource(AudioSource):
-    """A file that goes straight to libsndfile. If that fails, Lhotse tries its other backends or says why."""
-
-    def load_audio(
-        self, offset: float = 0.0, duration: float | None = None, force_opus_sampling_rate: int | None = None
-    ) -> Array:
-        with contextlib.suppress(Exception), SoundReader(self.source) as reader:
-            return checked_samples(reader.read_seconds(offset, duration), duration)
-        samples: Array = super().load_audio(offset, duration, force_opus_sampling_rate)
-        return samples

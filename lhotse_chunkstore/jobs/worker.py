@@ -147,10 +147,9 @@ class TaskArchive(NamedTuple):
                 parsed = checked_key(file, key)
                 if parsed.tag == staged.tag and is_intact(FileByPath(os.path.join(self.folder, file)), parsed):
                     return MadeArray(storage_type, file, key, item.span)
-            key, is_new = self.writer.append_staged(name, staged)
+            key, written_bytes = self.writer.append_staged(name, staged)
         self.writer.write_back()
         file = os.path.basename(self.writer.path)
-        written_bytes = checked_key(file, key).size if is_new else None
         return MadeArray(storage_type, file, key, item.span, written_bytes=written_bytes)
 
 

@@ -39,9 +39,8 @@ def open_file(path: str, reach: Callable[[], float], closing: contextlib.ExitSta
     """
     backends = audio_backends_for(path)
     if in_tar := tar_and_member(path):
-        if backends[:1] != (LIBSNDFILE,):
-            return None
-        return _Libsndfile(closing.enter_context(copy_of_member(*in_tar)), closing)
+        member = copy_of_member(*in_tar) if backends[:1] == (LIBSNDFILE,) else None
+        return _Libsndfile(closing.enter_context(member), closing) if member else None
     if backends[:1] == (LIBSNDFILE,):
         with contextlib.suppress(RuntimeError):  # it does not know the format
             return _Libsndfile(path, closing)

@@ -42,7 +42,7 @@ def _torchaudio_stream(path: str) -> Iterator[Stream]:
     reader = StreamReader(path)
     source = reader.get_src_stream_info(reader.default_audio_stream)
     reader.add_audio_stream(_SAMPLES_PER_BLOCK, -1, filter_desc="aformat=sample_fmts=fltp")  # -1 drops no block
-    blocks = (block.numpy().tobytes() for (block,) in reader.stream())
+    blocks = (block.clone().numpy().tobytes() for (block,) in reader.stream())  # a clone is a plain tensor
     yield Stream(int(source.sample_rate), source.num_channels, blocks, "float32", compute_num_samples)
 
 

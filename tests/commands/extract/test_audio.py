@@ -99,11 +99,12 @@ def test_every_format(tmp_path, unaided, name, subtype, rate, channels, threads)
 @pytest.mark.parametrize(("name", "subtype", "rate", "channels"), FORMATS)
 def test_the_fallback_gets_the_same_samples(tmp_path, monkeypatch, name, subtype, rate, channels):
     recording = write(tmp_path / name, 1.5, rate, channels, subtype)
-    cuts = [cut for cut in segments(recording, 3) if or_none(cut.load_audio) is not None]
-    expected = [cut.load_audio() for cut in cuts]
-    monkeypatch.setattr(AudioSource, "load_audio", None)
-    for cut, samples in zip(cuts, expected, strict=True):
-        assert_same_bits(load_own_audio(cut).samples, samples)
+    for cut in [*segments(recording, 3), *segments(recording.perturb_volume(2), 1)[:1]]:
+        if (expected := or_none(cut.load_audio)) is not None:
+            assert_same_bits(load_own_audio(cut).samples, expected)
+    if channels == 1:
+        monkeypatch.setattr(AudioSource, "load_audio", None)
+        assert load_own_audio(recording.to_cut().truncate(offset=1)).samples.shape == (1, rate // 2)
 
 
 @pytest.fixture
@@ -244,7 +245,10 @@ def test_cuts_that_lhotse_refuses(tmp_path):
         MultiCut("no channels", 0, 1, [], recording=recording),
         MonoCut("after the recording", 1.5, 0.2, 0, recording=declared(tmp_path / "a.wav", 1, channels=2)),
     ]
+    cuts.append(MonoCut("no such channel", 0, 1, 1, recording=write(tmp_path / "mono.wav", 2)))
+    cuts.append(MonoCut("after the recording", 1.5, 0.2, 0, recording=declared(tmp_path / "mono.wav", 1)))
     assert assert_lhotses(cuts) == len(cuts)
+    assert [or_none(load_own_audio, cut) for cut in cuts] == [None] * len(cuts)
 
 
 @needs_lhotse_1_33("which reads the members of a tar file")
