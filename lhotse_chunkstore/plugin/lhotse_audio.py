@@ -110,7 +110,7 @@ def mirrored_samples(extractor: Any) -> float:
     Alone, a Kaldi-style extractor mirrors the end of the audio, and in a batch it finds zeros there. It is 0 for any
     other extractor, and infinity for settings under which no padding would do.
     """
-    if not any(type(extractor).extract_batch is each.extract_batch for each in _KALDI_STYLE):
+    if getattr(type(extractor), "extract_batch", None) not in [each.extract_batch for each in _KALDI_STYLE]:
         return 0
     config = extractor.config
     if config.snip_edges or config.frame_length < config.frame_shift:

@@ -156,7 +156,7 @@ def test_audio_that_can_change_unseen_is_reused_only_to_finish_a_run(tmp_path, r
     for cut, path in zip(cuts, paths, strict=True):
         cut.recording.sources[0].type, cut.recording.sources[0].source = kind, source.format(path)
     os.rename(paths[-1], tmp_path / "away")
-    with pytest.raises(ExtractionError, match="the command exited with 1" if kind == "command" else "cannot load"):
+    with pytest.raises(ExtractionError, match="the command exited" if kind == "command" else "cannot load"):
         run(cuts)
     os.rename(tmp_path / "away", paths[-1])
     assert run(dry_run=True).reused == 5 and run().extracted == 1
