@@ -1,6 +1,9 @@
 """The options of ``extract``, ``migrate`` and ``export``, and then the summaries that they print."""
 
+import contextlib
+import gc
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -84,7 +87,8 @@ def extract_command(keep_tracks: bool, quiet: bool, **arguments: Any) -> None:
     _check_tick_goes_with(arguments["codec"], arguments["tick_power"])
     if math.isnan(arguments["batch_duration"] or 0):
         raise click.UsageError("--batch-duration is a number of seconds.")
-    from ..commands.extract import extract  # only this command waits for Lhotse and torch to be imported
+    with _without_collecting():
+        from ..commands.extract import extract  # only this command waits for Lhotse and torch to be imported
 
     report = extract(mix_eagerly=not keep_tracks, progress=not quiet, **arguments)
     _finish(report, _extraction_summary(report, arguments["dry_run"], arguments["missing_only"]), arguments)
@@ -197,6 +201,23 @@ def export_command(quiet: bool, **arguments: Any) -> None:
     report = export(progress=not quiet, **arguments)
     summary = _copy_summary(report, report.exported, _Verbs("export", "exported", "exported"), arguments)
     _finish(report, summary, arguments)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Goes around the import of torch, whose many objects last for ever.
+
+    The garbage collector would go through them again and again: during the import, in each worker, and at the exit.
+    """
+    if "torch" in sys.modules:  # so the process may be a user's, whose objects must stay collectable
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _check_tick_goes_with(codec: str | None, tick_power: int | None) -> None:

@@ -18,7 +18,7 @@ CONSTANTS = {
     "task_cuts": "commands.extract.job._TASK_CUTS",
     "task_seconds": "commands.extract.job._TASK_SECONDS",
     "task_batches": "commands.extract.job._TASK_BATCHES",
-    "open_sources": "commands.extract.sources._MOST_OPEN",
+    "open_sources": "commands.extract.audio.sources._MOST_OPEN",
     "warning_seconds": "loader.monitor._WARNING_SECONDS",
     "recent_reads": "loader.monitor._RECENT_READS",
     "groups_in_advance": "features.proof._GROUPS_IN_ADVANCE",

@@ -26,9 +26,9 @@ from ...manifests.references import audio_sources
 from ...plugin.lhotse_audio import is_about_length, mirrored_samples
 from ...plugin.lhotse_internals import copy_frames
 from .audio import load
+from .audio.sources import TaskSources
 from .cuts import CutTiming
 from .extractor import ExtractorSpec, missing_package
-from .sources import TaskSources
 
 #: The batches that are being loaded while one is computed.
 _BATCHES_AHEAD = 2

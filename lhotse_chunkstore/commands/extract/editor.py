@@ -8,6 +8,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
 import xxhash
 from lhotse.utils import compute_num_frames
 
@@ -56,6 +57,10 @@ class CutEditor(Editor):
         self.leave_out: Callable[[ArrayRequest], bool] | None = None
         #: The width of the features, by the audio's sampling rate and number of channels.
         self._widths: dict[tuple[int, int], int] = {}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        torch.set_num_threads(1)  # it may run the extractor on a worker, where more can hang after a fork
+        vars(self).update(state)
 
     def can_travel(self) -> bool:
         try:

@@ -11,9 +11,10 @@ import soundfile
 from lhotse import AudioSource, MonoCut, MultiCut, Recording
 from lhotse.audio.backend import LibsndfileBackend
 
-from lhotse_chunkstore.commands.extract import audio, lengths, mp3
+from lhotse_chunkstore.commands.extract import audio
+from lhotse_chunkstore.commands.extract.audio import lengths, mp3
+from lhotse_chunkstore.commands.extract.audio.sources import TaskSources
 from lhotse_chunkstore.commands.extract.cuts import CutFields
-from lhotse_chunkstore.commands.extract.sources import TaskSources
 from lhotse_chunkstore.features.computation import load_own_audio
 
 from ...support.audio import audio_backend, declared, encode, needs_ffmpeg, through, write

@@ -5,10 +5,10 @@ import contextlib
 from lhotse import AudioSource
 from lhotse.audio import info
 
-from ...codec.layout import Array
-from ...features.lhotse_types import DataCut
-from ...jobs.job import SourceError
-from ...plugin.lhotse_audio import (
+from ....codec.layout import Array
+from ....features.lhotse_types import DataCut
+from ....jobs.job import SourceError
+from ....plugin.lhotse_audio import (
     WHOLE_WITHIN_SECONDS,
     Decoded,
     before_transforms,

@@ -4,22 +4,40 @@ Each is safe across threads. Where one gives None or raises, the cut goes to Lho
 """
 
 import contextlib
+import functools
 import io
 import os
 import subprocess
+import tarfile
 import threading
-from collections.abc import Callable
-from typing import IO, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, NamedTuple, Protocol
 
+import audioread
+import numpy as np
 from lhotse.audio import read_audio
 from lhotse.utils import compute_num_samples
 
-from ...features.sound_files import SoundReader
-from ...plugin.lhotse_audio import LIBSNDFILE, Decoded, audio_backends_for, tar_and_member
+from ....features.sound_files import STEP_OF_16_BITS, SoundReader
+from ....plugin.lhotse_audio import (
+    AUDIOREAD,
+    LIBSNDFILE,
+    TORCHAUDIO_FFMPEG,
+    Decoded,
+    audio_backends_for,
+    tar_and_member,
+)
 from .mp3 import Mp3Excerpts
 from .scratch import BLOCK_SIZE, blocks_between, descriptor_at_start, scratch_file
-from .streams import STREAMS, SavedStream
-from .tar_members import copy_of_member
+
+#: The samples that torchaudio decodes at a time.
+_SAMPLES_PER_BLOCK = 1 << 16
+#: The tar files whose lists a process keeps, since a shard lasts for several tasks.
+_MOST_TAR_LISTS = 2
+#: The most bytes of a member that is copied. A tar file has few that are larger, so Lhotse soon lists those.
+_LARGEST_MEMBER = 1 << 25
+#: It is held while a file is listed, so that other threads wait for the list and make none of their own.
+_LISTING = threading.Lock()
 
 
 class Decoder(Protocol):
@@ -126,3 +144,96 @@ class _Libsndfile:
     def _close(self) -> None:
         for reader in self._idle:
             reader.close()
+
+
+# Streams, for those of Lhotse's audio backends that cannot seek, and so start anew for each cut
+
+
+class Stream(NamedTuple):
+    """A file's samples from its start, as a backend decodes them."""
+
+    sampling_rate: int
+    channels: int
+    #: The samples, with the channels interleaved.
+    blocks: Iterable[bytes]
+    dtype: str
+    #: The backend's rounding of seconds to samples, at a sampling rate.
+    to_samples: Callable[[float, int], int]
+
+
+@contextlib.contextmanager
+def _audioread_stream(path: str) -> Iterator[Stream]:
+    with audioread.audio_open(path) as file:
+        yield Stream(file.samplerate, file.channels, file, "<i2", lambda seconds, rate: round(seconds * rate))
+
+
+@contextlib.contextmanager
+def _torchaudio_stream(path: str) -> Iterator[Stream]:
+    from torchaudio.io import StreamReader
+
+    reader = StreamReader(path)
+    source = reader.get_src_stream_info(reader.default_audio_stream)
+    reader.add_audio_stream(_SAMPLES_PER_BLOCK, -1, filter_desc="aformat=sample_fmts=fltp")  # -1 drops no block
+    blocks = (block.clone().numpy().tobytes() for (block,) in reader.stream())  # a clone is a plain tensor
+    yield Stream(int(source.sample_rate), source.num_channels, blocks, "float32", compute_num_samples)
+
+
+#: The function that opens a file's stream, by the name of the backend whose samples it gives.
+STREAMS = {AUDIOREAD: _audioread_stream, TORCHAUDIO_FFMPEG: _torchaudio_stream}
+
+
+class SavedStream:
+    """The decoder of a stream. The samples of its first ``reach`` seconds wait in a temporary file."""
+
+    def __init__(self, stream: Stream, reach: float, closing: contextlib.ExitStack) -> None:
+        self._stream = stream._replace(blocks=())
+        #: The bytes of one sample of all channels.
+        self._width = np.dtype(stream.dtype).itemsize * stream.channels
+        self.seconds: float | None = None
+        self._samples = closing.enter_context(scratch_file(self._up_to(reach, stream.blocks)))
+
+    def read(self, offset: float, duration: float | None) -> Decoded | None:
+        rate, channels, _, dtype, to_samples = self._stream
+        descriptor = self._samples.fileno()
+        size = os.fstat(descriptor).st_size
+        start = to_samples(offset, rate) * self._width
+        stop = size if duration is None else start + to_samples(duration, rate) * self._width
+        if not 0 <= start < stop or (stop >= size and self.seconds is None):
+            return None
+        samples = np.frombuffer(bytearray().join(blocks_between(descriptor, start, stop)), dtype)
+        if samples.dtype.kind == "i":
+            samples = samples * STEP_OF_16_BITS
+        return Decoded(samples.reshape(-1, channels).T, rate)
+
+    def _up_to(self, reach: float, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        """Passes on the blocks of the first ``reach`` seconds, and sets ``seconds`` if the audio ends before."""
+        size, per_second = 0, self._width * self._stream.sampling_rate
+        for block in blocks:
+            yield block
+            size += len(block)
+            if size > reach * per_second:
+                return
+        self.seconds = size / per_second
+
+
+# The members of tar files, such as Shar's, for each of which Lhotse would list the file again
+
+
+def copy_of_member(path: str, member: str) -> IO[bytes] | None:
+    """Returns a temporary copy of a member, or None unless it is a small regular file. Raises for a compressed tar."""
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        with _LISTING:
+            places = _places_in(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return scratch_file(blocks_between(file.fileno(), *places[member])) if member in places else None
+
+
+@functools.lru_cache(_MOST_TAR_LISTS)
+def _places_in(path: str, stamp: tuple[int, ...]) -> dict[str, tuple[int, int]]:
+    """Returns where each small regular member's bytes start and stop. Of two with one name, the later counts."""
+    with tarfile.open(path, "r:") as tar:
+        members = {each.name: each for each in tar}
+    regular = (
+        each for each in members.values() if each.isreg() and not each.issparse() and each.size <= _LARGEST_MEMBER
+    )
+    return {each.name: (each.offset_data, each.offset_data + each.size) for each in regular}

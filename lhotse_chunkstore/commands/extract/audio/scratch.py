@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from ...jobs.job import CARRY_ON, JobError
+from ....jobs.job import CARRY_ON, JobError
 
 #: The bytes that are copied at a time.
 BLOCK_SIZE = 1 << 20

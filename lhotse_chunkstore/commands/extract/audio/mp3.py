@@ -14,8 +14,8 @@ import os
 import threading
 from array import array
 
-from ...codec.layout import Array
-from ...features.sound_files import SoundReader
+from ....codec.layout import Array
+from ....features.sound_files import SoundReader
 from .scratch import blocks_between, descriptor_at_start, scratch_file
 
 #: The frames in a group, whose start is kept. One group is more than the encoder's delay and the decoder's history.

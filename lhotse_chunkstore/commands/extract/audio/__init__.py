@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from lhotse.utils import compute_num_samples
 
-from ...errors import own_words
-from ...features.computation import Audio, load_audio, tracks_of
-from ...jobs.job import JobError, SourceError
-from ...manifests.items import Item
-from ...plugin.lhotse_audio import Decoded, checked_samples, duration_to_read
-from ...plugin.lhotse_internals import bound_the_resampler_cache
-from .cuts import to_lhotse
+from ....errors import own_words
+from ....features.computation import Audio, load_audio, tracks_of
+from ....jobs.job import JobError, SourceError
+from ....manifests.items import Item
+from ....plugin.lhotse_audio import Decoded, checked_samples, duration_to_read
+from ....plugin.lhotse_internals import bound_the_resampler_cache
+from ..cuts import to_lhotse
 from .lengths import MeasuredSource, explain
 from .sources import Source, TaskSources, is_slow, sources_of
 

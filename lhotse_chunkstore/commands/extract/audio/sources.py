@@ -5,9 +5,9 @@ import math
 import threading
 from collections.abc import Iterable, Iterator
 
-from ...jobs.job import JobError
-from ...manifests.items import Item
-from ...plugin.lhotse_audio import Decoded
+from ....jobs.job import JobError
+from ....manifests.items import Item
+from ....plugin.lhotse_audio import Decoded
 from .decoders import CommandOutput, Decoder, open_file
 
 #: The most sources that stay open between cuts. Each can hold a temporary file of its audio.
