@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import lhotse
 import numpy as np
@@ -54,7 +55,8 @@ def coordinator(bench: Bench, manifest: Path, cuts: int) -> Result:
     """Microseconds of this process's processor time for each cut. That counts its threads, and not its workers."""
     announce("the coordinator")
     out = bench.folder / "coordinated"
-    extracted, options = out / "cuts.jsonl.gz", {"jobs": 2, "progress": False}
+    extracted = out / "cuts.jsonl.gz"
+    options: dict[str, Any] = {"jobs": 2, "progress": False}
     steps: dict[str, Callable[[], object]] = {
         "extract": lambda: extract(manifest, extracted, out / "feats", **options),
         "extract, a second time": lambda: extract(manifest, extracted, out / "feats", **options),
