@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import threading
@@ -20,6 +21,8 @@ _Result = TypeVar("_Result")
 
 #: The tasks that a worker has: one that is running and one that waits, so that it is never idle.
 _TASKS_PER_WORKER = 2
+#: The time between two looks at the workers, while no task ends.
+_WATCH_SECONDS = 1
 _GUARD = (
     "Worker processes start by importing the main script here, so it must not start the job again as it is imported. "
     'Put the call under `if __name__ == "__main__":`.'
@@ -35,6 +38,11 @@ class Workers(NamedTuple):
     executor: Executor | None
     #: A function that counts the workers. It is asked each time, since a cluster grows and shrinks.
     count_now: Callable[[], int]
+    #: A function that is called during a long wait, and makes the tasks fail if they would never end.
+    watch: Callable[[], None] = lambda: None
+    #: Whether the executor is shut down at the end, which cancels the tasks that wait. Before Python 3.12, a pool that
+    #: loses a worker trips over any that were cancelled in another way.
+    is_shut_down: bool = False
 
     def map(
         self, function: Callable[[_Task], _Result], tasks: Iterable[_Task], ordered: bool
@@ -59,7 +67,8 @@ class Workers(NamedTuple):
                 waiting += [self.executor.submit(function, task) for task in islice(tasks, room)]
                 if not waiting:
                     return
-                done = waiting[:1] if ordered else wait(waiting, return_when=FIRST_COMPLETED).done
+                while not (done := wait(waiting[:1] if ordered else waiting, _WATCH_SECONDS, FIRST_COMPLETED).done):
+                    self.watch()
                 waiting = [future for future in waiting if future not in done]
                 failed = [future for future in done if future.cancelled() or future.exception() is not None]
                 # Results first, so that one failure does not lose its neighbours' work.
@@ -67,7 +76,7 @@ class Workers(NamedTuple):
                 for future in failed:
                     future.result()
         finally:
-            for future in waiting:
+            for future in () if self.is_shut_down else waiting:
                 future.cancel()
 
 
@@ -88,8 +97,8 @@ def open_workers(
     elif jobs == 1:
         yield Workers(None, lambda: 1)
     else:
-        with _local_processes(jobs, spawn) as pool:
-            yield Workers(pool, lambda: jobs)
+        with _local_processes(jobs, spawn) as workers:
+            yield workers
 
 
 def check_not_being_imported() -> None:
@@ -99,22 +108,34 @@ def check_not_being_imported() -> None:
 
 
 @contextlib.contextmanager
-def _local_processes(jobs: int, spawn: bool) -> Iterator[Executor]:
+def _local_processes(jobs: int, spawn: bool) -> Iterator[Workers]:
     context = multiprocessing.get_context("spawn" if spawn else None)
-    pool = ProcessPoolExecutor(jobs, context, initializer=_serve_parent)
+    pool: Any = ProcessPoolExecutor(jobs, context, initializer=_serve_parent)
     processes = pool._processes  # before Python 3.14 there is no public way to end them
+    pipes = pool._result_queue._writer, pool._call_queue._reader
+
+    def kill_all() -> None:
+        for process in list(processes.values()):
+            process.kill()
+        for pipe in pipes:  # or the pool would wait for ever to finish a message that a worker had begun on
+            pipe.close()
+
+    def kill_all_if_one_died() -> None:
+        if multiprocessing.connection.wait([process.sentinel for process in list(processes.values())], 0):
+            kill_all()
+
     try:
         try:
             if context.get_start_method() != "fork":
                 _check_start(pool)
-            yield pool
+            yield Workers(pool, lambda: jobs, kill_all_if_one_died, is_shut_down=True)
         except Exception:
+            kill_all_if_one_died()
             pool.shutdown(cancel_futures=True)
             raise
         pool.shutdown(cancel_futures=True)
     except BaseException:  # after Ctrl-C, a task may be hours from its end
-        for process in list(processes.values()):
-            process.kill()
+        kill_all()
         pool.shutdown(cancel_futures=True)
         raise
 

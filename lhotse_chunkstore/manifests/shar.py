@@ -19,12 +19,13 @@ import numpy as np
 from ..codec.lilcom_stream import read_header
 from ..errors import ManifestError
 from ..failures import Failure, Problem
+from ..storage.disk_table import DiskTable
 from ..storage_types import SHAR_MEMBER
 from . import limits, marks
 from .formats import NotUtf8
-from .items import Entry, Item
+from .items import Entry, Item, name_line
 from .reader import Packed, pack, read_manifest, read_packed
-from .references import Address, Reference
+from .references import Address, Reference, audio_sources
 
 #: The name of a file of Shar, such as "features.000001.tar". Its shard is ".000001", and may be empty.
 _FILE_NAME = re.compile(r"(?P<field>[^.]+)(?P<shard>(\..*?)?)\.(?P<kind>tar|jsonl)(\.gz|\.bz2|\.xz)?")
@@ -99,9 +100,27 @@ class Shards:
             for field in fields:
                 field.check_ended(manifest)
 
+    def read_for_output(self, manifest: str) -> Iterator[Entry]:
+        """Does the same for cuts that go into a new manifest, which names their audio by its member of a tar file.
+
+        Raises ManifestError if two members have one name, since Lhotse would load the later for both cuts.
+        """
+        in_tars = tuple(f"{path}/" for path in self.fields_of(manifest).values() if _is_tar(path))
+        with contextlib.closing(DiskTable()) as seen:
+            for entry in self.read(manifest):
+                paths = {str(source["source"]) for source in audio_sources(entry.item)}
+                for member in (os.fsencode(path) for path in paths if path.startswith(in_tars)):
+                    if seen.values(member):
+                        raise ManifestError(
+                            f"{name_line(manifest, entry.line, entry.label)}: an earlier cut of the shard has this "
+                            "id, so a manifest could not tell their audio apart. Write the shards with distinct ids."
+                        )
+                    seen.add(member, b"")
+                yield entry
+
     def read_packed(self, manifest: str) -> Iterator[Packed]:
-        """Yields the same entries, packed."""
-        return map(pack, self.read(manifest)) if self.fields_of(manifest) else read_packed(manifest)
+        """Yields the entries of ``read_for_output``, packed."""
+        return map(pack, self.read_for_output(manifest)) if self.fields_of(manifest) else read_packed(manifest)
 
     def _find_common_fields(self, folder: str) -> dict[str, str]:
         """Returns the fields that any numbered shard has, and so all must, with the endings of their files' names."""

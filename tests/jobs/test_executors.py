@@ -9,6 +9,7 @@ from lhotse_chunkstore import Archive
 from ..support.clusters import cluster_that_loses_a_worker, written_by_the_lost_worker
 from ..support.cuts import feature_cuts
 from ..support.manifests import assert_migrated, cli, save
+from ..support.processes import python
 
 
 @pytest.fixture
@@ -89,3 +90,36 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path, run, cuts, through):
     assert len(by_others) == len(set(by_others))
     assert len({*by_lost, *by_others}) == 30
     cli("verify", tmp_path / "new")
+
+
+CUT_SHORT = """
+import multiprocessing, os, signal, sys, time
+from multiprocessing.connection import Connection
+from lhotse_chunkstore.jobs.executors import open_workers
+
+def send_half(self, data):
+    os.write(self.fileno(), data[:100])
+    if len(data) > 100:
+        os.kill(*{"worker": (os.getpid(), signal.SIGKILL), "ctrl-c": (os.getppid(), signal.SIGINT)}[sys.argv[1]])
+        time.sleep(600)
+
+def task(data):
+    Connection._send = send_half
+    return data
+
+signal.alarm(60)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+multiprocessing.set_start_method("fork")
+try:
+    with open_workers(2) as workers:
+        list(workers.map(task, [bytes(1 << 20)] * 8, ordered=True))
+except BaseException as error:
+    print(type(error).__name__)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("blow", "error"), [("worker", "BrokenProcessPool"), ("ctrl-c", "KeyboardInterrupt")])
+def test_a_result_that_is_cut_short_does_not_hang_the_pool(blow, error):
+    done = python(CUT_SHORT, blow)
+    assert (done.stdout, done.stderr) == (f"{error}\n", "")

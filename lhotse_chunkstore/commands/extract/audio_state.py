@@ -6,7 +6,8 @@ import shlex
 
 import xxhash
 
-from ...backends.file_state import FileState, file_on_disk, look_at
+from ...backends.file_state import FileState, LookAt, file_on_disk
+from ...failures import Failure, Problem
 from ...manifests.items import Item
 from ...manifests.references import audio_sources
 
@@ -15,24 +16,29 @@ _DECODERS = ("cat", "ffmpeg", "flac", "gunzip", "mpg123", "opusdec", "sox", "sph
 #: The text that can lead a decoder to files that its command does not spell out: shell syntax, URLs and playlists.
 _INDIRECTION = re.compile(r"[$`*?\[{~;&<(\n]|://|concat|\.(m3u8?|pls)\b")
 _REMEDY = "Restore the audio, or mend its path: a relative one starts at the working directory"
+_NO_TAR = Problem(
+    Failure.UNREADABLE, "its audio is in Shar's tar files, which are not beside it. Name a Shar folder that has them"
+)
 
 
-def audio_state(cut: Item, start_folder: str) -> FileState:
+def audio_state(cut: Item, start_folder: str, look_at: LookAt) -> FileState:
     """Returns one state for all the audio files of a cut, without reading them. Relative paths start at that folder.
 
     Changes cannot be seen behind a URL, nor behind a command unless it only decodes the files that it names.
     """
     folder = "" if os.getcwd() == start_folder else start_folder  # as on a cluster
     files, may_change_unseen = [], False
-    for source in audio_sources(cut, ("file", "command", "url")):
+    for source in audio_sources(cut, ("file", "command", "url", "shar")):
         if source["type"] == "file":
             files.append(file_on_disk(os.path.join(folder, source["source"]) if folder else source["source"]))
         elif source["type"] == "command":
             named, reads_nothing_else = _files_named_in(str(source["source"]), folder)
             files += named
             may_change_unseen |= not reads_nothing_else
-        else:
+        elif source["type"] == "url":
             may_change_unseen = True
+        elif "features" not in cut:
+            return FileState(problem=_NO_TAR)
     stamps = []
     for state in map(look_at, files):
         if state.problem and "features" not in cut:  # intact features need no audio

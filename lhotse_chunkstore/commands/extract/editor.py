@@ -4,6 +4,7 @@ Journals and archives store each need's source and description, and the names of
 only while all of those stay the same.
 """
 
+import functools
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,7 @@ from lhotse.utils import compute_num_frames
 
 from ...archive.format import pack_name
 from ...archive.reader import checked_key
-from ...backends.file_state import FileState
+from ...backends.file_state import FileState, LookAt, look_at
 from ...failures import Failure, Problem
 from ...features.stored import freshness_mark
 from ...jobs.arrays import MadeArray, Need
@@ -34,6 +35,8 @@ from .worker import ArrayRequest
 #: The values that a second of audio counts for, since the runner sizes work in values. That is 80 for each 10 ms,
 #: whatever the extractor gives.
 VALUES_PER_SECOND = 8000
+#: The files whose state is remembered, since neighbouring cuts share a file.
+_FILES_REMEMBERED = 256
 #: How many characters of an error about a malformed cut are quoted in a message.
 _LONGEST_QUOTE = 300
 #: The bytes up to which an extractor is sent along with each page. A larger one holds a model, whose own time dwarfs
@@ -57,6 +60,13 @@ class CutEditor(Editor):
         self.leave_out: Callable[[ArrayRequest], bool] | None = None
         #: The width of the features, by the audio's sampling rate and number of channels.
         self._widths: dict[tuple[int, int], int] = {}
+
+    @functools.cached_property
+    def _look_at(self) -> LookAt:
+        return functools.lru_cache(_FILES_REMEMBERED)(look_at)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_look_at"}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         torch.set_num_threads(1)  # it may run the extractor on a worker, where more can hang after a fork
@@ -88,7 +98,7 @@ class CutEditor(Editor):
         request = ArrayRequest(**need.description)
         if request.field:
             return FileState(), request  # with no stamp, it is always made again
-        return audio_state(request.cut, self._start_folder), request
+        return audio_state(request.cut, self._start_folder, self._look_at), request
 
     def rewrite(self, item: Item, arrays: list[MadeArray | None]) -> None:
         remaining = iter(arrays)  # in the order of ``_needs_of``

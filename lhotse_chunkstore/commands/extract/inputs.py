@@ -113,7 +113,7 @@ class InputCuts:
         lines_before = 0
         for manifest in self._shar_manifests:
             line = 0
-            for entry in self._shards.read(manifest):
+            for entry in self._shards.read_for_output(manifest):
                 line = entry.line
                 self._check_stays_readable(manifest, entry)
                 yield pack(entry._replace(line=lines_before + line))

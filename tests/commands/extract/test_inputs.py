@@ -84,6 +84,24 @@ def test_arrays_that_would_stay_in_tar_files_are_refused_and_the_advice_works(sh
         assert_same_bits(getattr(new, f"load_{field}")(), getattr(old, f"load_{field}")())
 
 
+@pytest.mark.parametrize("command", [extract, migrate])
+def test_a_shard_that_repeats_an_id_is_refused(tmp_path, cuts, command):
+    (tmp_path / "shar").mkdir()
+    repeating = CutSet([cuts[0].with_id("one"), cuts[1], cuts[2].with_id("one")])
+    repeating.to_shar(tmp_path / "shar", {"recording": "flac"})
+    with pytest.raises(ManifestError, match=r"cuts\.000000\.jsonl\.gz, line 3, cut 'one'.*distinct ids"):
+        command(tmp_path / "shar", tmp_path / "out.jsonl", tmp_path / "new", skip_errors=True, progress=False)
+
+
+def test_a_shard_without_its_tar_files_says_so(shar):
+    shar(recording="flac")
+    os.rename("shar/cuts.000000.jsonl.gz", "moved.jsonl.gz")
+    assert (
+        "in Shar's tar files, which are not beside it"
+        in cli("extract", "moved.jsonl.gz", "o.jsonl", "new", status=2).output
+    )
+
+
 def test_a_shard_cannot_be_the_output_and_any_other_folder_is_refused(shar):
     shar(recording="flac")
     with pytest.raises(ManifestError, match=r"would overwrite shar/cuts\.000001"):

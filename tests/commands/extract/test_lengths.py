@@ -1,5 +1,8 @@
 """Audio that is not as long as its manifest says: the message if Lhotse refuses it, and the count if it pads it."""
 
+import os
+import tracemalloc
+
 import pytest
 from lhotse import MonoCut
 
@@ -67,3 +70,37 @@ def test_padded_cuts_are_counted(tmp_path, run, batch_duration):
     assert note.startswith("5 cuts are longer than their audio")
     if batch_duration is None:
         assert_extracted(cuts, tmp_path)
+
+
+def test_a_wrong_sampling_rate_fails_even_a_cut_that_lhotse_would_trim_to_fit(tmp_path, run):
+    right = write(tmp_path / "a.wav", 4)
+    cuts = [part(declared(tmp_path / "a.wav", 4, rate=8000), 1, 0.3), part(right.perturb_speed(2), 1, 0.3)]
+    (problem,) = run(numbered(cuts), skip_errors=True).problems
+    assert "cut '0'" in problem and "the audio is at 16000 Hz, and its recording declares 8000 Hz" in problem
+
+
+@pytest.mark.parametrize("name", ["a.flac", "a.mp3"])
+def test_a_file_that_is_cut_off_behind_its_header_is_blamed_and_not_the_cut(tmp_path, run, name):
+    recording = write(tmp_path / name, 10)
+    os.truncate(tmp_path / name, os.path.getsize(tmp_path / name) // 2)
+    cuts = [part(recording, 0, 1), part(recording, 8, 1), part(recording, 8, 0.25), part(recording, 11, 1)]
+    *cut_off, too_late = run(numbered(cuts), skip_errors=True).problems
+    assert len(cut_off) == 2
+    for problem in cut_off:
+        assert f"{name}: the audio ends or is damaged before 8 s, and its recording declares 10 s" in problem
+    assert "the cut starts after its recording, which declares 10 s" in too_late
+
+
+def test_a_cut_after_a_commands_output_does_not_load_all_of_that(tmp_path, run):
+    write(tmp_path / "a.wav", 200)
+    recording = through("cat {}", declared(tmp_path / "a.wav", 210))
+    cuts = numbered([part(recording, 1, 1), part(recording, 205, 1)])
+    run(cuts[:1])  # which does the imports
+    tracemalloc.start()
+    try:
+        (problem,) = run(cuts, skip_errors=True).problems
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert "the audio lasts 200 s, and its recording declares 210 s" in problem
+    assert peak < os.path.getsize(tmp_path / "a.wav") / 2

@@ -112,6 +112,6 @@ def _load_with_lhotse(fields: Item, shared: dict[tuple[str, str], Source], ready
             raise explained from None
         raise
     for source in measured:
-        if failure := source.failure_of_command():
-            raise SourceError(f"{source.source}: {failure}")
+        if failure := source.fault():
+            raise source.error(failure)
     return LoadedAudio(audio, any(source.is_short for source in measured))

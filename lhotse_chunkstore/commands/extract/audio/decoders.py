@@ -95,9 +95,18 @@ class CommandOutput:
 
     def read_with_lhotse(self, offset: float, duration: float | None, opus_rate: int | None) -> Decoded:
         """Gives the output to Lhotse's backends, which take it in memory."""
-        descriptor = self._output.fileno()
-        output = b"".join(blocks_between(descriptor, 0, os.fstat(descriptor).st_size))
-        return Decoded(*read_audio(io.BytesIO(output), offset, duration, opus_rate))
+        if self.seconds is not None and offset >= self.seconds:
+            raise EOFError("the cut starts after the command's output")
+        descriptor, output = self._output.fileno(), _Output()
+        output.writelines(blocks_between(descriptor, 0, os.fstat(descriptor).st_size))
+        output.seek(0)
+        return Decoded(*read_audio(output, offset, duration, opus_rate))
+
+
+class _Output(io.BytesIO):
+    def __repr__(self) -> str:
+        """Returns what the backends' errors call it."""
+        return "the command's output"
 
 
 class _Libsndfile:

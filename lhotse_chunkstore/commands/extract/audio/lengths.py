@@ -33,6 +33,7 @@ class MeasuredSource(AudioSource):
         self._shared, self._ready = shared, ready
         self._declared_seconds, self._declared_rate = before_transforms(cut.recording)
         self._cut_end = cut.end
+        self._starts_too_late = cut.recording is not None and cut.start > cut.recording.duration
         #: The seconds that the cut lacked, which are negative if it got too many.
         self.lacking = 0.0
         self._rate = self._declared_rate
@@ -55,7 +56,14 @@ class MeasuredSource(AudioSource):
     def is_short(self) -> bool:
         return self.lacking > _ROUNDING_SECONDS
 
-    def failure_of_command(self) -> str | None:
+    def fault(self) -> str | None:
+        """Describes what makes the cut's samples wrong, even if Lhotse has taken them."""
+        return self._failure_of_command() or self._wrong_rate()
+
+    def error(self, text: str) -> SourceError:
+        return SourceError(f"{self.source if isinstance(self.source, str) else self.type}: {text}")
+
+    def _failure_of_command(self) -> str | None:
         """Describes the failure of its command, if that may be why the cut lacks audio."""
         output = self._shared and self._shared.decoder
         if isinstance(output, CommandOutput) and output.status and (self.is_short or self._gave_nothing):
@@ -63,15 +71,24 @@ class MeasuredSource(AudioSource):
             return f"the command {how}, and did not give the cut's audio. Run it in a shell, and mend what it reports"
         return None
 
+    def _wrong_rate(self) -> str | None:
+        """Describes a sampling rate that is not the declared one. In a short cut, Lhotse would take it for rounding."""
+        if self._rate == self._declared_rate or abs(self.lacking) <= _ROUNDING_SECONDS:
+            return None
+        rates = f"{self._rate} Hz, and its recording declares {self._declared_rate:g} Hz"
+        return f"the audio is at {rates}. Restore the file, or {_MAKE_AGAIN}"
+
     def wrong_length(self, refused_for_length: bool) -> str | None:
         """Describes how its audio differs from what is declared, if that is why Lhotse failed."""
-        if refused_for_length and self._rate != self._declared_rate:
-            rates = f"{self._rate} Hz, and its recording declares {self._declared_rate:g} Hz"
-            return f"the audio is at {rates}. Restore the file, or {_MAKE_AGAIN}"
+        if self._starts_too_late:
+            return f"the cut starts after its recording, which declares {_text(self._declared_seconds)}. Mend the cut"
         if refused_for_length and self._end is not None and abs(self.lacking) > _ROUNDING_SECONDS:
             seconds = self._end
         elif self._gave_nothing and (known := self._length()) is not None and known <= (self._offset or 0):
             seconds = known
+        elif self._gave_nothing and self._offset and (refused_for_length or self.is_short):  # its header is wrong too
+            lengths = f"{_text(self._offset)}, and its recording declares {_text(self._declared_seconds)}"
+            return f"the audio ends or is damaged before {lengths}. Restore the file"
         else:
             return None
         if abs(seconds - self._declared_seconds) <= _ROUNDING_SECONDS:
@@ -105,8 +122,8 @@ def explain(error: Exception, sources: list[MeasuredSource]) -> SourceError | No
     """Returns a plain error in place of Lhotse's, if it failed on a command or on the length of the audio."""
     refused_for_length = is_about_length(error)
     for source in sorted(sources, key=lambda each: -abs(each.lacking)):
-        if text := source.failure_of_command() or source.wrong_length(refused_for_length):
-            return SourceError(f"{source.source if isinstance(source.source, str) else source.type}: {text}")
+        if text := source.fault() or source.wrong_length(refused_for_length):
+            return source.error(text)
     return None
 
 
