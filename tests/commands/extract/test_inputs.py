@@ -96,10 +96,8 @@ def test_a_shard_that_repeats_an_id_is_refused(tmp_path, cuts, command):
 def test_a_shard_without_its_tar_files_says_so(shar):
     shar(recording="flac")
     os.rename("shar/cuts.000000.jsonl.gz", "moved.jsonl.gz")
-    assert (
-        "in Shar's tar files, which are not beside it"
-        in cli("extract", "moved.jsonl.gz", "o.jsonl", "new", status=2).output
-    )
+    message = cli("extract", "moved.jsonl.gz", "out.jsonl", "new", status=2).output
+    assert "its audio is in Shar's tar files, which are not beside it" in message
 
 
 def test_a_shard_cannot_be_the_output_and_any_other_folder_is_refused(shar):
