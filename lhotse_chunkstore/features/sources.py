@@ -1,11 +1,9 @@
 """What a command takes from a cut in order to open and check its arrays. It imports neither Lhotse nor torch."""
 
-from ..backends.base import SourceArray
 from ..backends.check import Declared
 from ..backends.lilcom_arithmetic import Readings
-from ..backends.table import Finder
 from ..manifests.items import Item
-from ..manifests.references import Address, Reference
+from ..manifests.references import Reference
 from ..manifests.timing import rows_loaded
 from .types import feature_type
 
@@ -19,13 +17,6 @@ def declared_by(reference: Reference) -> Declared:
         return Declared(reference.declared_shape)
     name = str(reference.fields.get("type"))
     return Declared(reference.declared_shape, name, feature_type(name).largest, rows_loaded(reference))
-
-
-def source_array(reference: Reference, address: Address, finder: Finder) -> SourceArray:
-    """Returns the array that a reference names, ready for a worker. ``address`` is its canonical one."""
-    backend = finder.backend(address.storage_type)
-    audio = audio_of(reference) if backend.may_hold_lilcom else None
-    return SourceArray(backend, finder.path_to_open(address), address.key, declared_by(reference), audio)
 
 
 def audio_of(reference: Reference) -> Item | None:
