@@ -51,6 +51,8 @@ class Backend(ABC):
     may_hold_lilcom = False
     #: Whether several ``open`` calls gain from running on threads at once, and are safe there.
     opens_on_threads = False
+    #: Whether ``start_read`` takes a window along any axis.
+    reads_any_axis = False
 
     #: The class of the files that ``export`` creates. None means that ``export`` does not offer this backend.
     output: type[OutputFile] | None = None
@@ -278,6 +280,8 @@ class Window(NamedTuple):
     load: Callable[[str], Array]
     #: The function that consults the cut's audio on lilcom's arithmetic, if the cut has audio.
     ask_audio: AskAudio | None = None
+    #: The axis that the rows are counted along. Only a backend that ``reads_any_axis`` is given another than 0.
+    axis: int = 0
 
 
 class WindowRead(ABC):
