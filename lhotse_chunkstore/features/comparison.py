@@ -1,7 +1,7 @@
 """Tells whether computed features are the stored ones. The proof of an extractor and the reuse of arrays both ask.
 
 They are if, in every bin, their mean distance is within what storage adds. An extractor that gives other values each
-time, as with dither, is allowed that much more.
+time, as with dither, is allowed that much more. Tokens have no distance, so for integers it is the share that differ.
 """
 
 import math
@@ -22,6 +22,8 @@ _ROUNDING = 1e-3
 _NOISE_MARGIN = 2
 #: The most that dither moves the mean of all values in n frames, as a multiple of its distance over the root of n.
 _NOISE_IN_A_MEAN = 4
+#: The share of a bin's integers that may differ. Rounding on another processor can tip a choice between two tokens.
+_TIPPED_SHARE = 0.05
 #: The share of a difference's size that must have one sign for a message to say "higher" or "lower".
 _MOSTLY_ONE_SIGN = 0.7
 
@@ -48,6 +50,8 @@ def compare(
         computed = compute()
         if computed.shape != stored.shape:
             return Comparison(len(stored), f"it gives shape {computed.shape} for {stored.shape}")
+        if stored.dtype.kind in "biu":
+            return _compare_integers(inner_frames(stored), inner_frames(computed), compute)
         stored = inner_frames(stored).astype(np.float64)
         computed = inner_frames(computed).astype(np.float64)
         is_finite = np.isfinite(computed).all(axis=1)
@@ -96,6 +100,17 @@ def undisturbed_randomness() -> AbstractContextManager[None]:
     """
     restoring: AbstractContextManager[None] = torch.random.fork_rng(devices=[])
     return restoring
+
+
+def _compare_integers(stored: Array, computed: Array, compute: Callable[[], Array]) -> Comparison:
+    """Does the work of ``compare`` for the inner frames of integers."""
+    frames = int((computed != np.roll(computed, 1, axis=0)).any(axis=1).sum())
+    share = (computed != stored).mean(axis=0).max()
+    if share > _TIPPED_SHARE:
+        noise = (inner_frames(compute()) != computed).mean(axis=0).max()
+        if share > _TIPPED_SHARE + _NOISE_MARGIN * noise:
+            return Comparison(frames, f"{(computed != stored).mean():.0%} of its integers are not the stored ones")
+    return Comparison(frames)
 
 
 def _describe(errors: Array, bins: int) -> str:

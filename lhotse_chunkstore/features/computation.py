@@ -15,6 +15,7 @@ from ..plugin.lhotse_internals import (
     first_frame,
     starts_too_early,
 )
+from .comparison import undisturbed_randomness
 from .kinds import NOT_STORED, FeatureKind
 from .lhotse_types import Cut, DataCut, Extractor, MixedCut, PaddingCut, fastcopy
 from .sound_files import plain_samples
@@ -103,14 +104,33 @@ def compute_features(extractor: Extractor, audio: Audio, frames: int) -> Array:
     """Returns about ``frames`` frames. The caller mends a difference of one, as Lhotse does for stored features."""
     if frames <= 1:
         audio = _long_enough_to_extract(audio)
-    result = extractor.extract(audio.samples, audio.sampling_rate)
-    values = result.detach().cpu().numpy() if isinstance(result, torch.Tensor) else np.asarray(result)
+    values = as_array(extractor.extract(audio.samples, audio.sampling_rate))
     first = audio.first_frame
     if first is None:
         return values
     if frames == 1:
         first = min(first, len(values) - 1)  # so short a track can start after the last frame
     return values[first : first + frames]
+
+
+def as_array(result: Array | torch.Tensor) -> Array:
+    """Returns an extractor's result for NumPy, which has no bfloat16."""
+    if not isinstance(result, torch.Tensor):
+        return np.asarray(result)
+    return (result.float() if result.dtype == torch.bfloat16 else result).detach().cpu().numpy()
+
+
+def noise(seconds: float, rate: int, channels: int = 1) -> Audio:
+    """Returns audio to try an extractor on. It fades, and is the same each time."""
+    count = round(seconds * rate)
+    samples = np.random.default_rng(0).normal(size=(channels, count)) * np.geomspace(0.3, 1e-4, count)
+    return Audio(samples.astype(np.float32), rate)
+
+
+def shape_for_noise(extractor: Extractor, seconds: float, rate: int, channels: int) -> tuple[int, ...]:
+    """Returns the shape that an extractor gives for such audio. It raises whatever the extractor does."""
+    with undisturbed_randomness(), torch.no_grad():
+        return as_array(extractor.extract(noise(seconds, rate, channels).samples, rate)).shape
 
 
 def compute_frames(extractor: Extractor, audio: Audio, shape: tuple[int, ...]) -> Array:

@@ -1,17 +1,18 @@
 """Chooses the extractor for a kind of features: the user's, the one that was saved, or a guess from the manifest."""
 
+import contextlib
 import functools
 
 import lhotse
-import numpy as np
 from lhotse.utils import is_module_available
 
 from ..backends.table import backend_for
 from ..errors import FeaturesUnavailableError
-from ..plugin.lhotse_internals import feature_dim_may_be_wrong, frame_shift_setting
-from .fbank import choose_implementation
+from ..plugin.lhotse_internals import feature_dim_may_be_wrong, frame_shift_setting, is_lhotses_own
+from .computation import shape_for_noise
+from .fbank import as_lhotses, choose_implementation
 from .kinds import NOT_STORED, NOTHING_STORED, FeatureKind
-from .lhotse_types import Extractor, Features
+from .lhotse_types import DataCut, Extractor, Features
 from .settings import ExtractorSettings, WrongExtractor
 from .types import ExtractorGuess, feature_type
 
@@ -19,6 +20,8 @@ from .types import ExtractorGuess, feature_type
 PASS_THE_EXTRACTOR = "Pass the extractor that made the stored features to PrecomputedWithFallback."
 #: The number of extractors that are cached, since each track that falls back asks for one. A corpus has few kinds.
 _EXTRACTORS_KEPT = 16
+#: The seconds of audio on which a width is measured, which hold any usual frame.
+_SECONDS_FOR_A_WIDTH = 0.5
 
 
 class Extractors:
@@ -32,25 +35,29 @@ class Extractors:
         self._is_users = is_users and given is not None
         #: The settings that were found beside the archives, by id. They are not looked for if an extractor is given.
         self.saved: dict[str, ExtractorSettings] = {}
-        self._measured_widths: dict[int, int] = {}  # by sampling rate
+        self._widths: dict[tuple[int, int], int] = {}  # by sampling rate and number of channels
 
-    def own_kind(self, rate: int) -> FeatureKind:
+    def own_kind(self, rate: int, channels: int = 1) -> FeatureKind:
         """Returns the kind that is computed from audio at this rate when there are no stored features to follow."""
         extractor = self.given or default_extractor(rate)
         config = getattr(extractor, "config", None)
         rate = getattr(config, "sampling_rate", None) or rate
-        kind = FeatureKind(extractor.name, self.width(extractor, rate), extractor.frame_shift, rate)
+        if (rate, channels) not in self._widths:
+            self._widths[rate, channels] = width_of(extractor, rate, channels)
+        kind = FeatureKind(extractor.name, self._widths[rate, channels], extractor.frame_shift, rate)
         return kind.at_rate(rate)
 
-    def check_sizes(self, kind: FeatureKind, cut_id: str) -> None:
-        """Raises FeaturesUnavailableError if the given extractor could never stand in for such features."""
+    def check_sizes(self, kind: FeatureKind, track: DataCut) -> None:
+        """Raises FeaturesUnavailableError if the given extractor could never stand in for a track's features."""
         if self.given is None:
             return
         own = self.own_kind(kind.sampling_rate)
+        if own.num_features != kind.num_features:  # they may be those of all its channels, and not of one or their mean
+            own = self.own_kind(kind.sampling_rate, track.num_channels)
         same_timing = own.shift_in_samples == kind.shift_in_samples and own.sampling_rate == kind.sampling_rate
         if not same_timing or own.num_features != kind.num_features:
             raise FeaturesUnavailableError(
-                f"Cut {cut_id!r} needs {kind}, but the extractor gives {own}. {PASS_THE_EXTRACTOR}"
+                f"Cut {track.id!r} needs {kind}, but the extractor gives {own}. {PASS_THE_EXTRACTOR}"
             )
 
     def for_kind(self, kind: FeatureKind) -> Extractor:
@@ -79,14 +86,16 @@ class Extractors:
         saved = self.saved.get(kind.settings_id)
         return self._is_users or (saved is not None and saved.are_complete)
 
-    def width(self, extractor: Extractor, rate: int) -> int:
-        """Returns the number of values in one of the extractor's frames, which is measured if it may say wrongly."""
-        if not feature_dim_may_be_wrong(extractor):
-            return int(extractor.feature_dim(rate))
-        if rate not in self._measured_widths:
-            silence = np.zeros((1, rate // 4), np.float32)  # a quarter of a second, which holds any usual frame
-            self._measured_widths[rate] = extractor.extract(silence, rate).shape[-1]
-        return self._measured_widths[rate]
+
+def width_of(extractor: Extractor, rate: int, channels: int) -> int:
+    """Returns the number of values in one of the extractor's frames.
+
+    It is measured where ``feature_dim`` may say wrongly, as a recipe's own does that puts its channels side by side.
+    """
+    if feature_dim_may_be_wrong(extractor) or not is_lhotses_own(type(as_lhotses(extractor))):
+        with contextlib.suppress(Exception):  # an extractor can raise anything, and will again when it is needed
+            return shape_for_noise(extractor, _SECONDS_FOR_A_WIDTH, rate, channels)[-1]
+    return int(extractor.feature_dim(rate))
 
 
 @functools.lru_cache(_EXTRACTORS_KEPT)

@@ -85,6 +85,12 @@ def file_of(features: Features) -> str:
     return _AFTER_THE_FILE.sub("", str(features.storage_path))
 
 
+def neighbours_of(path: str) -> str:
+    """Returns what a storage path has in common with its neighbours."""
+    folder, slash, name = _AFTER_THE_FILE.sub("", path).rpartition("/")
+    return folder + slash + _NUMBER.sub("", name)
+
+
 @functools.lru_cache(4096)  # it is asked for each track of each batch
 def _group_of(storage_type: str, path: str, type_name: str, width: int, frame_shift: float, rate: int) -> FeatureGroup:
     if storage_type == NOT_STORED:
@@ -94,5 +100,4 @@ def _group_of(storage_type: str, path: str, type_name: str, width: int, frame_sh
     kind = FeatureKind(type_name, width, frame_shift, rate, settings_id)
     if storage_type in NOTHING_STORED:
         return FeatureGroup(kind, None)
-    folder, slash, name = _AFTER_THE_FILE.sub("", str(path)).rpartition("/")
-    return FeatureGroup(kind, folder + slash + _NUMBER.sub("", name))
+    return FeatureGroup(kind, neighbours_of(str(path)))

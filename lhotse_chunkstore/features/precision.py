@@ -7,9 +7,11 @@ module imports neither Lhotse nor torch.
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from ..codec.chunks import Slab
-from ..codec.encoding import encode_array, rows_of
-from ..codec.layout import DEFAULT_TICK_POWER, Array, Layout, check_tick_power
+from ..codec.encoding import blocks_of, encode_array, rows_of
+from ..codec.layout import DEFAULT_TICK_POWER, Array, Layout, check_tick_power, is_lossy_dtype
 from ..codec.precision import largest_magnitude, tick_for_blocks
 from ..codec.table import BY_NAME, LILCOM, LOSSLESS, codec_named, plan
 from .types import feature_type
@@ -34,12 +36,15 @@ class Precision(NamedTuple):
             return f"with the {self.codec} codec, each array at the tick that its values need, or else losslessly"
         return f"with the {self.codec} codec at tick power {self.tick_power}, to within {2.0**self.tick_power / 2:.6g}"
 
-    def encode(self, values: Array) -> tuple[Layout, Iterator[Slab]]:
+    def encode(self, values: Array, time_axis: int = 0) -> tuple[Layout, Iterator[Slab]]:
         """Returns the layout of an array at this precision, and its chunks, which are encoded as they are taken."""
         codec = BY_NAME[self.codec]
-        tick_power = choose_tick(self.tick_power, "", lambda: [values]) if codec.lossy else None
-        layout = plan(values.dtype, values.shape, codec, tick_power)
-        return layout, encode_array(layout, rows_of(values))
+        rows = np.moveaxis(values, time_axis, 0) if time_axis else values
+        tick_power = None
+        if codec.lossy and is_lossy_dtype(values.dtype):
+            tick_power = choose_tick(self.tick_power, "", lambda: blocks_of(rows.shape, rows_of(rows)))
+        layout = plan(values.dtype, values.shape, codec, tick_power, time_axis)
+        return layout, encode_array(layout, rows_of(rows))
 
 
 #: The precision that keeps every bit.

@@ -19,7 +19,6 @@ import numpy as np
 from ..archive.names import settings_file_name
 from ..codec.layout import Array
 from ..errors import FeaturesUnavailableError, forget_traceback
-from ..redaction import LOG
 from .comparison import Comparison, compare
 from .computation import compute_frames, load_audio
 from .extractors import PASS_THE_EXTRACTOR, Extractors, default_extractor
@@ -49,7 +48,7 @@ _MOST_TRIES = 128
 _MOST_REMEMBERED = 1024
 #: The least error that is allowed for storage, which is half of Lhotse's default tick. Any features may have been
 #: through such a backend, before a migration too.
-_USUAL_STORAGE_ERROR = 1 / 64
+USUAL_STORAGE_ERROR = 1 / 64
 #: The share of a bin's standard deviation within which Kaldi's compressed matrices keep a value, on average.
 _KALDI_COMPRESSION = 0.01
 
@@ -88,7 +87,6 @@ class Prover:
         self._assumed: FeatureKind | None = None
         #: The kinds whose saved settings have been found to be that default.
         self._default_kinds: set[FeatureKind] = set()
-        self._has_warned = False
 
     def observe(self, tracks: TracksByGroup) -> None:
         """Takes a batch's stored tracks, so that the extractor is proven before their files can be lost.
@@ -104,7 +102,7 @@ class Prover:
                 if self._assumed or len(self._groups_in_advance) < _GROUPS_IN_ADVANCE:
                     self._groups_in_advance.add(group)
                 if group in self._groups_in_advance and evidence.batches.bit_count() == 1:  # a power of two
-                    self._try_in_advance(group, with_audio)
+                    self._try_tracks(group, with_audio, _TRIES_IN_ADVANCE, _is_group_open)
             if self._assumed:
                 self._check_assumption(self._assumed, group, members[0].id)
 
@@ -171,19 +169,6 @@ class Prover:
                 oldest, _ = self._evidence.popitem(last=False)
                 self._groups_in_advance.discard(oldest)
         return evidence
-
-    def _try_in_advance(self, group: FeatureGroup, tracks: list[DataCut]) -> None:
-        evidence = self._evidence_for(group)
-        self._try_tracks(group, tracks, _TRIES_IN_ADVANCE, _is_group_open)
-        if evidence.objection and not (self._has_warned or self._assumed):
-            self._has_warned = True
-            LOG.warning(
-                "The fallback cannot reproduce the stored %s: %s. Stored features are still used, and a cut that "
-                "needs the fallback will raise an error. %s",
-                group.kind,
-                evidence.objection,
-                PASS_THE_EXTRACTOR,
-            )
 
     def _check_assumption(self, assumed: FeatureKind, group: FeatureGroup, cut_id: str) -> None:
         """Raises FeaturesUnavailableError if a group shows that the default extractor, already used, was wrong."""
@@ -261,7 +246,7 @@ class Prover:
         extractor = self._extractors.for_features(sample.track.features)
         audio = load_audio(sample.track)
         stored = sample.values
-        half_tick = max(sample.storage_error, _USUAL_STORAGE_ERROR)
+        half_tick = max(sample.storage_error, USUAL_STORAGE_ERROR)
         storage_error = np.maximum(half_tick, _KALDI_COMPRESSION * stored.std(axis=0))
         return compare(stored, lambda: compute_frames(extractor, audio, stored.shape), storage_error, sample.aligned)
 

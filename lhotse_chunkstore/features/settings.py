@@ -8,10 +8,12 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
 import json
 import math
 import os
-from typing import NamedTuple
+from pathlib import PurePath
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,9 +23,9 @@ from lhotse import FeatureExtractor
 
 from ..archive.names import LARGEST_SETTINGS_FILE, SETTINGS_ID_DIGITS
 from ..codec.layout import Array
-from ..plugin.lhotse_internals import extractor_types, frame_shift_setting, is_lhotses_own
+from ..plugin.lhotse_internals import ExtractorClass, extractor_types, frame_shift_setting, is_lhotses_own
 from .comparison import compare, undisturbed_randomness
-from .computation import Audio, compute_features
+from .computation import compute_features, noise
 from .fbank import as_lhotses
 from .lhotse_types import Extractor
 from .types import feature_type
@@ -135,9 +137,7 @@ def give_the_same_values(one: Extractor, other: Extractor, rate: int) -> bool:
     The noise is at ``one``'s own sampling rate, if it has any.
     """
     rate = getattr(getattr(one, "config", None), "sampling_rate", None) or rate
-    loudness = np.geomspace(0.3, 1e-4, rate)
-    noise = np.random.default_rng(0).normal(size=(1, rate)) * loudness
-    audio = Audio(noise.astype(np.float32), rate)
+    audio = noise(1, rate)
 
     def values_of(extractor: Extractor) -> Array:
         return compute_features(extractor, audio, frames=rate)
@@ -186,16 +186,47 @@ def _from_fields(fields: _Fields) -> Extractor:
     if name not in tuple(extractor_types()):
         raise WrongExtractor(f"no extractor is registered for the type {name!r}")
     try:
-        config_type = extractor_types()[str(name)].config_type
+        extractor_class = extractor_types()[str(name)]
+        config_type = extractor_class.config_type
         for field in dataclasses.fields(config_type):
             if callable(field.default_factory) and hasattr(section := field.default_factory(), "to_dict"):
                 fields.setdefault(field.name, section.to_dict())  # kaldifeat's configs want every section
             if isinstance(field.default, float) and isinstance(text := fields.get(field.name), str):
                 fields[field.name] = float(text)  # YAML 1.1 takes 1e-10 for text
-        extractor: Extractor = FeatureExtractor.from_dict(fields)
+        extractor: Extractor
+        if hasattr(config_type, "from_dict"):
+            extractor = FeatureExtractor.from_dict(fields)
+        else:
+            del fields["feature_type"]
+            extractor = _from_plain_config(extractor_class, _as_dataclass(config_type, fields))
     except Exception as error:  # each extractor checks its settings and its packages in its own way
         raise WrongExtractor(f"the {name} extractor cannot be built: {str(error).rstrip('.')}") from error
     return extractor
+
+
+def _from_plain_config(extractor_class: ExtractorClass, config: object) -> Extractor:
+    """Returns an extractor whose config is a plain dataclass. Some take no config, and so have only the default one."""
+    first = next(iter(inspect.signature(extractor_class).parameters.values()), None)
+    if first and (first.default in (None, first.empty) or dataclasses.is_dataclass(first.default)):
+        return cast(Extractor, extractor_class(config))
+    if config != extractor_class.config_type():
+        raise TypeError("its class takes no config, so pass the object itself")
+    return cast(Extractor, extractor_class())
+
+
+def _as_dataclass(config_type: type, fields: _Fields) -> object:
+    """Returns the config with these fields. Their defaults tell what JSON has lost: sections, tuples and paths."""
+    restored = dict(fields)
+    for field in dataclasses.fields(config_type):
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        value = fields.get(field.name)
+        if value is not None and value == _as_plain_data(default):
+            restored[field.name] = default
+        elif isinstance(value, dict) and dataclasses.is_dataclass(default):
+            restored[field.name] = _as_dataclass(type(default), value)
+        elif isinstance(value, (list, str)) and isinstance(default, (tuple, PurePath)):
+            restored[field.name] = type(default)(value)  # type: ignore[arg-type]
+    return config_type(**restored)
 
 
 def _as_plain_data(value: object) -> object:

@@ -183,14 +183,13 @@ class PrecomputedWithFallback(PrecomputedFeatures):
 
     def _check_kinds(self, tracks: TracksByGroup) -> None:
         """Raises if the kinds do not suit each other or the extractor: on the first batch, not a week later."""
-        track_ids = {group.kind: members[0].id for group, members in tracks.items()}
-        examples = list(track_ids.items())
-        for kind, track_id in examples:
-            self._extractors.check_sizes(kind, track_id)
-            first_kind, first_id = examples[0]
+        examples = list({group.kind: members[0] for group, members in tracks.items()}.items())
+        for kind, track in examples:
+            self._extractors.check_sizes(kind, track)
+            first_kind, first = examples[0]
             if not kind.can_share_batch_with(first_kind):
                 raise FeaturesUnavailableError(
-                    f"Cut {first_id!r} has {first_kind}, and cut {track_id!r} has {kind}. A batch holds one kind: "
+                    f"Cut {first.id!r} has {first_kind}, and cut {track.id!r} has {kind}. A batch holds one kind: "
                     "extract both alike, or batch them apart."
                 )
 
@@ -298,7 +297,8 @@ class _Planner:
                 )
         example = _first_example(tracks) or batch_example
         if example is None:
-            kind = self._extractors.own_kind(next(_tracks_and_padding_of(cut)).sampling_rate)
+            rate = next(_tracks_and_padding_of(cut)).sampling_rate
+            kind = self._extractors.own_kind(rate, max((track.num_channels for track in tracks), default=1))
             example = _Example(kind, NOT_STORED)
         return _with_planned_features(cut, example)
 

@@ -261,14 +261,18 @@ def snr_reference_track(tracks: Sequence[_Track]) -> _Track | None:
 # Extractors
 
 
-class _ExtractorClass(Protocol):
+class ExtractorClass(Protocol):
+    """A registered subclass of ``FeatureExtractor``."""
+
     __name__: str
     config_type: type
 
+    def __call__(self, config: object = ..., /) -> object: ...
 
-def extractor_types() -> Mapping[str, _ExtractorClass]:
+
+def extractor_types() -> Mapping[str, ExtractorClass]:
     """Returns the registered classes of extractors, by the type of their features."""
-    types: Mapping[str, _ExtractorClass] = FEATURE_EXTRACTORS
+    types: Mapping[str, ExtractorClass] = FEATURE_EXTRACTORS
     return types
 
 
