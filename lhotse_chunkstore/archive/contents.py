@@ -26,7 +26,10 @@ _REVERSED_GROUP = 4096
 
 @dataclass(frozen=True)
 class Record:
-    """One stored array. ``tick_power`` is None when it is lossless, and ``size`` is in bytes."""
+    """One stored array. ``tick_power`` is None when it is lossless, and ``size`` is in bytes.
+
+    ``time_axis`` is the axis of ``shape`` along which a read takes its window.
+    """
 
     path: str
     key: str
@@ -37,9 +40,10 @@ class Record:
     tick_power: int | None
     offset: int
     size: int
+    time_axis: int = 0
 
     def read(self, start: int | None = None, stop: int | None = None) -> Array:
-        """Returns ``array[start:stop]``."""
+        """Returns ``array[start:stop]``, along the time axis."""
         return read_array(self.path, self.key, start, stop)
 
 
@@ -104,7 +108,7 @@ class Archive:
         return record
 
     def read(self, key: str, start: int | None = None, stop: int | None = None) -> Array:
-        """Returns ``array[start:stop]``. ``key`` is a storage key, or a name that one record has."""
+        """Returns ``array[start:stop]``, along the time axis. ``key`` is a storage key, or a name that one record has."""
         return read_array(self.path, key_for(self, key), start, stop)
 
 
@@ -163,9 +167,10 @@ def _record(path: str, header: format.Header, layout: Layout, name: str) -> Reco
         key=str(Key(header.offset, header.size, layout.rows, header.tag)),
         name=name,
         dtype=layout.dtype,
-        shape=layout.shape,
+        shape=layout.users_shape,
         codec=layout.codec.name,
         tick_power=layout.tick_power if layout.codec.lossy else None,
         offset=header.offset,
         size=header.size,
+        time_axis=layout.time_axis,
     )

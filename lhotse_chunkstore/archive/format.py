@@ -35,6 +35,10 @@ _KEY_PATTERN = re.compile(r"([0-9a-f]{1,11})-([0-9a-f]{1,9})-([0-9a-f]{1,9})-([0
 _FILE_HEADER = struct.Struct("<8sII")
 _HEADER = struct.Struct("<4sBBHQQQII")
 _DESCRIPTOR = struct.Struct("<4sBbBI")
+#: Where a header has its flags.
+FLAGS_AT = 5
+#: The bits of the flags that give the user's time axis. The others are for later releases.
+_TIME_AXIS_BITS = 0x1F
 #: Where a descriptor has its number of axes.
 _AXES_AT = 6
 _SHAPES = [struct.Struct(f"<{axes}Q") for axes in range(MAX_AXES + 1)]
@@ -116,9 +120,10 @@ def is_file_header(data: bytes) -> bool:
     return True
 
 
-def pack_header(offset: int, size: int, tag: int, descriptor: bytes) -> bytes:
+def pack_header(offset: int, size: int, tag: int, descriptor: bytes, time_axis: int) -> bytes:
     """Returns the header of the record that is to lie at ``offset``."""
-    fields = MARKER, _RecordKind.ARRAY, 0, len(descriptor), offset, size, tag, ENGINE.kernel.crc32c(descriptor), 0
+    descriptor_checksum = ENGINE.kernel.crc32c(descriptor)
+    fields = MARKER, _RecordKind.ARRAY, time_axis, len(descriptor), offset, size, tag, descriptor_checksum, 0
     return _with_checksum(_HEADER.pack(*fields))
 
 
@@ -153,13 +158,13 @@ def parse_layout(head: bytes, header: Header) -> Layout:
 
     ``head`` is the record's first HEAD_SIZE bytes or more, or all of a shorter one.
     """
-    if header.kind != _ARRAY or header.flags:
+    if header.kind != _ARRAY or header.flags > _TIME_AXIS_BITS:
         raise TooNew(f"record kind {header.kind} with flags {header.flags:#x}")
     descriptor = head[HEADER_SIZE : HEADER_SIZE + header.descriptor_size]
     if ENGINE.kernel.crc32c(descriptor) != header.descriptor_checksum:
         raise Malformed("its descriptor fails its checksum")
     axes = descriptor[_AXES_AT] if len(descriptor) > _AXES_AT else 0
-    layout, least_size = _unpack_layout(descriptor[: _DESCRIPTOR.size + 8 * axes])
+    layout, least_size = _unpack_layout(descriptor[: _DESCRIPTOR.size + 8 * axes], header.flags)
     if least_size + header.descriptor_size > header.size or HEADER_SIZE + header.descriptor_size > HEAD_SIZE:
         raise Malformed(f"its descriptor, for shape {layout.shape}, does not fit in it")
     return layout
@@ -189,14 +194,14 @@ def _with_checksum(data: bytes) -> bytes:
 
 
 @functools.lru_cache(2048)  # a corpus has about one layout for each length of utterance
-def _unpack_layout(packed: bytes) -> tuple[Layout, int]:
+def _unpack_layout(packed: bytes, time_axis: int) -> tuple[Layout, int]:
     """Returns the layout, and the least size of a record that has it, less its descriptor."""
     try:
         dtype, codec, tick_power, axes, chunk_rows = _DESCRIPTOR.unpack_from(packed)
         if dtype not in _DTYPES or codec not in CODECS:
             raise TooNew(f"dtype {dtype!r} with codec {codec}")
         shape = _SHAPES[axes].unpack_from(packed, _DESCRIPTOR.size)
-        layout = Layout(_DTYPES[dtype], shape, CODECS[codec], tick_power, chunk_rows)
+        layout = Layout(_DTYPES[dtype], shape, CODECS[codec], tick_power, chunk_rows, time_axis)
     except (struct.error, IndexError, ValueError) as error:
         raise Malformed(f"its descriptor is impossible ({error})") from None
     return layout, record_size(0, layout.chunks, layout.chunks * CHUNK_OVERHEAD)

@@ -2,11 +2,13 @@
 
 1. Fetch the record's head. For a whole array that is all of the record, and nothing more is fetched.
 2. For a window, fetch its part of the index and then its chunks, unless the head has them.
-3. Check and decode. The C kernel does that alone for an intact lossy record, and ``StoredArray`` for any other.
+3. Check and decode. The C kernel does that alone for an intact lossy record with time on axis 0, and
+   ``StoredArray`` for any other.
 4. If that fails, find out why the key did not lead to its array. Only failed reads do this, so extra I/O is fine.
 
 ``read_array`` takes these steps at once. ``StagedRead`` stops after the second, so that the bytes of many arrays can be
-fetched together before any is decoded.
+fetched together before any is decoded. Both count ``start`` and ``stop`` along the record's time axis, and give the
+axes in the user's order.
 """
 
 from collections import deque
@@ -59,7 +61,7 @@ class StagedRead:
 
     __slots__ = ("_fetched", "_key", "_path", "_start", "_stop")
 
-    def __init__(self, path: str, key: object, start: int, stop: int) -> None:
+    def __init__(self, path: str, key: object, start: int, stop: int | None) -> None:
         self._path, self._key, self._start, self._stop = path, key, start, stop
         self._fetched: dict[ByteRange, bytes] = {}
 
@@ -77,6 +79,15 @@ class StagedRead:
         if step is None or isinstance(step, tuple):
             return _read_in_python(self._file(), self._key, self._start, self._stop, allocate)
         return step
+
+    def widen(self) -> None:
+        """Makes it a read of the whole array. What has been fetched is kept."""
+        self._start, self._stop = 0, None
+
+    def time_axis(self) -> int | None:
+        """Returns the time axis that the fetched header claims, or None with no header. Only ``decode`` checks it."""
+        head = next(iter(self._fetched.values()), b"")
+        return head[format.FLAGS_AT] if len(head) >= HEADER_SIZE else None
 
     def layout(self) -> Layout:
         """Returns the layout of the whole array, from the fetched head."""
@@ -127,8 +138,17 @@ class StoredArray:
     def name(self) -> str:
         return format.parse_name(self._head, self.header, self.layout)
 
+    def window(self, start: int, stop: int, allocate: Allocator = np.empty) -> Array:
+        """Returns what ``rows`` does, with the axes in the user's order."""
+        if not self.layout.time_axis:
+            return self.rows(start, stop, allocate)
+        values = np.moveaxis(self.rows(start, stop), 0, self.layout.time_axis)
+        out = allocate(values.shape, values.dtype)
+        out[...] = values
+        return out
+
     def rows(self, start: int, stop: int, allocate: Allocator = np.empty) -> Array:
-        """Returns rows [start, stop). Both must be within the array."""
+        """Returns rows [start, stop) as they are stored, with time first. Both must be within the array."""
         layout = self.layout
         if stop <= start or not layout.cols:
             return allocate((max(stop - start, 0), *layout.shape[1:]), layout.dtype)
@@ -236,7 +256,7 @@ def _read_in_python(file: ReadableFile, key: object, start: int | None, stop: in
     record = StoredArray(file, parsed, _is_whole(parsed, low, high))
     if not record.layout.shape and (start or stop is not None):
         raise IndexError(f"{file.path}: the array with key {key} has no axes, so it cannot be sliced.")
-    return record.rows(low, high, allocate)
+    return record.window(low, high, allocate)
 
 
 def _next_range_in_python(

@@ -130,11 +130,12 @@ class ArchiveWriter:
                 self._recent.popitem(last=False)
             return Appended(key, None if known else self._intact_end - start)
 
-    def read_back(self, key: Key) -> Array | None:
-        """Returns the array that ``key`` names in this archive, or None if it cannot be read now."""
+    def read_back(self, key: Key, time_axis: int) -> Array | None:
+        """Returns the array that ``key`` names here, or None if it has another time axis or cannot be read now."""
         written = self._output.read_back()
         with contextlib.suppress(ChunkStoreError):
-            return StoredArray(written, key, whole=True).rows(0, key.rows) if written else None
+            if written and (record := StoredArray(written, key, whole=True)).layout.time_axis == time_axis:
+                return record.window(0, key.rows)
         return None
 
     def write_back(self) -> None:
@@ -183,7 +184,8 @@ class ArchiveWriter:
             )
 
         def parts() -> Iterable[Bytes]:
-            yield format.pack_header(key.offset, size, key.tag, descriptor) + descriptor + staged.index
+            header = format.pack_header(key.offset, size, key.tag, descriptor, staged.layout.time_axis)
+            yield header + descriptor + staged.index
             yield from staged.sealed_slabs()
             yield format.pack_footer(size)
 
@@ -250,7 +252,7 @@ class StagedArray:
 
     def _fill(self, slabs: Iterable[Slab]) -> None:
         """Takes all the chunks, and sets ``index``, ``digest`` and ``tag``."""
-        hasher = xxhash.xxh3_128(self.packed_layout)
+        hasher = xxhash.xxh3_128(self.packed_layout, seed=self.layout.time_axis)
         sizes = array("Q")
         for slab in slabs:
             hasher.update(slab.data)

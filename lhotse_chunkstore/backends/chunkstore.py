@@ -26,6 +26,7 @@ from .file_state import FileState, LookAt, is_local_path
 
 class ChunkStore(Backend):
     is_ours = True
+    reads_any_axis = True
 
     def state(self, path: str, key: str, look_at: LookAt) -> FileState:
         """Adds the record's size from its key. The key holds a hash, so it is the stamp where the file gives none."""
@@ -117,16 +118,24 @@ def open_record(path: str, key: str) -> ArchivedArray:
 
 
 class _RecordRead(WindowRead):
-    """One record's chunks fill the lanes. So it is decoded last, and is still in the cache for its mix."""
+    """One record's chunks fill the lanes. So it is decoded last, and is still in the cache for its mix.
+
+    A window along another axis than the record's time axis is cut from the whole array.
+    """
 
     def __init__(self, window: Window) -> None:
         super().__init__(window)
         self._staged = StagedRead(window.path, window.key, window.start, window.stop)
 
     def fetch(self) -> Fetching:
-        return self._staged.fetch()
+        yield from self._staged.fetch()
+        if self._staged.time_axis() != self.window.axis:
+            self._staged.widen()
+            yield from self._staged.fetch()
 
     def values(self) -> Array:
+        if self._staged.time_axis() != self.window.axis:
+            return self._cut_from_whole()
         values = self._staged.decode(self._allocate)
         self.stored_rows = rows_in(self.window.key)
         return values
@@ -137,6 +146,17 @@ class _RecordRead(WindowRead):
     def may_be_the_data(self, error: Exception) -> bool:
         return isinstance(error, (ChunkStoreError, Damage))
 
+    def _cut_from_whole(self) -> Array:
+        window = self.window
+        self._staged.widen()
+        whole = self._staged.decode(np.empty)
+        if window.axis >= whole.ndim:
+            text = f"the manifest has time on axis {window.axis}, and the array has shape {whole.shape}. Mend the line"
+            raise Damage(Problem(Failure.MISMATCHED, text))
+        self.stored_rows = whole.shape[window.axis]
+        return whole.swapaxes(0, window.axis)[window.start : window.stop].swapaxes(0, window.axis).copy()
+
     def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         out = self.window.out
-        return out if shape == out.shape and dtype == out.dtype else np.empty(shape, dtype)
+        fits = shape == out.shape and dtype == out.dtype and out.flags.c_contiguous
+        return out if fits else np.empty(shape, dtype)

@@ -68,13 +68,17 @@ class Codec:
 
 @dataclass(slots=True)
 class Layout:
-    """An array seen as ``rows`` (axis 0) of ``cols`` values, ``chunk_rows`` rows to a chunk."""
+    """An array seen as ``rows`` (axis 0) of ``cols`` values, ``chunk_rows`` rows to a chunk.
+
+    ``shape`` is the stored one, with time first. The user has that axis at ``time_axis``.
+    """
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     codec: Codec
     tick_power: int
     chunk_rows: int
+    time_axis: int = 0
     rows: int = field(init=False)
     cols: int = field(init=False)
     chunks: int = field(init=False)
@@ -92,7 +96,14 @@ class Layout:
             raise ValueError(f"a chunk of {self.chunk_rows} x {cols} values is empty or over the limit of 2^30")
         if self.codec.lossy and not (is_lossy_dtype(self.dtype) and self.tick_power in TICK_POWERS):
             raise ValueError(f"{self.codec.name} cannot hold {self.dtype} at tick_power {self.tick_power}")
+        if self.time_axis and not 0 < self.time_axis < len(shape):
+            raise ValueError(f"shape {shape} has no axis {self.time_axis} for time")
         self.chunks = divide_up(rows, self.chunk_rows) if cols else 0
+
+    @property
+    def users_shape(self) -> tuple[int, ...]:
+        """Returns the shape of the array as it was given, and as it is read."""
+        return move_axis(self.shape, 0, self.time_axis)
 
     @property
     def largest_error(self) -> float:
@@ -102,6 +113,12 @@ class Layout:
 
 def divide_up(total: int, step: int) -> int:
     return (total + step - 1) // step
+
+
+def move_axis(shape: tuple[int, ...], source: int, destination: int) -> tuple[int, ...]:
+    """Returns the shape that ``np.moveaxis`` gives. Neither axis may be negative."""
+    others = shape[:source] + shape[source + 1 :]
+    return others[:destination] + shape[source : source + 1] + others[destination:]
 
 
 def is_lossy_dtype(dtype: np.dtype[Any]) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from .. import storage_types
 from ..errors import UnsupportedArrayError
 from . import lossless, lossy
-from .layout import DTYPES, Codec, CodecId, Layout, is_lossy_dtype
+from .layout import DTYPES, Codec, CodecId, Layout, is_lossy_dtype, move_axis
 
 LOSSLESS = Codec(
     id=CodecId.LOSSLESS,
@@ -57,10 +57,12 @@ def codec_named(name: str) -> Codec:
 
 
 @functools.lru_cache(2048)  # a corpus has about one layout for each length of utterance
-def plan(dtype: np.dtype[Any], shape: tuple[int, ...], codec: Codec, tick_power: int | None) -> Layout:
-    """Returns the layout for a new array.
+def plan(
+    dtype: np.dtype[Any], shape: tuple[int, ...], codec: Codec, tick_power: int | None, time_axis: int = 0
+) -> Layout:
+    """Returns the layout for a new array, whose ``shape`` is the user's. Its rows are those along ``time_axis``.
 
-    It is lossless if there is no tick, or if ``codec`` does not take the dtype.
+    It is lossless if there is no tick, or if ``codec`` does not take the dtype. ``time_axis`` must not be negative.
     """
     if dtype.str not in DTYPES:
         raise UnsupportedArrayError(
@@ -70,9 +72,10 @@ def plan(dtype: np.dtype[Any], shape: tuple[int, ...], codec: Codec, tick_power:
     dtype = DTYPES[dtype.str]
     if tick_power is None or not (codec.lossy and is_lossy_dtype(dtype)):
         codec, tick_power = LOSSLESS, 0
+    shape = move_axis(shape, time_axis, 0)
     rows = max(1, shape[0] if shape else 1)
     cols = max(1, math.prod(shape[1:]))
     try:
-        return Layout(dtype, shape, codec, tick_power, codec.chunk_rows(rows, cols))
+        return Layout(dtype, shape, codec, tick_power, codec.chunk_rows(rows, cols), time_axis)
     except ValueError as error:
         raise UnsupportedArrayError(f"{error}. Split the array, or reshape it.") from None

@@ -23,7 +23,7 @@ class ChunkStoreReader(FeaturesReader):
         self.storage_path = os.fspath(storage_path)
 
     def read(self, key: str, left_offset_frames: int = 0, right_offset_frames: int | None = None) -> Array:
-        """Returns ``array[left_offset_frames:right_offset_frames]``, as a new writable array."""
+        """Returns ``array[left_offset_frames:right_offset_frames]``, along the time axis, as a new writable array."""
         return read_array(path_to_read(self.storage_path), key, first_row(left_offset_frames), right_offset_frames)
 
 

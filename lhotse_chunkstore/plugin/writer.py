@@ -6,11 +6,13 @@ stores in an archive of its own process, and the classes that ``with_precision``
 
 import contextlib
 import functools
+import operator
 import os
 import sys
 import threading
 import warnings
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -30,6 +32,10 @@ from ..storage.locations import StrPath, locate
 from .lhotse_internals import called_by_batch_extraction, called_by_copy_feats, tick_is_the_commands_default
 
 _Writer = TypeVar("_Writer", bound="ChunkStoreWriter")
+
+#: The shape and the time axis of the array that ``store_array`` is storing. They cannot be arguments of ``write``,
+#: which a user's subclass may override.
+_BEING_STORED: ContextVar[tuple[tuple[int, ...], int]] = ContextVar("being_stored", default=((), 0))
 
 
 class _Variants:
@@ -137,12 +143,31 @@ class ChunkStoreWriter(FeaturesWriter):
                 self._unseen_failure = self._unseen_failure or error
             raise
 
-    def store_array(self, *args: Any, **kwargs: Any) -> Any:
-        """Stores an array as Lhotse's own method does, and warns if time is not on axis 0."""
-        manifest = super().store_array(*args, **kwargs)
-        if hasattr(manifest, "temporal_dim"):
-            self._checks.check_time_axis(manifest.temporal_dim, manifest.shape)
-        return manifest
+    def store_array(
+        self,
+        key: str,
+        value: Any,
+        frame_shift: float | None = None,
+        temporal_dim: int | None = None,
+        start: float = 0,
+    ) -> Any:
+        """Stores an array as Lhotse's own method does, so that a window of it is taken along ``temporal_dim``.
+
+        Returns its manifest. There a negative ``temporal_dim`` is counted from the front, as Lhotse's padding needs.
+        """
+        shape = tuple(value.shape)
+        if temporal_dim is not None:
+            if temporal_dim not in range(-len(shape), len(shape)):
+                raise UnsupportedArrayError(
+                    f"{self.storage_path}: array {str(key)[:80]!r}: its shape {shape} has no axis {temporal_dim!r}. "
+                    "Give the axis of time as temporal_dim."
+                )
+            temporal_dim = operator.index(temporal_dim) % len(shape)
+        token = _BEING_STORED.set((shape, temporal_dim or 0))
+        try:
+            return super().store_array(key, value, frame_shift, temporal_dim, start)
+        finally:
+            _BEING_STORED.reset(token)
 
     def flush(self) -> None:
         """Does nothing: ``write`` keeps no buffer."""
@@ -182,14 +207,18 @@ class ChunkStoreWriter(FeaturesWriter):
     def _write(self, name: str, value: Any) -> str:
         try:
             array = _as_array(value)
-            layout = plan(array.dtype, array.shape, self._codec, self._tick_for(array))
+            shape, time_axis = _BEING_STORED.get()
+            if array.shape != shape:  # a subclass's ``write`` may store other arrays too
+                time_axis = 0
+            layout = plan(array.dtype, array.shape, self._codec, self._tick_for(array), time_axis)
         except (TypeError, ValueError) as error:
             raise UnsupportedArrayError(f"{self.storage_path}: array {name[:80]!r}: {error}") from None
         with self._open_archive() as archive:
             self._latest_path = archive.path
-            if _holds(archive, name, array):
+            if _holds(archive, name, array, time_axis):
                 return name  # encoding it again would only add error
-            chunks = encode_array(layout, rows_of(array), self._checks.check_finite)
+            time_first = np.moveaxis(array, time_axis, 0) if time_axis else array
+            chunks = encode_array(layout, rows_of(time_first), self._checks.check_finite)
             return archive.append(name, layout, chunks)
 
     def _tick_for(self, array: Array) -> int | None:
@@ -260,30 +289,20 @@ def _variant_of(base: type, default_tick_power: int) -> type:
 
 
 class _ArrayChecks:
-    """The checks for arrays that will not come back as their user expects. Each warns the first time it fails."""
+    """The check for values that their user may not expect. It warns the first time it fails."""
 
     def __init__(self, path: str) -> None:
         self._path = redact(path)
-        self._said_not_finite = self._said_axis = False
-
-    def check_time_axis(self, axis: int, shape: list[int]) -> None:
-        if not self._said_axis and axis not in (0, -len(shape)):
-            self._said_axis = True
-            self._warn(
-                f"an array of shape {tuple(shape)} has temporal_dim={axis}. Lhotse slices axis 0 whatever that says, "
-                "so a truncated cut would load the wrong part. Store it with time on axis 0."
-            )
+        self._said_not_finite = False
 
     def check_finite(self, chunk: Array) -> None:
         if not self._said_not_finite and not np.isfinite(chunk).all():
             self._said_not_finite = True
-            self._warn(
-                "an array has non-finite values (NaN or infinity). They are stored exactly; check the audio "
-                "and the extractor."
+            message = (
+                f"{self._path}: an array has non-finite values (NaN or infinity). They are stored exactly; check the "
+                "audio and the extractor."
             )
-
-    def _warn(self, message: str) -> None:
-        warnings.warn(f"{self._path}: {message}", ChunkStoreWarning, stacklevel=4)
+            warnings.warn(message, ChunkStoreWarning, stacklevel=3)
 
 
 #: The checks for each archive's path, which the copies of its writer in a process share. A pickled writer is a new
@@ -305,10 +324,10 @@ def _as_array(value: Any) -> Array:
     return np.asarray(value)
 
 
-def _holds(archive: ArchiveWriter, name: str, array: Array) -> bool:
+def _holds(archive: ArchiveWriter, name: str, array: Array, time_axis: int) -> bool:
     """Returns whether ``name`` is the key of this very array in the archive, as when one is copied onto itself."""
     key = parse_key(name)
-    stored = archive.read_back(key) if key else None
+    stored = archive.read_back(key, time_axis) if key else None
     if stored is None:
         return False
     return stored.dtype == array.dtype and stored.shape == array.shape and stored.tobytes() == array.tobytes()
