@@ -42,6 +42,7 @@ class _Verbs(NamedTuple):
     metavar="NAME|YAML",
     help="A Lhotse extractor, such as kaldi-mfcc, or its settings.  [default: 80-bin Fbank at the audio's rate]",
 )
+@click.option("--field", metavar="NAME", help="Store the result as this custom field, and leave the features alone.")
 @click.option(
     "--codec",
     type=click.Choice(list(BY_NAME)),
@@ -53,8 +54,8 @@ class _Verbs(NamedTuple):
     metavar="N",
     help="Store values to within 2^(N-1).  [default: what suits the features; -5 for Fbank]",
 )
-@click.option("--missing-only", is_flag=True, help="Compute only the features that are absent, damaged or stale.")
-@click.option("--keep-tracks", is_flag=True, help="Give each track of a mix features, instead of mixing the audio.")
+@click.option("--missing-only", is_flag=True, help="Compute only the arrays that are absent, damaged or stale.")
+@click.option("--keep-tracks", is_flag=True, help="Give each track of a mix an array, instead of mixing the audio.")
 @click.option(
     "--mono",
     type=click.Choice(["first", "mix"]),
@@ -69,11 +70,15 @@ class _Verbs(NamedTuple):
 @click.option("--device", metavar="DEVICE", help="Run the extractor there, as in cuda:0.")
 @options.skip_errors
 @click.option("--dry-run", is_flag=True, help="Write nothing; report hours, the size to expect, and missing audio.")
-@options.overwrite
+@click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Replace an output that this command did not write from this input, and a field that holds something else.",
+)
 @options.modules
 @options.quiet
 def extract_command(keep_tracks: bool, quiet: bool, **arguments: Any) -> None:
-    """Compute features from audio, into archives.
+    """Compute features, tokens or embeddings from audio, into archives.
 
     INPUT_MANIFEST holds cuts or recordings, or is a Shar folder of audio. The features go into
     STORAGE_DIR, and OUTPUT_MANIFEST appears when all is done. After an interruption, run the same
@@ -81,8 +86,10 @@ def extract_command(keep_tracks: bool, quiet: bool, **arguments: Any) -> None:
     the same time.
 
     \b
-    Example:
+    Examples:
       lhotse-chunkstore extract cuts_raw.jsonl.gz cuts.jsonl.gz data/fbank -j 8
+      lhotse-chunkstore extract cuts.jsonl.gz cuts_kd.jsonl.gz data/teacher --field teacher \\
+        --import my_teacher --extractor MyTeacher --codec rice
     """
     _check_tick_goes_with(arguments["codec"], arguments["tick_power"])
     if math.isnan(arguments["batch_duration"] or 0):

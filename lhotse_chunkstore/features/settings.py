@@ -205,13 +205,14 @@ def _from_fields(fields: _Fields) -> Extractor:
 
 
 def _from_plain_config(extractor_class: ExtractorClass, config: object) -> Extractor:
-    """Returns an extractor whose config is a plain dataclass. Some take no config, and so have only the default one."""
+    """Returns an extractor whose config is a plain dataclass. Some take no config, and make their own."""
     first = next(iter(inspect.signature(extractor_class).parameters.values()), None)
     if first and (first.default in (None, first.empty) or dataclasses.is_dataclass(first.default)):
         return cast(Extractor, extractor_class(config))
-    if config != extractor_class.config_type():
+    extractor = extractor_class()
+    if config not in (extractor_class.config_type(), getattr(extractor, "config", None)):
         raise TypeError("its class takes no config, so pass the object itself")
-    return cast(Extractor, extractor_class())
+    return cast(Extractor, extractor)
 
 
 def _as_dataclass(config_type: type, fields: _Fields) -> object:

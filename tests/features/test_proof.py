@@ -70,13 +70,12 @@ def store(audio, path, extractor, backend="chunkstore", **options):
         (lambda: Spectrogram(SpectrogramConfig(use_fft_mag=True)), "bins its values"),
     ],
 )
-def test_a_wrong_setting_warns_at_once_and_raises_when_needed(tmp_path, audio, caplog, make, difference):
+def test_a_wrong_setting_is_silent_until_the_fallback_is_needed(tmp_path, audio, caplog, make, difference):
     cuts, strategy = store(audio, tmp_path / "feats", make()), PrecomputedWithFallback(fault_tolerant=True)
     for _ in range(2):
         features, lengths, _ = batch(strategy, *cuts)
         assert np.array_equal(features[0, : lengths[0]], cuts[0].load_features())
-    (warning,) = caplog.messages
-    assert "cannot reproduce" in warning and difference in warning
+    assert not caplog.messages
     for needy in (lost(cuts[0]), cuts[0].drop_features()):
         with pytest.raises(FeaturesUnavailableError, match=f"{needy.id}.*{difference}.*Pass the extractor"):
             batch(strategy, needy)

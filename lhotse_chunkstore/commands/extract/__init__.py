@@ -1,4 +1,4 @@
-"""The ``extract`` command, which computes the features of cuts into archives.
+"""The ``extract`` command, which computes the features of cuts, or a custom field, into archives.
 
 1. ``inputs`` gives the cuts as plain data, and ``extractor`` turns the user's choice into an ``ExtractorSpec``.
 2. Under ``missing_only``, ``repair`` finds the extractor that made the stored features, and tries it on them.
@@ -6,6 +6,8 @@
    ``audio_state`` whether its audio has changed. A ``dry_run`` ends here, with an estimate of the size.
 4. ``worker`` keeps or reuses what it can, and has ``clips`` compute the rest.
 5. ``editor`` points each cut at its arrays.
+
+For a custom field, ``fields`` has the editor and ``field_repair`` step 2, and ``field_shape`` finds the axis of time.
 """
 
 import contextlib
@@ -35,6 +37,8 @@ from .cuts import MixPolicy
 from .dry_run import DryRun
 from .editor import VALUES_PER_SECOND
 from .extractor import spec_for
+from .field_repair import prepare_field_repair
+from .fields import check_field_name
 from .folder import JobFolder
 from .inputs import InputCuts, Manifest, name_of
 from .job import Extraction
@@ -66,6 +70,7 @@ def extract(
     storage_dir: StrPath,
     *,
     extractor: FeatureExtractor | StrPath | None = None,
+    field: str | None = None,
     supervisions: Manifest | None = None,
     codec: Literal["lilcom", "rice", "lossless"] | None = None,
     tick_power: int | None = None,
@@ -89,6 +94,9 @@ def extract(
     the precision suits the type of features. ``missing_only`` keeps the stored features that are intact. Channels that
     differ, and that the extractor would drop, are refused unless ``mono`` says to take the first or to mix them.
 
+    With ``field``, the result goes into the custom field of that name, and the rest of each cut stays as it is. A field
+    that holds something else is replaced only with ``overwrite``. docs/fields.md has examples.
+
     It runs on ``jobs`` local processes, on the Dask cluster at ``scheduler``, or on ``executor`` (a Dask client or a
     ``concurrent.futures`` executor). After any interruption the same call carries on. docs/extraction.md has the rest.
     """
@@ -103,26 +111,36 @@ def extract(
     mix_policy = _mix_policy(mix_eagerly, missing_only)
     device = None if device is None else str(device)
     with restated_as(ExtractionError), _restoring_torch_threads():
+        if field is not None:
+            check_field_name(field)
         check_paths([manifests], os.fspath(storage_dir))
         other_files = (each for each in (supervisions, extractor) if isinstance(each, (str, os.PathLike)))
         check_outputs([manifests.output], map(name_of, other_files))
         given_spec = None if extractor is None else spec_for(extractor, device)
         with scratch_database() as scratch:
-            cuts = InputCuts(input_manifest, supervisions, scratch, progress, keeps_features=missing_only)
+            cuts = InputCuts(
+                input_manifest, supervisions, scratch, progress, keeps_features=missing_only or bool(field)
+            )
             check_outputs([manifests.output], cuts.files())
-            if missing_only:
+            if missing_only and field:
+                setup = prepare_field_repair(cuts, field, given_spec, device, mono, scratch, progress)
+                spec, stored_precision, refusals = setup
+            elif missing_only:
                 spec, stored_precision, refusals = prepare_repair(cuts, given_spec, device, scratch, progress)
             else:
                 spec = given_spec or spec_for(DEFAULT_TYPE, device)
                 stored_precision = refusals = None
             precision, how_stored = choose_precision(spec.type_name, codec, tick_power, stored_precision)
-            options = ExtractionOptions(spec.storing_at(precision), precision, batch_duration, mono)
+            options = ExtractionOptions(spec.storing_at(precision), precision, batch_duration, mono, field)
             folder = JobFolder(os.fspath(storage_dir), manifests.output)
             job_class = DryRun if dry_run else Extraction
-            job = job_class(cuts, folder, options, mix_policy, refusals)
+            job = job_class(cuts, folder, options, mix_policy, refusals, overwrite)
             totals = run_job(job, [manifests], folder.path, dataclasses.replace(job_options, spawn=spec.uses_a_gpu))
 
-    notes = [f"The {spec.settings.fields()['feature_type']} features are stored {how_stored}."]
+    if field:
+        notes = [f"The field {field!r} keeps integers exact. Floats are stored {how_stored}."]
+    else:
+        notes = [f"The {spec.settings.fields()['feature_type']} features are stored {how_stored}."]
     if cuts.unattached_supervisions:
         notes.append(f"{cuts.unattached_supervisions:,} supervisions were left out: their recordings are not listed.")
     return totals.report(

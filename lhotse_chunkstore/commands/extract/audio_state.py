@@ -21,10 +21,11 @@ _NO_TAR = Problem(
 )
 
 
-def audio_state(cut: Item, start_folder: str, look_at: LookAt) -> FileState:
+def audio_state(cut: Item, start_folder: str, look_at: LookAt, may_keep: bool) -> FileState:
     """Returns one state for all the audio files of a cut, without reading them. Relative paths start at that folder.
 
-    Changes cannot be seen behind a URL, nor behind a command unless it only decodes the files that it names.
+    Changes cannot be seen behind a URL, nor behind a command unless it only decodes the files that it names. Missing
+    audio is no problem yet for a cut that ``may_keep`` its array.
     """
     folder = "" if os.getcwd() == start_folder else start_folder  # as on a cluster
     files, may_change_unseen = [], False
@@ -37,11 +38,11 @@ def audio_state(cut: Item, start_folder: str, look_at: LookAt) -> FileState:
             may_change_unseen |= not reads_nothing_else
         elif source["type"] == "url":
             may_change_unseen = True
-        elif "features" not in cut:
+        elif not may_keep:
             return FileState(problem=_NO_TAR)
     stamps = []
     for state in map(look_at, files):
-        if state.problem and "features" not in cut:  # intact features need no audio
+        if state.problem and not may_keep:
             cause = state.problem.text.rpartition(". ")[0]
             return FileState(problem=state.problem._replace(text=f"{cause}. {_REMEDY}"))
         stamps.append(state.stamp)

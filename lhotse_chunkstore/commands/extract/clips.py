@@ -1,6 +1,11 @@
-"""Clips of audio, and the computing of their features: one at a time, or in batches that are loaded ahead."""
+"""Clips of audio, and the computing of their arrays: one at a time, or in batches that are loaded ahead.
+
+Here *features* are whatever the extractor gives, which for a custom field can have any shape.
+"""
 
 import contextlib
+import inspect
+import itertools
 import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -9,13 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lhotse import FeatureExtractor
 from lhotse.utils import compute_num_frames, compute_num_samples
 
-from ...codec.layout import Array
-from ...errors import forget_traceback, own_words
+from ...codec.layout import DTYPES, Array
+from ...errors import forget_traceback
 from ...failures import raise_unless_about_the_data
-from ...features.comparison import compare
-from ...features.computation import Audio, CannotRecompute, compute_features
+from ...features.comparison import Comparison, compare, edge_frames, undisturbed_randomness
+from ...features.computation import Audio, CannotRecompute, as_array, compute_features
 from ...features.lhotse_types import Extractor
 from ...features.precision import Precision
 from ...features.types import describe_impossible
@@ -28,14 +34,15 @@ from ...plugin.lhotse_internals import copy_frames
 from .audio import load
 from .audio.sources import TaskSources
 from .cuts import CutTiming
-from .extractor import ExtractorSpec, missing_package
+from .extractor import ExtractorSpec, missing_package, quote
+from .field_shape import FieldShape
 
 #: The batches that are being loaded while one is computed.
 _BATCHES_AHEAD = 2
 #: The most threads that load audio. Decoding releases the GIL, but past this many the Python around it is the limit.
 _MOST_LOADERS = 8
-#: How many characters of another library's error are quoted in a message.
-_LONGEST_QUOTE = 300
+#: The share of a field's root mean square by which a model's values may move with its batch or its processor.
+_MODEL_ROUNDING = 0.01
 
 
 class Computed(NamedTuple):
@@ -44,6 +51,14 @@ class Computed(NamedTuple):
     values: Array
     #: Whether Lhotse made up samples that the clip's audio lacks.
     is_padded: bool = False
+    #: The axis of time, or None if there is none.
+    time_axis: int | None = 0
+
+    def as_frames(self, values: Array) -> Array:
+        """Returns an array of this one's shape as a matrix of frames. Without time, all of it is one frame."""
+        if self.time_axis is None:
+            return values.reshape(1, -1)
+        return np.moveaxis(values, self.time_axis, 0).reshape(values.shape[self.time_axis], -1)
 
 
 #: The result for one clip. An error is a value here, so that the clips after it are still served.
@@ -59,6 +74,8 @@ class ExtractionOptions(NamedTuple):
     batch_duration: float | None
     #: What to do with a cut's channels: "first", "mix", or None to give them all to the extractor.
     mono: str | None
+    #: The custom field that the arrays are for, or None if they are the cuts' features.
+    field: str | None
 
 
 class Clip(NamedTuple):
@@ -77,7 +94,39 @@ def compute(options: ExtractionOptions, clips: Sequence[Clip]) -> Generator[Feat
             return
         for clip in clips:
             loaded = _load(clip, options.mono, sources)
-            yield loaded if isinstance(loaded, SourceError) else _extract(options.spec, [loaded], in_batch=False)[0]
+            yield loaded if isinstance(loaded, SourceError) else _extract(options, [loaded], in_batch=False)[0]
+
+
+def compare_again(
+    options: ExtractionOptions, clip: Clip, stored: Array, storage_error: float, edges: bool
+) -> Comparison:
+    """Compares a stored array with what the clip gives now. Raises SourceError if it gives nothing.
+
+    With ``edges``, the frames at its ends count too. A batch's other cuts can change those.
+    """
+
+    def compute_now() -> Computed:
+        (result,) = compute(options, [clip])
+        if isinstance(result, SourceError):
+            raise result
+        return result
+
+    with undisturbed_randomness():
+        first = compute_now()
+    if first.values.shape != stored.shape:
+        return Comparison(1, f"it gives shape {first.values.shape} for {stored.shape}")
+    frames = first.as_frames(stored)
+    if options.field and frames.dtype.kind == "f":
+        finite = frames[np.isfinite(frames)].astype(np.float64)
+        storage_error += _MODEL_ROUNDING * float(np.linalg.norm(finite)) / max(1, finite.size) ** 0.5
+    # A comparison may ask twice, and the second one takes what was computed for the first.
+    results = itertools.chain([first], (compute_now() for _ in itertools.count()))
+    for_inside, for_edges = itertools.tee(first.as_frames(each.values) for each in results)
+    inside = compare(frames, lambda: next(for_inside), storage_error)
+    if inside.difference or not edges:
+        return inside
+    at_the_edges = compare(edge_frames(frames), lambda: edge_frames(next(for_edges)), storage_error)
+    return inside._replace(difference=at_the_edges.difference)
 
 
 class _LoadedClip(NamedTuple):
@@ -106,9 +155,9 @@ def _compute_in_batches(
         for batch in batches:
             queue.append([threads.submit(_load, clip, options.mono, sources) for clip in batch])
             if len(queue) > _BATCHES_AHEAD:
-                yield from _finish_batch(options.spec, queue.popleft())
+                yield from _finish_batch(options, queue.popleft())
         while queue:
-            yield from _finish_batch(options.spec, queue.popleft())
+            yield from _finish_batch(options, queue.popleft())
     finally:
         threads.shutdown(cancel_futures=True)
 
@@ -131,16 +180,18 @@ def _batches_of(clips: Iterable[Clip], most_seconds: float) -> Iterator[list[Cli
         yield batch
 
 
-def _finish_batch(spec: ExtractorSpec, loads: list[Future[_LoadedClip | SourceError]]) -> Iterator[FeaturesOrError]:
+def _finish_batch(
+    options: ExtractionOptions, loads: list[Future[_LoadedClip | SourceError]]
+) -> Iterator[FeaturesOrError]:
     """Waits for a batch's audio, and yields the result for each of its clips."""
     batch = [load.result() for load in loads]
     joined = [each for each in batch if isinstance(each, _LoadedClip) and each.can_join_a_batch]
-    results = iter(_extract(spec, joined, in_batch=True) if joined else [])
+    results = iter(_extract(options, joined, in_batch=True) if joined else [])
     for each in batch:
         if isinstance(each, SourceError):
             yield each
         else:
-            yield next(results) if each.can_join_a_batch else _extract(spec, [each], in_batch=False)[0]
+            yield next(results) if each.can_join_a_batch else _extract(options, [each], in_batch=False)[0]
 
 
 def _load(clip: Clip, mono: str | None, sources: TaskSources) -> _LoadedClip | SourceError:
@@ -160,7 +211,7 @@ def _load(clip: Clip, mono: str | None, sources: TaskSources) -> _LoadedClip | S
         raise_unless_about_the_data(error)
         if is_about_length(error):
             return _error_for(clip, "its transforms or tracks give another length than it declares. Mend the cut")
-        return _error_for(clip, f"cannot load the audio: {_quote(error)}. Restore the file, or mend the cut")
+        return _error_for(clip, f"cannot load the audio: {quote(error)}. Restore the file, or mend the cut")
     samples = audio.samples
     expected = compute_num_samples(clip.timing.duration, clip.timing.sampling_rate)
     if audio.first_frame is None and samples.shape[-1] != expected:
@@ -171,21 +222,19 @@ def _load(clip: Clip, mono: str | None, sources: TaskSources) -> _LoadedClip | S
     return _LoadedClip(clip, Audio(samples, clip.timing.sampling_rate, audio.first_frame), is_padded)
 
 
-def _extract(spec: ExtractorSpec, batch: list[_LoadedClip], in_batch: bool) -> list[FeaturesOrError]:
+def _extract(options: ExtractionOptions, batch: list[_LoadedClip], in_batch: bool) -> list[FeaturesOrError]:
     """Returns the result for each clip. Unless it is ``in_batch``, there is only one."""
-    rate = batch[0].clip.timing.sampling_rate
+    spec, rate = options.spec, batch[0].clip.timing.sampling_rate
     try:
-        frame_shift = spec.kind(rate).frame_shift
+        shape = spec.field_shape(rate, len(batch[0].audio.samples)) if options.field else None
+        frame_shift = shape.frame_shift if shape else spec.frame_shift(rate)
     except SourceError as error:
         return [error] * len(batch)
-    extractor = spec.on_device(rate)
+    runner = _Runner(spec.on_device(rate), frame_shift, shape)
     try:
         with torch.no_grad():
-            if in_batch:
-                arrays = _extract_together(extractor, batch, frame_shift)
-            else:
-                arrays = [_extract_alone(extractor, batch[0], frame_shift)]
-        return [_checked(spec, each, values, frame_shift) for each, values in zip(batch, arrays, strict=True)]
+            arrays = runner.together(batch) if in_batch else [runner.alone(batch[0])]
+        return [runner.checked(each, values, spec.type_name) for each, values in zip(batch, arrays, strict=True)]
     except SourceError as error:
         return [error]
     except MemoryError:
@@ -193,96 +242,119 @@ def _extract(spec: ExtractorSpec, batch: list[_LoadedClip], in_batch: bool) -> l
     except torch.cuda.OutOfMemoryError as error:
         raise JobError("The GPU is out of memory. Lower --batch-duration or --jobs, or shorten the cuts.") from error
     except ImportError as error:
-        raise missing_package(extractor, error) from error
+        raise missing_package(runner.extractor, error) from error
     except Exception as error:  # an extractor can raise anything
-        cause = _quote(error)
+        cause = quote(error)
     if len(batch) > 1:  # find the cut that is at fault
-        return [result for each in batch for result in _extract(spec, [each], in_batch)]
+        return [result for each in batch for result in _extract(options, [each], in_batch)]
     seconds = batch[0].clip.timing.duration
     return [_error_for(batch[0].clip, f"the extractor failed on these {seconds:g} s: {cause}. Check the cut's length")]
 
 
-def _extract_together(extractor: Extractor, batch: list[_LoadedClip], frame_shift: float) -> list[Array]:
-    """Returns the features of clips of one channel. With Lhotse's Kaldi-style extractors, each is as if alone."""
-    rate = batch[0].clip.timing.sampling_rate
-    mirrored = mirrored_samples(extractor)
-    if not mirrored:
-        return _extract_batch(extractor, [each.audio.samples for each in batch], rate)
-    long_enough = [each.audio.samples for each in batch if each.audio.samples.size >= mirrored]
-    padded = [np.hstack([samples, samples[:, ::-1][:, : int(mirrored)]]) for samples in long_enough]
-    results = iter(_extract_batch(extractor, padded, rate) if padded else [])
-    arrays = []
-    for each in batch:
-        if each.audio.samples.size >= mirrored:
-            arrays.append(next(results)[: compute_num_frames(each.clip.timing.duration, frame_shift, rate)])
-        else:
-            arrays.append(_extract_alone(extractor, each, frame_shift))
-    return arrays
+class _Runner(NamedTuple):
+    """An extractor, with what it has to give for audio of one format."""
 
+    extractor: Extractor
+    frame_shift: float
+    #: The shape of a custom field. With none, it has to give a matrix with Lhotse's count of frames.
+    field_shape: FieldShape | None
 
-def _extract_batch(extractor: Extractor, samples: list[Array], rate: int) -> list[Array]:
-    """Calls ``extract_batch`` with tensors, since Lhotse cannot give NumPy arrays back from a GPU."""
-    results: Any = extractor.extract_batch([torch.from_numpy(each) for each in samples], rate)
-    if getattr(results, "ndim", None) == 2 and len(samples) == 1:
-        results = [results]
-    return [each.detach().cpu().numpy() if torch.is_tensor(each) else np.asarray(each) for each in results]
+    def together(self, batch: list[_LoadedClip]) -> list[Array]:
+        """Returns the features of clips of one channel. With Lhotse's Kaldi-style extractors, each is as if alone."""
+        rate = batch[0].clip.timing.sampling_rate
+        mirrored = mirrored_samples(self.extractor)
+        if not mirrored:
+            return self._extract_batch([each.audio.samples for each in batch], rate)
+        long_enough = [each.audio.samples for each in batch if each.audio.samples.size >= mirrored]
+        padded = [np.hstack([samples, samples[:, ::-1][:, : int(mirrored)]]) for samples in long_enough]
+        results = iter(self._extract_batch(padded, rate) if padded else [])
+        arrays = []
+        for each in batch:
+            if each.audio.samples.size >= mirrored:
+                arrays.append(next(results)[: self._frames_of(each.clip)])
+            else:
+                arrays.append(self.alone(each))
+        return arrays
 
+    def alone(self, loaded: _LoadedClip) -> Array:
+        """Returns the features of one clip. Raises SourceError if the extractor drops channels that differ."""
+        clip, audio, _ = loaded
+        values = self._extract(clip, audio)
+        has_other_channels = len(audio.samples) > 1 and (audio.samples != audio.samples[0]).any()
+        is_usable = values.size and (self.field_shape or values.ndim == 2)
+        if has_other_channels and is_usable and "features" not in clip.cut:  # lost ones were made in this way too
+            self._refuse_dropped_channels(loaded, values)
+        if audio.first_frame is None:
+            return values
+        window = np.empty((self._frames_of(clip), *values.shape[1:]), values.dtype)
+        return window if copy_frames(values, window) else values  # as Lhotse mended the lost one when it loaded it
 
-def _extract_alone(extractor: Extractor, loaded: _LoadedClip, frame_shift: float) -> Array:
-    """Returns the features of one clip. Raises SourceError if the extractor drops channels that differ."""
-    clip, audio, _ = loaded
-    frames = compute_num_frames(clip.timing.duration, frame_shift, audio.sampling_rate)
-    values = compute_features(extractor, audio, frames)
-    has_other_channels = len(audio.samples) > 1 and (audio.samples != audio.samples[0]).any()
-    if has_other_channels and values.ndim == 2 and "features" not in clip.cut:  # lost ones were made in this way too
-        _refuse_dropped_channels(extractor, loaded, values, frames)
-    if audio.first_frame is None:
-        return values
-    window = np.empty((frames, *values.shape[1:]), values.dtype)  # which Lhotse mended as it loaded the lost one
-    return window if copy_frames(values, window) else values
+    def checked(self, loaded: _LoadedClip, values: Array, type_name: str) -> FeaturesOrError:
+        """Returns the values, or an error if they are impossible or have the wrong shape."""
+        clip, shape = loaded.clip, self.field_shape
+        if values.dtype.str not in DTYPES:
+            return _error_for(clip, f"the extractor gave dtype {values.dtype}. Have it return one array of numbers")
+        if fault := shape.fault_of(values.shape, clip.timing.duration) if shape else self._fault_of(clip, values):
+            return _error_for(clip, fault)
+        if impossible := describe_impossible(values, type_name):
+            return _error_for(clip, f"it is bad audio: it gives {impossible}. Mend the file")
+        return self._computed(values)._replace(is_padded=loaded.is_padded)
 
+    def _computed(self, values: Array) -> Computed:
+        return Computed(values, time_axis=self.field_shape.time_axis if self.field_shape else 0)
 
-def _refuse_dropped_channels(extractor: Extractor, loaded: _LoadedClip, values: Array, frames: int) -> None:
-    """Raises SourceError if the first channel alone gives the ``values`` that all of them gave."""
-    clip, audio, _ = loaded
-    first_channel = audio._replace(samples=audio.samples[:1])
-    is_dropping = False
-    with contextlib.suppress(Exception):  # an extractor that fails on a single channel needs them all
-        is_dropping = not compare(values, lambda: compute_features(extractor, first_channel, frames), 0).difference
-    if is_dropping:
-        text = f"its {len(audio.samples)} channels differ, and the extractor would take only the first"
-        raise _error_for(clip, f"{text}. Give --mono first or --mono mix, or make a cut of each channel")
+    def _frames_of(self, clip: Clip) -> int:
+        return int(compute_num_frames(clip.timing.duration, self.frame_shift, clip.timing.sampling_rate))
 
+    def _extract(self, clip: Clip, audio: Audio) -> Array:
+        if self.field_shape:
+            return as_array(self.extractor.extract(audio.samples, audio.sampling_rate))
+        return compute_features(self.extractor, audio, self._frames_of(clip))
 
-def _checked(spec: ExtractorSpec, loaded: _LoadedClip, values: Array, frame_shift: float) -> FeaturesOrError:
-    """Returns the values, or an error if they are impossible or have the wrong shape.
+    def _extract_batch(self, samples: list[Array], rate: int) -> list[Array]:
+        """Calls ``extract_batch`` with tensors, since Lhotse cannot give NumPy arrays back from a GPU.
 
-    Lhotse refuses such shapes too, since a cut could not be sliced by time.
-    """
-    clip = loaded.clip
-    _, duration, rate = clip.timing
-    frames = compute_num_frames(duration, frame_shift, rate)
-    if not frames:
-        return _error_for(clip, f"{duration:g} s is too short for one frame. Filter such cuts out")
-    if values.ndim != 2 or len(values) != frames or not values.size:
-        return _error_for(
-            clip,
-            f"the extractor gave shape {values.shape}, and {duration:g} s need a matrix of {frames} frames. Use one "
-            "channel or --mono, and an extractor that keeps Lhotse's frame count (snip_edges=False)",
-        )
-    if impossible := describe_impossible(values, spec.type_name):
-        return _error_for(clip, f"it is bad audio: it gives {impossible}. Mend the file")
-    return Computed(values, loaded.is_padded)
+        As in Lhotse, ``lengths`` is None for cuts that are not padded. Some extractors require it, and some lack it.
+        """
+        method = self.extractor.extract_batch
+        if getattr(method, "__func__", None) is FeatureExtractor.extract_batch:  # a loop, which fails on tensors
+            return [as_array(self.extractor.extract(each, rate)) for each in samples]
+        lengths = {"lengths": None} if "lengths" in inspect.signature(method).parameters else {}
+        results: Any = method([torch.from_numpy(each) for each in samples], rate, **lengths)
+        axes = len(self.field_shape.example) if self.field_shape else 2
+        if getattr(results, "ndim", None) == axes and len(samples) == 1:
+            results = [results]
+        return list(map(as_array, results))
+
+    def _refuse_dropped_channels(self, loaded: _LoadedClip, values: Array) -> None:
+        """Raises SourceError if the first channel alone gives the ``values`` that all of them gave."""
+        clip, audio, _ = loaded
+        first_channel = audio._replace(samples=audio.samples[:1])
+        as_frames = self._computed(values).as_frames
+        is_dropping = False
+        with contextlib.suppress(Exception):  # an extractor that fails on a single channel needs them all
+            is_dropping = not compare(
+                as_frames(values), lambda: as_frames(self._extract(clip, first_channel)), 0
+            ).difference
+        if is_dropping:
+            text = f"its {len(audio.samples)} channels differ, and the extractor would take only the first"
+            raise _error_for(clip, f"{text}. Give --mono first or --mono mix, or make a cut of each channel")
+
+    def _fault_of(self, clip: Clip, values: Array) -> str | None:
+        """Returns what is wrong with the shape of a cut's features. Lhotse too refuses those that it cannot slice."""
+        duration, frames = clip.timing.duration, self._frames_of(clip)
+        if not frames:
+            return f"{duration:g} s is too short for one frame. Filter such cuts out"
+        if values.ndim != 2 or len(values) != frames or not values.size:
+            return (
+                f"the extractor gave shape {values.shape}, and {duration:g} s need a matrix of {frames} frames. Use "
+                "one channel or --mono, and an extractor that keeps Lhotse's frame count (snip_edges=False), or give "
+                "--field"
+            )
+        return None
 
 
 def _error_for(clip: Clip, text: str) -> SourceError:
     """Returns an error that starts with the names of the clip's audio sources."""
     files = dict.fromkeys(str(source["source"]) for source in audio_sources(clip.cut, ("file", "command", "url")))
     return SourceError(f"{', '.join(files)}: {text}" if files else text)
-
-
-def _quote(error: Exception) -> str:
-    """Returns an error's text on one line, without the words of each audio backend that Lhotse went on to try."""
-    forget_traceback(error)
-    text = own_words(error).partition("Exception #1")[0]
-    return " ".join(text.split())[:_LONGEST_QUOTE].rstrip(".") or type(error).__name__

@@ -99,6 +99,24 @@ class CutFields(NamedTuple):
         return any(isinstance(each, list) and len(each) > 1 for each in channels)
 
     @property
+    def channel_count(self) -> int:
+        """The number of channels in its audio."""
+        channels = (leaf.fields.get("channel") for leaf in self.leaves())
+        return len({channel for each in channels if isinstance(each, list) for channel in each}) or 1
+
+    @property
+    def is_transformed_mix(self) -> bool:
+        """Whether it is a mix with transforms of its own, or has one inside it."""
+        if self.type != _MIX:
+            return False
+        return bool(self.fields.get("transforms")) or any(track.is_transformed_mix for track in self.tracks())
+
+    @property
+    def custom(self) -> Item:
+        """A copy of its custom fields."""
+        return dict(self.fields.get("custom") or {})
+
+    @property
     def transforms(self) -> list[Item]:
         """The transforms of its recording."""
         return list((self.fields.get("recording") or {}).get("transforms") or [])
@@ -118,6 +136,13 @@ class CutFields(NamedTuple):
                 yield from track.leaves()
         else:
             yield self
+
+    def audible_leaves(self) -> list["CutFields"]:
+        """Returns the cuts in it that are neither mixes, nor padding, nor muted."""
+        if self.type != _MIX:
+            return [] if self.is_padding else [self]
+        tracks = (CutFields(track["cut"], track) for track in self.fields["tracks"] if not track.get("mute"))
+        return [leaf for track in tracks for leaf in track.audible_leaves()]
 
     def timing(self) -> CutTiming:
         """Returns its timing, with the duration rounded to whole samples."""
@@ -233,7 +258,7 @@ class CutFields(NamedTuple):
         if self.is_padding:  # its custom fields are the values to pad the others' arrays with
             return [], {}
         if self.type != _MIX:
-            return list(self.fields.get("supervisions") or []), dict(self.fields.get("custom") or {})
+            return list(self.fields.get("supervisions") or []), self.custom
         supervisions: list[Item] = []
         custom: Item = {}
         audible = {id(track) for track in audible_tracks(audio.tracks)}
@@ -242,7 +267,7 @@ class CutFields(NamedTuple):
                 own_supervisions, own_custom = inner._audible_labels(track.cut)
                 supervisions += [each | {"start": round(each["start"] + track.offset, 8)} for each in own_supervisions]
                 custom |= own_custom
-        return supervisions, custom | dict(self.fields.get("custom") or {})
+        return supervisions, custom | self.custom
 
 
 def cuts_to_extract(cut: CutFields, mix_policy: MixPolicy) -> Iterator[CutFields]:

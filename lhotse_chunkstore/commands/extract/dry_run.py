@@ -6,12 +6,11 @@ import torch
 
 from ...archive.format import record_size
 from ...archive.writer import StagedArray
-from ...codec.layout import Array
 from ...jobs.arrays import ListedItem
 from ...jobs.job import JobError, SourceError
 from ...jobs.report import Totals
 from ...jobs.worklist import WorkList
-from .clips import Clip, ExtractionOptions, compute
+from .clips import Clip, Computed, ExtractionOptions, compute
 from .editor import VALUES_PER_SECOND
 from .job import Extraction
 from .repair import FeatureChecker
@@ -48,8 +47,8 @@ class DryRun(Extraction):
                 failure = failure or f"cut {request.record_name!r}: {result}"
             else:
                 seconds += request.timing.duration
-                share = clip.timing.duration / request.timing.duration
-                size += _record_size(self._options, request, result.values) / share
+                share = 1 if result.time_axis is None else clip.timing.duration / request.timing.duration
+                size += _record_size(self._options, request, result) / share
         if failure and not seconds:
             raise JobError(f"{self._cuts.name}: no cut that was tried can be extracted. The first was {failure}.")
         return round(values / VALUES_PER_SECOND * size / seconds) if seconds else 0
@@ -67,7 +66,7 @@ class DryRun(Extraction):
         if not self._refusals:
             return False
         refusal = self._for_repair(request).refusal
-        is_usable = "features" in request.cut and self._checker.is_usable(request.cut)
+        is_usable = self._checker.is_usable(request.to_keep())
         if refusal and not is_usable:
             raise JobError(refusal)
         self._kept += is_usable
@@ -83,8 +82,8 @@ def _shortened(clip: Clip) -> Clip:
     return Clip(cut, clip.timing._replace(duration=_LONGEST_SECONDS))
 
 
-def _record_size(options: ExtractionOptions, request: ArrayRequest, values: Array) -> int:
+def _record_size(options: ExtractionOptions, request: ArrayRequest, computed: Computed) -> int:
     """Returns the bytes that the values would take in an archive."""
-    layout, slabs = options.precision.encode(values)
+    layout, slabs = options.precision.encode(computed.values, computed.time_axis or 0)
     with StagedArray(layout, slabs, None) as staged:
         return record_size(len(staged.packed_layout) + len(request.record_name.encode()), layout.chunks, staged.size)

@@ -7,6 +7,7 @@ only while all of those stay the same.
 import functools
 import os
 import pickle
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -45,7 +46,7 @@ _LARGEST_TO_TRAVEL = 1 << 20
 
 
 class CutEditor(Editor):
-    """The editor of an extraction. Under ``missing_only``, a cut's stored features are a part of its need."""
+    """The editor of an extraction. Under ``missing_only``, what a cut has stored is a part of its need."""
 
     def __init__(
         self, folder: JobFolder, options: ExtractionOptions, mix_policy: MixPolicy, missing_only: bool
@@ -58,8 +59,6 @@ class CutEditor(Editor):
         self._start_folder = os.getcwd()
         #: In a dry run, a function that says which arrays no worker would have to make.
         self.leave_out: Callable[[ArrayRequest], bool] | None = None
-        #: The width of the features, by the audio's sampling rate and number of channels.
-        self._widths: dict[tuple[int, int], int] = {}
 
     @functools.cached_property
     def _look_at(self) -> LookAt:
@@ -82,10 +81,8 @@ class CutEditor(Editor):
         return as_cut(super().entry(packed, position), position)
 
     def needs(self, item: Item) -> Iterable[Need | Problem]:
-        needs: list[Need] = []
         try:
-            for cut in cuts_to_extract(CutFields(item), self._mix_policy):
-                needs += self._needs_of(cut)
+            needs = list(self._needs_in(item))
         except SourceError as error:
             return [Problem(Failure.UNREADABLE, str(error))]
         except MALFORMED as error:
@@ -98,13 +95,26 @@ class CutEditor(Editor):
         request = ArrayRequest(**need.description)
         if request.field:
             return FileState(), request  # with no stamp, it is always made again
-        return audio_state(request.cut, self._start_folder, self._look_at), request
+        return audio_state(request.cut, self._start_folder, self._look_at, request.may_keep), request
+
+    @abstractmethod
+    def _needs_in(self, item: Item) -> Iterator[Need]:
+        """Yields a cut's needs, each described by the fields of an ``ArrayRequest``. It may raise SourceError."""
+
+
+class FeaturesEditor(CutEditor):
+    """The editor that gives cuts their features."""
+
+    @functools.cached_property
+    def _widths(self) -> dict[tuple[int, int], int]:
+        """The width of the features, by the audio's sampling rate and number of channels."""
+        return {}
 
     def rewrite(self, item: Item, arrays: list[MadeArray | None]) -> None:
         remaining = iter(arrays)  # in the order of ``_needs_of``
         for cut in list(cuts_to_extract(CutFields(item), self._mix_policy)):
             if cut.is_padding:
-                self._size_padding(cut)
+                self._size_padding(cut, CutFields(item))
                 continue
             array = next(remaining)
             padded = {field: self._array_manifest(next(remaining)) for field in cut.arrays_to_pad()}
@@ -113,6 +123,10 @@ class CutEditor(Editor):
                 self._set_marks(cut, timing)
                 cut.set_features(self._features_manifest(cut, timing, array), padded)
 
+    def _needs_in(self, item: Item) -> Iterator[Need]:
+        for cut in cuts_to_extract(CutFields(item), self._mix_policy):
+            yield from self._needs_of(cut)
+
     def _needs_of(self, cut: CutFields) -> Iterator[Need]:
         """Yields the need for a cut's features, and then one for each of its ``arrays_to_pad``. Padding has none."""
         may_keep = self._may_keep(cut)
@@ -120,7 +134,7 @@ class CutEditor(Editor):
             raise SourceError("it has no recording to compute features from. Attach one, or filter the cut out")
         timing = cut.timing()
         if not (may_keep or self._keeps_padding(cut)):
-            self._options.spec.kind(timing.sampling_rate)  # so that audio at a wrong rate stops the job at its start
+            self._options.spec.frame_shift(timing.sampling_rate)  # so that a wrong rate stops the job at its start
         if cut.is_padding:
             return
         if not may_keep and any(marks.is_shar_segment(leaf.fields) for leaf in cut.leaves()):
@@ -129,20 +143,18 @@ class CutEditor(Editor):
 
         audio = cut.audio_and_features() if may_keep else cut.audio_only()
         name = pack_name(freshness_mark(cut.transforms) + str(cut.fields["id"])).decode()
-        path = _first_audio_file(audio)  # which only orders the work
-        key = self._features_key(audio, cut.has_several_channels, may_keep)
-        description = {"record_name": name, "cut": audio, "timing": timing}
-        source, values = Address("audio", path, key), values_in(timing.duration)
-        yield Need(source, values, description, stream=slow_source(audio), place=_place_of(timing))
+        identity = self._features_identity(audio, cut.has_several_channels, may_keep)
+        need = audio_need(identity, {"record_name": name, "cut": audio, "timing": timing})
+        yield need
 
         for field in arrays_to_pad:
             audio = cut.audio_only(field)
             record_name = pack_name(f"{name} {field}").decode()
             description = {"record_name": record_name, "cut": audio, "timing": timing, "field": field}
-            yield Need(Address("audio", path, _key_of([audio, field])), 1, description)
+            yield Need(need.source._replace(key=_key_of([audio, field])), 1, description)
 
-    def _features_key(self, audio: Item, has_several_channels: bool, may_keep: bool) -> str:
-        """Returns the key of a cut's features.
+    def _features_identity(self, audio: Item, has_several_channels: bool, may_keep: bool) -> object:
+        """Returns the data whose digest is the key of a cut's features.
 
         Several channels, and a repair, give other values than 0.2.0 stored under the key of the audio alone. So each
         adds to the key, and does not find those arrays.
@@ -152,7 +164,7 @@ class CutEditor(Editor):
             additions.append(self._options.mono)
         if may_keep:
             additions.append("as it was stored")
-        return _key_of([audio, *additions] if additions else audio)
+        return [audio, *additions] if additions else audio
 
     def _may_keep(self, cut: CutFields) -> bool:
         return self._missing_only and cut.has_features
@@ -161,10 +173,12 @@ class CutEditor(Editor):
         """Returns whether the cut is padding that has its size in frames already, which a repair leaves alone."""
         return self._missing_only and cut.is_padding and cut.fields.get("num_frames") is not None
 
-    def _size_padding(self, padding: CutFields) -> None:
-        """Gives a padding cut the frames and the width that the extractor would."""
+    def _size_padding(self, padding: CutFields, whole: CutFields) -> None:
+        """Gives a padding cut the frames and the width that the extractor would. ``whole`` is it, or its mix."""
         if not self._keeps_padding(padding):
-            kind = self._options.spec.kind(padding.timing().sampling_rate)
+            kind = self._options.spec.kind(
+                padding.timing().sampling_rate, 1 if self._options.mono else whole.channel_count
+            )
             frames = compute_num_frames(padding.fields["duration"], kind.frame_shift, kind.sampling_rate)
             padding.fields.update(num_frames=frames, num_features=kind.num_features, frame_shift=kind.frame_shift)
 
@@ -186,12 +200,12 @@ class CutEditor(Editor):
 
     def _features_manifest(self, cut: CutFields, timing: CutTiming, array: MadeArray) -> Item:
         start, duration, rate = timing
-        kind = self._options.spec.kind(rate)
+        spec = self._options.spec
         return {
-            "type": kind.type,
+            "type": spec.extractor(rate).name,
             "num_frames": checked_key(array.file, array.key).rows,
             "num_features": self._width(cut, rate, array),
-            "frame_shift": kind.frame_shift,
+            "frame_shift": spec.frame_shift(rate),
             "sampling_rate": rate,
             "start": start,
             "duration": duration,
@@ -203,14 +217,17 @@ class CutEditor(Editor):
 
         An extractor's ``feature_dim`` can be wrong, so it is read from the first record of such audio.
         """
-        channels = set()
-        for leaf in cut.leaves():
-            if isinstance(channel := leaf.fields.get("channel"), list):
-                channels.update(channel)
-        audio_format = rate, len(channels)
+        audio_format = rate, cut.channel_count
         if audio_format not in self._widths:
             self._widths[audio_format] = self._folder.shape_of(array)[1]
         return self._widths[audio_format]
+
+
+def audio_need(identity: object, description: Item) -> Need:
+    """Returns the need for an array from the audio in ``description``. Needs with one ``identity`` share an array."""
+    audio, timing = description["cut"], description["timing"]
+    source = Address("audio", _first_audio_file(audio), _key_of(identity))  # the file only orders the work
+    return Need(source, values_in(timing.duration), description, stream=slow_source(audio), place=_place_of(timing))
 
 
 def values_in(seconds: float) -> int:

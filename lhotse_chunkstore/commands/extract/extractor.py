@@ -1,5 +1,6 @@
 """The extractor of a job: how a user names it, and how it reaches a worker."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -9,8 +10,8 @@ import cloudpickle
 import torch
 
 from ...archive.names import LARGEST_SETTINGS_FILE
-from ...errors import own_words
-from ...features.extractors import Extractors
+from ...errors import forget_traceback, own_words
+from ...features.extractors import width_of
 from ...features.fbank import as_lhotses, choose_implementation
 from ...features.kinds import FeatureKind
 from ...features.lhotse_types import Extractor
@@ -20,9 +21,12 @@ from ...features.types import feature_type
 from ...jobs.job import JobError, SourceError
 from ...plugin.lhotse_internals import extractor_types, is_lhotses_own
 from ...storage.locations import StrPath
+from .field_shape import FieldShape, measure_shape
 
 #: The sampling rate at which settings that follow the audio are tried out.
 _USUAL_RATE = 16000
+#: How many characters of another library's error are quoted in a message.
+_LONGEST_QUOTE = 300
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,8 +40,10 @@ class ExtractorSpec:
     device: str | None = None
     #: Whether its features are stored losslessly, which decides the implementation that workers run.
     is_exact: bool = True
-    #: The answers of ``kind``, by sampling rate.
-    _kinds: dict[int, FeatureKind] = dataclasses.field(default_factory=dict, init=False)
+    #: The answers of the methods of these names, by their arguments. They travel to the workers.
+    _frame_shifts: dict[int, float] = dataclasses.field(default_factory=dict, init=False)
+    _kinds: dict[tuple[int, int], FeatureKind] = dataclasses.field(default_factory=dict, init=False)
+    _field_shapes: dict[tuple[int, int], FieldShape] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
     def type_name(self) -> str:
@@ -64,13 +70,55 @@ class ExtractorSpec:
             extractor = _moved(_ByIdentity(extractor), self.device)
         return choose_implementation(extractor, self.is_exact)
 
-    def kind(self, rate: int) -> FeatureKind:
-        """Returns the kind of features that audio at ``rate`` gets. Raises SourceError if it takes no such audio."""
-        if rate not in self._kinds:
-            self._kinds[rate] = self._find_kind(rate)
-        return self._kinds[rate]
+    def frame_shift(self, rate: int) -> float:
+        """Returns the features' frame shift for audio at ``rate``. Raises SourceError if it takes no such audio."""
+        if rate not in self._frame_shifts:
+            self._frame_shifts[rate] = round(self._for_features(rate).frame_shift * rate) / rate
+        return self._frame_shifts[rate]
 
-    def _find_kind(self, rate: int) -> FeatureKind:
+    def kind(self, rate: int, channels: int = 1) -> FeatureKind:
+        """Returns the kind of features that such audio gets. It raises as ``frame_shift`` does."""
+        if (rate, channels) not in self._kinds:
+            frame_shift, extractor = self.frame_shift(rate), self._to_try(rate)
+            try:
+                width = width_of(extractor, rate, channels)
+            except ImportError as error:
+                raise missing_package(extractor, error) from error
+            self._kinds[rate, channels] = FeatureKind(extractor.name, width, frame_shift, rate)
+        return self._kinds[rate, channels]
+
+    def field_shape(self, rate: int, channels: int) -> FieldShape:
+        """Returns the shape of the field that such audio gets. Raises SourceError if it takes no such audio."""
+        if (rate, channels) not in self._field_shapes:
+            self._field_shapes[rate, channels] = self._measure_shape(rate, channels)
+        return self._field_shapes[rate, channels]
+
+    def _measure_shape(self, rate: int, channels: int) -> FieldShape:
+        if self.instance is None or is_lhotses_own(type(self.instance.get())):
+            self.frame_shift(rate)  # they take any rate without complaint, and step by whole samples
+        extractor = self._to_try(rate)
+        try:
+            return measure_shape(extractor, rate, channels)
+        except (JobError, MemoryError):
+            raise
+        except ImportError as error:
+            raise missing_package(extractor, error) from error
+        except Exception as error:  # an extractor can raise anything
+            audio, remedy = (f"{channels} channels of noise", "Give --mono") if channels > 1 else ("noise", "Mend it")
+            raise SourceError(
+                f"the extractor failed on {audio} at {rate} Hz, which shows the shape of its results: {quote(error)}. "
+                f"{remedy}, or resample the cut"
+            ) from None
+
+    def _to_try(self, rate: int) -> Extractor:
+        """Returns the extractor for the coordinator to run. One that loads its model only then may not pickle after."""
+        if self.instance:
+            with contextlib.suppress(JobError):  # which matters only if there are workers
+                self.instance.pickled()
+        return self.extractor(rate)
+
+    def _for_features(self, rate: int) -> Extractor:
+        """Returns the extractor for audio at ``rate``, if Lhotse would count its frames rightly."""
         try:
             extractor = self.extractor(rate)
         except WrongExtractor as wrong:
@@ -87,11 +135,7 @@ class ExtractorSpec:
                 f"its audio is at {rate} Hz, where the frame shift of {extractor.frame_shift} s is not a whole number "
                 "of samples. Resample the cut, or change the extractor's frame_shift"
             )
-        try:
-            width = Extractors(extractor).width(extractor, rate)
-        except ImportError as error:
-            raise missing_package(extractor, error) from error
-        return FeatureKind(extractor.name, width, extractor.frame_shift, rate).at_rate(rate)
+        return extractor
 
 
 def spec_for(choice: Extractor | StrPath, device: str | None) -> ExtractorSpec:
@@ -144,6 +188,13 @@ def missing_package(extractor: Extractor, error: ImportError) -> JobError:
     return JobError(f"The {extractor.name} extractor lacks a package: {cause}. Install it.")
 
 
+def quote(error: Exception) -> str:
+    """Returns an error's text on one line, without the words of each audio backend that Lhotse went on to try."""
+    forget_traceback(error)
+    text = own_words(error).partition("Exception #1")[0]
+    return " ".join(text.split())[:_LONGEST_QUOTE].rstrip(".") or type(error).__name__
+
+
 class _PortableExtractor:
     """An extractor that travels to workers as plain bytes.
 
@@ -157,13 +208,17 @@ class _PortableExtractor:
         return self._extractor or _unpickled(self._pickled)
 
     def __reduce__(self) -> tuple[type["_PortableExtractor"], tuple[None, bytes]]:
+        return _PortableExtractor, (None, self.pickled())
+
+    def pickled(self) -> bytes:
+        """Returns the extractor as it was at the first call."""
         try:
             self._pickled = self._pickled or cloudpickle.dumps(self._extractor)
         except Exception as error:  # an object may refuse with any
             raise JobError(
                 f"The extractor cannot be sent to other processes ({error}). Use one job, or give its name or file."
             ) from error
-        return _PortableExtractor, (None, self._pickled)
+        return self._pickled
 
 
 @functools.lru_cache(1)  # every task of a job brings the same bytes

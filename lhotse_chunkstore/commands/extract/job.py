@@ -17,7 +17,8 @@ from ...manifests.reader import Packed
 from ...manifests.references import Address
 from .clips import ExtractionOptions
 from .cuts import MixPolicy
-from .editor import VALUES_PER_SECOND, CutEditor, values_in
+from .editor import VALUES_PER_SECOND, CutEditor, FeaturesEditor, values_in
+from .fields import FieldEditor
 from .folder import JobFolder
 from .inputs import InputCuts
 from .repair import Refusals
@@ -49,6 +50,7 @@ class Extraction(Job):
         options: ExtractionOptions,
         mix_policy: MixPolicy,
         refusals: Refusals | None,
+        overwrite: bool,
     ) -> None:
         missing_only = refusals is not None
         self.wording = Wording(
@@ -64,9 +66,13 @@ class Extraction(Job):
         self.files = folder.file_names(options.spec.settings)
         # A batch's length moves no value by more than its cuts' order does, so it can be lowered between runs.
         is_batched = options.batch_duration is not None
-        text = json.dumps([options.spec.settings.text, *options.precision, is_batched])
-        self.settings = JobSettings("extract", text)
-        self.editor = CutEditor(folder, options, mix_policy, missing_only)
+        settings = [options.spec.settings.text, *options.precision, is_batched]
+        if options.field:
+            settings.append("field")  # its name changes no array
+            self.editor = FieldEditor(folder, options, mix_policy, missing_only, overwrite, cuts.name)
+        else:
+            self.editor = FeaturesEditor(folder, options, mix_policy, missing_only)
+        self.settings = JobSettings("extract", json.dumps(settings))
         self._cuts = cuts
         self._folder = folder
         self._options = options
@@ -80,7 +86,9 @@ class Extraction(Job):
         return self._cuts.packed()
 
     def input_name(self, manifests: ManifestPair) -> str:
-        return self._cuts.identity
+        """Adds the field, so that an output with another one, or with features, is not taken for this job's."""
+        field = self._options.field
+        return f"{self._cuts.identity} with field {field}" if field else self._cuts.identity
 
     def admit(
         self, source: Address, span: Span, line: ManifestLine, state: FileState, payload: bytes
@@ -108,12 +116,11 @@ class Extraction(Job):
         return FeatureMaker(self._options, archives, backends, os.getcwd())
 
     def _for_repair(self, request: ArrayRequest) -> ArrayRequest:
-        """Returns the request with its refusal, if it has one, and finds the backend of its stored features."""
+        """Returns the request with its refusal, if it has one, and finds the backend of its stored array."""
         assert self._refusals
-        features = request.cut.get("features", {})
-        storage_type = features.get("storage_type")
+        storage_type = request.stored_fields.get("storage_type")
         if isinstance(storage_type, str) and storage_type not in NOTHING_STORED and storage_type not in self._backends:
             backend = self._finder.backend(storage_type)
             backend.check_registered()
             self._backends[storage_type] = backend
-        return request._replace(refusal=self._refusals.for_cut(request.record_name, features))
+        return request._replace(refusal=self._refusals.for_cut(request.record_name, request.cut.get("features", {})))

@@ -13,7 +13,7 @@ import functools
 import pickle
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ from ...features.types import DEFAULT_TYPE
 from ...jobs.databases import DiskDict, as_blob, from_blob
 from ...jobs.job import JobError, SourceError
 from ...manifests.items import Item
-from ...manifests.references import Reference
+from ...manifests.references import Address, Reference
 from ...progress import progress_bar
 from ...storage.locations import path_to_read
 from .cuts import MALFORMED, CutFields, to_lhotse
@@ -45,14 +45,14 @@ from .extractor import ExtractorSpec, spec_for, spec_from
 from .inputs import InputCuts
 
 #: The most tracks of each file on which the extractor is tried. They are many, since most may be what is lost.
-_SAMPLES_PER_FILE = 64
+SAMPLES_PER_FILE = 64
 #: The most kinds of features that one manifest may have.
 _MOST_KINDS = 32
 #: The tracks of a kind that are asked for its saved settings and its precision.
-_TRACKS_ASKED = 256
+TRACKS_ASKED = 256
 #: The arrays whose contents a process remembers, since the cuts of one long recording can be spread over many tasks.
 _ARRAYS_REMEMBERED = 4096
-_REMEDY = "Give --extractor with the settings that made them, or extract every cut, without --missing-only."
+REMEDY = "Give --extractor with the settings that made them, or extract every cut, without --missing-only."
 _SCHEMA = """
 CREATE TABLE samples (
     kind TEXT, neighbours BLOB, file BLOB, place INTEGER, track BLOB, PRIMARY KEY (kind, neighbours, file, place));
@@ -60,12 +60,12 @@ CREATE TABLE samples (
 
 
 class Refusals:
-    """The reasons why the extractor may not stand in for the features of some files."""
+    """The reasons why the extractor may not stand in for the features of some files. ``noun`` names the new ones."""
 
-    def __init__(self, scratch: sqlite3.Connection, manifest: str) -> None:
-        self._manifest = manifest
+    def __init__(self, scratch: sqlite3.Connection, manifest: str, noun: str = "new features") -> None:
+        self._manifest, self._noun = manifest, noun
         self._by_file: DiskDict[str] = DiskDict(scratch)
-        #: The reason for cuts that have no features, or None if they may get some.
+        #: The reason for cuts that have no features, or None if they may get some. A field has only this one.
         self.for_absent: str | None = None
 
     def add(self, kind: FeatureKind, file: str, reason: str) -> None:
@@ -82,7 +82,7 @@ class Refusals:
             group = FeatureGroup.of(features)
             if group.files is not None:
                 reason = self._by_file.get((group.kind, file_of(features)))
-        return reason and f"{self._manifest}: new features for cut {name!r} may not match {reason}. {_REMEDY}"
+        return reason and f"{self._manifest}: {self._noun} for cut {name!r} may not match {reason}. {REMEDY}"
 
 
 class RepairSetup(NamedTuple):
@@ -116,6 +116,9 @@ def prepare_repair(
         objection, is_trusted = None, given is not None
         for kind in kinds:
             own_kind = spec.kind(kind.sampling_rate)
+            if own_kind.num_features != kind.num_features:  # they may be those of several channels
+                channels = max((track.num_channels for track in _tracks_of(kind, scratch)), default=1)
+                own_kind = spec.kind(kind.sampling_rate, channels)
             if not own_kind.can_share_batch_with(kind):
                 raise WrongExtractor(f"the extractor gives {own_kind}")
             if _are_the_saved(spec, kind, saved.get(kind)):
@@ -131,15 +134,17 @@ def prepare_repair(
                 if is_contradicted and not objection:
                     objection = f"its {kind}: {reason}"
     except (WrongExtractor, SourceError) as wrong:
-        remedy = _REMEDY + (" If two extractors made them, repair it in parts." if len(kinds) > 1 else "")
+        remedy = REMEDY + (" If two extractors made them, repair it in parts." if len(kinds) > 1 else "")
         raise JobError(f"{cuts.name}: new features would not match its {kind}: {wrong}. {remedy}") from None
     unproven = "the others: a guess is unproven, since no cut has both intact features and audio"
     refusals.for_absent = objection or (None if is_trusted else unproven)
-    return RepairSetup(spec, _precision_of(_tracks_of(kinds[0], scratch)), refusals)
+    stored = (track.features for track in _tracks_of(kinds[0], scratch))
+    addresses = (Address(each.storage_type, each.storage_path, each.storage_key) for each in stored)
+    return RepairSetup(spec, precision_of(addresses), refusals)
 
 
 class FeatureChecker(contextlib.ExitStack):
-    """The check of whether cuts' stored features can stay, for use in a ``with`` block.
+    """The check of whether cuts' stored features, or their fields, can stay, for use in a ``with`` block.
 
     ``run`` names the run, within which an array is read once however many cuts share it.
     """
@@ -149,12 +154,11 @@ class FeatureChecker(contextlib.ExitStack):
         self._run, self._backends = run, backends
         self._reader = self.enter_context(ArrayReader())
 
-    def is_usable(self, cut: Item) -> bool:
-        """Returns whether the features can stay, of a cut as ``CutFields.audio_and_features`` gives it.
+    def is_usable(self, reference: Reference | None) -> bool:
+        """Returns whether there is an array that can stay.
 
-        It reads their whole array, and raises any error that says nothing against the data.
+        It reads the whole of it, and raises any error that says nothing against the data.
         """
-        reference = readable_features(cut)
         if reference is None or not isinstance(reference.fields["storage_type"], str):
             return False
         storage_type, path, key = reference.address
@@ -223,9 +227,9 @@ def _offer_sample(scratch: sqlite3.Connection, kind: FeatureKind, neighbours: st
     Its id decides the place. Tracks with no audio share one more, and so take none from a track that has audio.
     """
     if "recording" in track:
-        place = xxhash.xxh32_intdigest(as_blob(str(track["id"]))) % _SAMPLES_PER_FILE
+        place = xxhash.xxh32_intdigest(as_blob(str(track["id"]))) % SAMPLES_PER_FILE
     else:
-        place = _SAMPLES_PER_FILE
+        place = SAMPLES_PER_FILE
     row = repr(kind), as_blob(neighbours), as_blob(file), place, pickle.dumps(track)
     scratch.execute("INSERT OR IGNORE INTO samples VALUES (?, ?, ?, ?, ?)", row)
 
@@ -241,7 +245,7 @@ def _tracks_of(kind: FeatureKind, scratch: sqlite3.Connection) -> Iterator[Any]:
     """Yields some of the sampled tracks of a kind, from as many files as it can."""
     query = "SELECT track FROM samples WHERE kind = ? ORDER BY place, rowid"
     rows = scratch.execute(query, (repr(kind),))
-    return islice(_as_cuts(rows), _TRACKS_ASKED)
+    return islice(_as_cuts(rows), TRACKS_ASKED)
 
 
 def _prove(
@@ -282,12 +286,11 @@ def _are_the_saved(spec: ExtractorSpec, kind: FeatureKind, saved: ExtractorSetti
     return settings.are_complete and (is_same or kind.settings_id in (each.id for each in spellings))
 
 
-def _precision_of(tracks: Iterator[Any]) -> Precision | None:
-    """Returns the precision of the tracks' features, preferring one that has a tick, or None if no backend tells."""
+def precision_of(arrays: Iterable[Address]) -> Precision | None:
+    """Returns the precision of some arrays, preferring one that has a tick, or None if no backend tells."""
     found = None
-    for features in (track.features for track in tracks):
-        path = path_to_read(features.storage_path)
-        if stored_as := backend_for(features.storage_type).precision(path, features.storage_key):
+    for storage_type, path, key in arrays:
+        if stored_as := backend_for(storage_type).precision(path_to_read(path), key):
             found = Precision(*stored_as)
             if found.tick_power is not None:
                 break

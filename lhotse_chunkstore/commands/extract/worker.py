@@ -1,25 +1,25 @@
 """The worker's part of an extraction: it decides which arrays of a task can stay, and makes the others."""
 
 import contextlib
-import itertools
 import os
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lhotse import close_cached_file_handles
+from lhotse.array import TemporalArray, seconds_to_frames
 
+from ...archive.reader import read_array
 from ...backends.base import Backend
 from ...backends.check import Declared, check_times
-from ...codec.layout import Array
 from ...codec.precision import largest_magnitude
 from ...errors import own_words
 from ...failures import raise_unless_about_the_data
-from ...features.comparison import Comparison, compare, edge_frames
+from ...features.comparison import Comparison
 from ...features.precision import EXACT
 from ...features.sources import declared_by
 from ...features.types import feature_type
@@ -27,11 +27,12 @@ from ...jobs.arrays import MadeArray, WorkItem
 from ...jobs.job import JobError, Maker, SourceError
 from ...jobs.worker import RunArchives, TaskArchive
 from ...manifests.items import Item
-from ...manifests.references import all_references, audio_sources
+from ...manifests.references import Reference, all_references, audio_sources
 from ...storage.locations import locate
-from .clips import Clip, Computed, ExtractionOptions, FeaturesOrError, compute
-from .cuts import CutTiming, to_lhotse
+from .clips import Clip, Computed, ExtractionOptions, FeaturesOrError, compare_again, compute
+from .cuts import CutFields, CutTiming, to_lhotse
 from .repair import FeatureChecker, readable_features
+from .stored_fields import StoredField
 
 _NOT_FINITE = "{count} arrays have NaN or infinite values, which are stored as they are. Check their audio."
 _PADDED = (
@@ -52,14 +53,33 @@ class ArrayRequest(NamedTuple):
     #: The cut as ``CutFields.audio_only`` gives it, or ``audio_and_features`` if its features may be kept.
     cut: Item
     timing: CutTiming
-    #: The custom array of a mix that is to be padded. With none, it is the features that are wanted.
+    #: The custom array of a mix that is to be padded. With none, it is the extractor's result that is wanted.
     field: str = ""
     #: The error that stops a repair if the features have to be computed, when there is no extractor to trust for them.
     refusal: str | None = None
+    #: The array that the cut has in the job's custom field, if that may be kept.
+    stored: Item | None = None
+
+    @property
+    def may_keep(self) -> bool:
+        return self.stored is not None or "features" in self.cut
+
+    @property
+    def stored_fields(self) -> Item:
+        """The dict with the storage fields of the array that may be kept. It is empty if there is none."""
+        fields: Item = StoredField(self.stored).reference.fields if self.stored else self.cut.get("features", {})
+        return fields
+
+    def to_keep(self) -> Reference | None:
+        """Returns the array that stays if it is intact, or None if there is none, or it is malformed or stale."""
+        if self.stored is None:
+            return readable_features(self.cut) if "features" in self.cut else None
+        stored = StoredField(self.stored)
+        return None if stored.reference.problem or stored.is_stale(CutFields(self.cut).transforms) else stored.reference
 
     def clip(self) -> Clip:
         """Returns the clip to compute. It keeps the features only if the cut is a window that they once served."""
-        reference = readable_features(self.cut) if "features" in self.cut else None
+        reference = self.to_keep() if "features" in self.cut else None
         if reference and not check_times(declared_by(reference)):
             return Clip(self.cut, self.timing)
         without_features = {name: value for name, value in self.cut.items() if name != "features"}
@@ -84,7 +104,7 @@ class FeatureMaker(Maker):
         with FeatureChecker(self.archives.run_prefix, self.backends) as checker:
             for item in items:
                 request = self._request(item)
-                if "features" in request.cut and checker.is_usable(request.cut):
+                if checker.is_usable(request.to_keep()):
                     yield item
                 elif request.refusal:
                     raise JobError(request.refusal)
@@ -122,6 +142,8 @@ class FeatureMaker(Maker):
         Where all the audio is gone, only complete settings can stand in for a sample.
         """
         with_audio = [item for item in items if not item.lost_source]
+        if self.options.batch_duration is not None:  # the longest was padded least, which can change all its frames
+            with_audio.sort(key=lambda item: -item.values)
         for item in with_audio[:_MOST_SAMPLES]:
             try:
                 frames, difference = self._compare(item)
@@ -133,30 +155,17 @@ class FeatureMaker(Maker):
 
     def _compare(self, item: WorkItem) -> Comparison:
         """Compares an item's earlier result with features that are computed now."""
-
-        def compute_now() -> Array:
-            (result,) = compute(self.options, [self._request(item).clip()])
-            if isinstance(result, SourceError):
-                raise result
-            return result.values
-
         assert item.result
         record = self.archives.open_result(item.result)
-        stored = record.window(0, record.rows)
-        half_tick = record.layout.largest_error
-        # A comparison may ask twice, and the second one takes what was computed for the first.
-        for_inside, for_edges = itertools.tee(compute_now() for _ in itertools.count())
-        inside = compare(stored, lambda: next(for_inside), half_tick)
-        if inside.difference or self.options.batch_duration is not None:  # a batch's other cuts can change the edges
-            return inside
-        at_the_edges = compare(edge_frames(stored), lambda: edge_frames(next(for_edges)), half_tick)
-        return inside._replace(difference=at_the_edges.difference)
+        stored = read_array(os.path.join(self.archives.folder, item.result.file), item.result.key)
+        clip, edges = self._request(item).clip(), self.options.batch_duration is None
+        return compare_again(self.options, clip, stored, record.layout.largest_error, edges)
 
     def _request(self, item: WorkItem) -> ArrayRequest:
         """Returns an item's request, with paths that are right in this process."""
         request: ArrayRequest = item.payload()
         if os.getcwd() != self.start_folder:  # as on a cluster
-            _start_paths_at(self.start_folder, request.cut)
+            _start_paths_at(self.start_folder, {"cut": request.cut, "stored": request.stored})
         return request
 
     def _store(
@@ -168,7 +177,7 @@ class FeatureMaker(Maker):
             raise result
         values = result.values
         precision = EXACT if request.field else self.options.precision
-        layout, slabs = precision.encode(values)
+        layout, slabs = precision.encode(values, result.time_axis or 0)
         notes = [_PADDED] if result.is_padded else []
         if not request.field and largest_magnitude(values) == np.inf:
             notes.append(_NOT_FINITE)
@@ -177,7 +186,7 @@ class FeatureMaker(Maker):
 
 
 def _start_paths_at(folder: str, cut: Item) -> None:
-    """Changes a cut, so that its relative paths and its commands start at ``folder``."""
+    """Changes what holds a cut, so that its relative paths and its commands start at ``folder``."""
     for source in audio_sources(cut, ("file", "url", "command")):
         if source["type"] == "command":
             source["source"] = f"cd {shlex.quote(folder)} || exit; {source['source']}"
@@ -191,9 +200,25 @@ def _start_paths_at(folder: str, cut: Item) -> None:
 def _load_padded(request: ArrayRequest) -> FeaturesOrError:
     """Returns a mix's custom array as Lhotse pads it, or the error that says why it cannot."""
     try:
-        return Computed(np.asarray(to_lhotse(request.cut).load_custom(request.field)))
+        mix = to_lhotse(request.cut)
+        values = np.asarray(mix.load_custom(request.field))
+        time_axis = getattr(mix, request.field).temporal_dim % values.ndim
+        if time_axis:
+            _check_cut_by_time(mix, request.field, time_axis)
+        return Computed(values, time_axis=time_axis)
     except Exception as error:  # from any backend
         raise_unless_about_the_data(error)
         first_line = own_words(error).partition("\n")[0]
         cause = first_line.partition("Problematic cut")[0].rstrip(". ")
         return SourceError(f"as one cut it cannot keep its array {request.field!r}: {cause}. Give --keep-tracks")
+
+
+def _check_cut_by_time(mix: Any, field: str, time_axis: int) -> None:
+    """Raises ValueError if a track's window has the wrong shape, as it does where a reader slices axis 0 regardless."""
+    for track in (each.cut for each in mix.tracks):
+        if isinstance(array := (track.custom or {}).get(field), TemporalArray):
+            frames = range(array.num_frames)[seconds_to_frames(max(0, track.start - array.start), array.frame_shift) :]
+            shape = list(array.shape)
+            shape[time_axis] = min(len(frames), seconds_to_frames(track.duration, array.frame_shift))
+            if list(track.load_custom(field).shape) != shape:
+                raise ValueError(f"its storage cannot be cut along axis {time_axis}. Run `migrate` on it first")

@@ -75,7 +75,7 @@ def test_intact_features_need_no_audio(tmp_path, run, cuts):
 def test_lost_features_with_no_audio_are_named(tmp_path, run, cuts):
     lost = stored(cuts[:1], tmp_path / "old-1")[0].drop_recording()
     (tmp_path / "old-1.lcs").unlink()
-    with pytest.raises(ExtractionError, match="line 1.*no usable features, and no recording"):
+    with pytest.raises(ExtractionError, match="line 1.*not usable, and it has no recording"):
         run([lost, *stored(cuts[1:], tmp_path / "old-2")], missing_only=True)
 
 

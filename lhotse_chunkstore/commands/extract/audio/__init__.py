@@ -92,8 +92,8 @@ def _load_with_lhotse(fields: Item, shared: dict[tuple[str, str], Source], ready
     cut = to_lhotse(fields)
     if not cut.has_recording:
         raise SourceError(
-            "it has no usable features, and no recording to compute them from. Attach one. If it was padded or "
-            "mixed when it was extracted, which drops the recording, run that extraction again"
+            "what it has stored is not usable, and it has no recording to compute that from. Attach one. If it was "
+            "padded or mixed when it was extracted, which drops the recording, run that extraction again"
         )
     measured: list[MeasuredSource] = []
     for track in tracks_of(cut):

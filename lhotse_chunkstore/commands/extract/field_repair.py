@@ -1,0 +1,163 @@
+"""The start of a repair of a custom field. From there it goes on as ``repair`` does.
+
+1. The survey keeps a sample of the cuts that have the field, for each group of neighbouring files.
+2. The extractor is the given one, or else is built from the saved settings. None is guessed.
+3. Unless its settings are the saved ones, it is tried on each group's sample. If a group contradicts it, or nothing
+   vouches for it, the job stops at the first array that has to be computed.
+"""
+
+import contextlib
+import pickle
+import sqlite3
+from collections.abc import Iterator
+from itertools import groupby, islice
+
+import torch
+import xxhash
+
+from ...archive.names import settings_id_in
+from ...backends.base import ArrayReader, SourceArray
+from ...backends.check import check
+from ...backends.table import backend_for
+from ...codec.layout import Array
+from ...failures import raise_unless_about_the_data
+from ...features.kinds import neighbours_of
+from ...features.precision import EXACT
+from ...features.proof import USUAL_STORAGE_ERROR
+from ...features.saved_settings import read_settings
+from ...features.settings import WrongExtractor
+from ...features.sources import declared_by
+from ...features.types import DEFAULT_TYPE
+from ...jobs.databases import as_blob
+from ...jobs.job import JobError, SourceError
+from ...progress import progress_bar
+from ...storage.locations import path_to_read
+from .clips import ExtractionOptions, compare_again
+from .cuts import MALFORMED, CutFields
+from .extractor import ExtractorSpec, spec_for, spec_from
+from .fields import clip_for, shape_for, stored_field_of
+from .inputs import InputCuts
+from .repair import REMEDY, SAMPLES_PER_FILE, TRACKS_ASKED, Refusals, RepairSetup, precision_of
+from .stored_fields import StoredField
+
+#: The most intact arrays of a group on which the extractor is tried. One that agrees is enough.
+_MOST_TRIES = 3
+_SCHEMA = (
+    "CREATE TABLE samples (neighbours BLOB, place INTEGER, seconds REAL, cut BLOB, PRIMARY KEY (neighbours, place))"
+)
+
+_Sample = tuple[CutFields, StoredField]
+
+
+def prepare_field_repair(
+    cuts: InputCuts,
+    field: str,
+    given: ExtractorSpec | None,
+    device: str | None,
+    mono: str | None,
+    scratch: sqlite3.Connection,
+    progress: bool,
+) -> RepairSetup:
+    """Finds the extractor for a repair of a field, and tries it. Raises JobError if there is none."""
+    _survey(cuts, field, scratch, progress)
+    refusals = Refusals(scratch, cuts.name, f"a new {field!r}")
+    rows = scratch.execute("SELECT cut FROM samples ORDER BY place, rowid LIMIT ?", (TRACKS_ASKED,))
+    addresses = [stored.reference.address for _, stored in _samples_in(rows, field)]
+    if not addresses:
+        return RepairSetup(given or spec_for(DEFAULT_TYPE, device), None, refusals)
+    try:
+        spec = given or _saved_spec([str(address.path) for address in addresses], device)
+    except WrongExtractor as wrong:
+        raise JobError(f"{cuts.name}: the extractor of its field {field!r} is not known: {wrong}. {REMEDY}") from None
+
+    torch.set_num_threads(1)  # the workers are yet to be forked
+    options = ExtractionOptions(spec, EXACT, None, mono, field)
+    is_trusted = given is not None or spec.settings.are_complete
+    # The longest come first, since a batch pads them least.
+    rows = scratch.execute("SELECT neighbours, cut FROM samples ORDER BY neighbours, seconds DESC")
+    for _, of_group in groupby(rows, key=lambda row: row[0]):
+        agrees, difference = _try_group(options, list(_samples_in(of_group, field)))
+        is_trusted |= agrees
+        refusals.for_absent = refusals.for_absent or (difference and f"the others: {difference}")
+    if not (is_trusted or refusals.for_absent):
+        refusals.for_absent = "the others: the extractor is unproven, since no cut has both an intact array and audio"
+    return RepairSetup(spec, precision_of(addresses), refusals)
+
+
+def _survey(cuts: InputCuts, field: str, scratch: sqlite3.Connection, progress: bool) -> None:
+    """Keeps a sample of each group's cuts. Their ids decide their places, and those with no audio share one more."""
+    scratch.execute(_SCHEMA)
+    with progress_bar("Surveying", " cuts", progress) as bar:
+        for entry in cuts:
+            with contextlib.suppress(*MALFORMED):  # which the listing reports
+                for cut in CutFields(entry.item).audible_leaves():
+                    if stored := stored_field_of(cut, field):
+                        place = xxhash.xxh32_intdigest(as_blob(str(cut.fields["id"]))) % SAMPLES_PER_FILE
+                        group = as_blob(neighbours_of(stored.reference.path_text))
+                        row = group, place if cut.has_audio else SAMPLES_PER_FILE, cut.fields["duration"]
+                        scratch.execute("INSERT OR IGNORE INTO samples VALUES (?, ?, ?, ?)", (*row, pickle.dumps(cut)))
+            bar.update()
+
+
+def _samples_in(rows: Iterator[tuple[bytes, ...]], field: str) -> Iterator[_Sample]:
+    """Yields the cuts in the last column of some rows, with their arrays. It leaves out those that name none."""
+    for row in rows:
+        cut: CutFields = pickle.loads(row[-1])
+        stored = StoredField(cut.custom[field])
+        if not stored.reference.problem:
+            yield cut, stored
+
+
+def _saved_spec(archives: list[str], device: str | None) -> ExtractorSpec:
+    """Returns the extractor whose settings lie beside one of the archives. Raises WrongExtractor."""
+    for archive in dict.fromkeys(archives):
+        settings_id = settings_id_in(archive)
+        if settings := settings_id and read_settings(settings_id, archive):
+            return spec_from(settings.at_any_rate(), device)
+    raise WrongExtractor("no settings are saved beside the arrays")
+
+
+def _try_group(options: ExtractionOptions, samples: list[_Sample]) -> tuple[bool, str | None]:
+    """Returns whether an array of the group agrees with the extractor, and if none does, how one differs."""
+    settings = options.spec.settings
+    if settings.are_complete and all(settings_id_in(each.reference.path_text) == settings.id for _, each in samples):
+        return True, None
+    differences = []
+    for difference in islice(_tries(options, samples), _MOST_TRIES):
+        if difference is None:
+            return True, None
+        differences.append(difference)
+    return False, next(iter(differences), None)
+
+
+def _tries(options: ExtractionOptions, samples: list[_Sample]) -> Iterator[str | None]:
+    """Yields, for each sample that can tell, how the extractor differs from it, or None if it agrees."""
+    for cut, stored in samples:
+        with contextlib.suppress(SourceError, *MALFORMED):  # which is the cut's fault, and is reported if it matters
+            if not cut.has_audio or stored.is_stale(cut.transforms):
+                continue
+            clip = clip_for(cut, stored, options)
+            shape = shape_for(cut, clip.timing.sampling_rate, options)
+            if difference := stored.differs_from(shape):
+                yield difference
+            elif intact := _read(stored):
+                frames, difference = compare_again(options, clip, *intact, edges=False)
+                if difference:
+                    yield f"for cut {cut.fields['id']!r}, {difference}"
+                elif frames or shape.time_axis is None:  # silence is no evidence
+                    yield None
+
+
+def _read(stored: StoredField) -> tuple[Array, float] | None:
+    """Returns an array's values and the most that storage has moved them by, or None if it is not intact."""
+    storage_type, path, key = stored.reference.address
+    try:
+        with ArrayReader() as reader:
+            array = reader.open(SourceArray(backend_for(storage_type), path_to_read(path), key))
+            if check(declared_by(stored.reference), array.contents()):
+                return None
+            half_tick = 0.0 if array.tick_power is None else 2.0**array.tick_power / 2
+            return array.window(0, array.rows).reshape(array.shape), max(half_tick, USUAL_STORAGE_ERROR)
+    except Exception as error:  # every backend's library has exceptions of its own
+        raise_unless_about_the_data(error)
+        return None
