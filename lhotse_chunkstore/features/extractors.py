@@ -35,23 +35,17 @@ class Extractors:
         self._is_users = is_users and given is not None
         #: The settings that were found beside the archives, by id. They are not looked for if an extractor is given.
         self.saved: dict[str, ExtractorSettings] = {}
-        self._widths: dict[tuple[int, int], int] = {}  # by sampling rate and number of channels
+        self._widths: dict[tuple[int, int, int | None], int] = {}  # by the arguments of ``width_of``
 
     def own_kind(self, rate: int, channels: int = 1) -> FeatureKind:
-        """Returns the kind that is computed from audio at this rate when there are no stored features to follow."""
-        extractor = self.given or default_extractor(rate)
-        config = getattr(extractor, "config", None)
-        rate = getattr(config, "sampling_rate", None) or rate
-        if (rate, channels) not in self._widths:
-            self._widths[rate, channels] = width_of(extractor, rate, channels)
-        kind = FeatureKind(extractor.name, self._widths[rate, channels], extractor.frame_shift, rate)
-        return kind.at_rate(rate)
+        """Returns the kind that is computed from such audio when there are no stored features to follow."""
+        return self._own_kind(rate, channels, None)
 
     def check_sizes(self, kind: FeatureKind, track: DataCut) -> None:
         """Raises FeaturesUnavailableError if the given extractor could never stand in for a track's features."""
         if self.given is None:
             return
-        own = self.own_kind(kind.sampling_rate)
+        own = self._own_kind(kind.sampling_rate, 1, kind.num_features)
         if own.num_features != kind.num_features:  # they may be those of all its channels, and not of one or their mean
             own = self.own_kind(kind.sampling_rate, track.num_channels)
         same_timing = own.shift_in_samples == kind.shift_in_samples and own.sampling_rate == kind.sampling_rate
@@ -68,7 +62,7 @@ class Extractors:
         if self.given is None:
             saved = self.saved.get(kind.settings_id)
             return saved.at_any_rate().build(kind.sampling_rate) if saved else guess_extractor(kind)
-        if self.own_kind(kind.sampling_rate).family != kind.family:
+        if kind._replace(type=self.given.name).family != kind.family:
             raise WrongExtractor(f"the extractor's type is {self.given.name!r}, and theirs is {kind.type!r}")
         return self.given
 
@@ -86,13 +80,25 @@ class Extractors:
         saved = self.saved.get(kind.settings_id)
         return self._is_users or (saved is not None and saved.are_complete)
 
+    def _own_kind(self, rate: int, channels: int, stored_width: int | None) -> FeatureKind:
+        extractor = self.given or default_extractor(rate)
+        rate = getattr(getattr(extractor, "config", None), "sampling_rate", None) or rate
+        key = rate, channels, stored_width
+        if key not in self._widths:
+            self._widths[key] = width_of(extractor, *key)
+        return FeatureKind(extractor.name, self._widths[key], extractor.frame_shift, rate).at_rate(rate)
 
-def width_of(extractor: Extractor, rate: int, channels: int) -> int:
+
+def width_of(extractor: Extractor, rate: int, channels: int, stored_width: int | None = None) -> int:
     """Returns the number of values in one of the extractor's frames.
 
-    It is measured where ``feature_dim`` may say wrongly, as a recipe's own does that puts its channels side by side.
+    It is measured where ``feature_dim`` may say wrongly. So that of a recipe's own extractor is believed only if it is
+    the ``stored_width``.
     """
-    if feature_dim_may_be_wrong(extractor) or not is_lhotses_own(type(as_lhotses(extractor))):
+    is_believed = is_lhotses_own(type(as_lhotses(extractor)))
+    with contextlib.suppress(NotImplementedError):
+        is_believed = is_believed or extractor.feature_dim(rate) == stored_width
+    if feature_dim_may_be_wrong(extractor) or not is_believed:
         with contextlib.suppress(Exception):  # an extractor can raise anything, and will again when it is needed
             return shape_for_noise(extractor, _SECONDS_FOR_A_WIDTH, rate, channels)[-1]
     return int(extractor.feature_dim(rate))

@@ -20,7 +20,7 @@ from lhotse.utils import compute_num_frames, compute_num_samples
 from ...codec.layout import DTYPES, Array
 from ...errors import forget_traceback
 from ...failures import raise_unless_about_the_data
-from ...features.comparison import Comparison, compare, edge_frames, undisturbed_randomness
+from ...features.comparison import Comparison, compare, edge_frames
 from ...features.computation import Audio, CannotRecompute, as_array, compute_features
 from ...features.lhotse_types import Extractor
 from ...features.precision import Precision
@@ -111,8 +111,7 @@ def compare_again(
             raise result
         return result
 
-    with undisturbed_randomness():
-        first = compute_now()
+    first = compute_now()
     if first.values.shape != stored.shape:
         return Comparison(1, f"it gives shape {first.values.shape} for {stored.shape}")
     frames = first.as_frames(stored)

@@ -21,6 +21,7 @@ from ...backends.check import check
 from ...backends.table import backend_for
 from ...codec.layout import Array
 from ...failures import raise_unless_about_the_data
+from ...features.comparison import undisturbed_randomness
 from ...features.kinds import neighbours_of
 from ...features.precision import EXACT
 from ...features.proof import USUAL_STORAGE_ERROR
@@ -76,7 +77,8 @@ def prepare_field_repair(
     # The longest come first, since a batch pads them least.
     rows = scratch.execute("SELECT neighbours, cut FROM samples ORDER BY neighbours, seconds DESC")
     for _, of_group in groupby(rows, key=lambda row: row[0]):
-        agrees, difference = _try_group(options, list(_samples_in(of_group, field)))
+        with undisturbed_randomness():
+            agrees, difference = _try_group(options, list(_samples_in(of_group, field)))
         is_trusted |= agrees
         refusals.for_absent = refusals.for_absent or (difference and f"the others: {difference}")
     if not (is_trusted or refusals.for_absent):
@@ -157,6 +159,7 @@ def _read(stored: StoredField) -> tuple[Array, float] | None:
             if check(declared_by(stored.reference), array.contents()):
                 return None
             half_tick = 0.0 if array.tick_power is None else 2.0**array.tick_power / 2
+            array = array.along(0)
             return array.window(0, array.rows).reshape(array.shape), max(half_tick, USUAL_STORAGE_ERROR)
     except Exception as error:  # every backend's library has exceptions of its own
         raise_unless_about_the_data(error)

@@ -19,7 +19,7 @@ from ...backends.check import Declared, check_times
 from ...codec.precision import largest_magnitude
 from ...errors import own_words
 from ...failures import raise_unless_about_the_data
-from ...features.comparison import Comparison
+from ...features.comparison import Comparison, undisturbed_randomness
 from ...features.precision import EXACT
 from ...features.sources import declared_by
 from ...features.types import feature_type
@@ -159,7 +159,8 @@ class FeatureMaker(Maker):
         record = self.archives.open_result(item.result)
         stored = read_array(os.path.join(self.archives.folder, item.result.file), item.result.key)
         clip, edges = self._request(item).clip(), self.options.batch_duration is None
-        return compare_again(self.options, clip, stored, record.layout.largest_error, edges)
+        with undisturbed_randomness():
+            return compare_again(self.options, clip, stored, record.layout.largest_error, edges)
 
     def _request(self, item: WorkItem) -> ArrayRequest:
         """Returns an item's request, with paths that are right in this process."""

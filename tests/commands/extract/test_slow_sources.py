@@ -30,7 +30,7 @@ def windows(recording, *starts):
 def computed(cuts, batch_duration=None):
     """Yields the results of one task."""
     fields = [CutFields(cut.to_dict()) for cut in cuts]
-    options = clips.ExtractionOptions(spec_for(Probe(), None), EXACT, batch_duration, None)
+    options = clips.ExtractionOptions(spec_for(Probe(), None), EXACT, batch_duration, None, None)
     for result in clips.compute(options, [clips.Clip(each.audio_only(), each.timing()) for each in fields]):
         assert isinstance(result, clips.Computed), result
         yield result
