@@ -42,7 +42,7 @@ def rows_from(blocks: Iterator[Array]) -> RowReader:
     def read(start: int, stop: int) -> Array:
         while sum(map(len, held)) < stop - start:
             held.append(np.atleast_1d(next(blocks)))
-        rows = held[0] if len(held) == 1 else np.concatenate(held)
+        rows = held[0] if len(held) == 1 else np.concatenate(held, dtype=held[0].dtype)  # keeps the byte order
         held[:] = [rows[stop - start :]]
         return rows[: stop - start]
 
