@@ -108,7 +108,7 @@ class Archive:
         return record
 
     def read(self, key: str, start: int | None = None, stop: int | None = None) -> Array:
-        """Returns ``array[start:stop]``, along the time axis. ``key`` is a storage key, or a name that one record has."""
+        """Returns ``array[start:stop]``, along the time axis. ``key`` is a storage key, or one record's name."""
         return read_array(self.path, key_for(self, key), start, stop)
 
 

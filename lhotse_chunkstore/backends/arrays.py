@@ -2,6 +2,8 @@
 
 It is read a block at a time, so it may be larger than memory. A ``PlainArray`` has only values. A ``ChunkedArray``
 also has compressed chunks, which can be copied into a record without being encoded again.
+
+Its rows go along axis 0, or in a record of ours along the time axis. ``along`` gives the rows of any axis.
 """
 
 import math
@@ -13,12 +15,13 @@ import numpy as np
 
 from ..codec.chunks import Slab
 from ..codec.encoding import RowReader, blocks_of, rows_from, rows_of
-from ..codec.layout import Array, Layout, divide_up
+from ..codec.layout import Array, Layout, divide_up, move_axis
 from ..codec.lilcom_stream import machine_is_fused
 from ..codec.precision import largest_magnitude
 from ..failures import Damage
-from .check import Contents, Declared, check
+from .check import Contents, Declared, check, missing_axis
 from .file_state import Links
+from .transposed import Transposed
 
 _Part = TypeVar("_Part")
 
@@ -45,7 +48,9 @@ class OpenArray(ABC):
     """An array that can be read any number of times, until its ``ArrayReader`` opens another."""
 
     dtype: np.dtype[Any]
+    #: The shape of its rows together. The user has their axis at ``time_axis``.
     shape: tuple[int, ...]
+    time_axis = 0
     #: What a record of it should be called. If the backend gives none, the reader takes it from the key.
     name: str | None = None
     #: The other files that its values are in. The reader sets it.
@@ -56,6 +61,8 @@ class OpenArray(ABC):
     arithmetic: Arithmetic | None = None
     #: Whether its file holds it in fewer bits than its dtype has, in a form that cannot be copied.
     grows_when_copied = False
+    #: What ``along`` made last, with its axis. It is kept, or each span would read all of the array again.
+    _transposed: tuple[int, Transposed] | None = None
 
     @abstractmethod
     def size(self) -> int:
@@ -68,6 +75,11 @@ class OpenArray(ABC):
     @property
     def rows(self) -> int:
         return self.shape[0] if self.shape else 1
+
+    @property
+    def users_shape(self) -> tuple[int, ...]:
+        """The shape that a manifest declares."""
+        return move_axis(self.shape, 0, self.time_axis)
 
     @property
     def tick_power(self) -> int | None:
@@ -88,11 +100,29 @@ class OpenArray(ABC):
         if math.prod(shape):
             yield from blocks_of(shape, self.row_reader(rows.start, rows.stop), multiple)
 
+    def along(self, axis: int) -> "OpenArray":
+        """Returns the array with the user's ``axis`` first. With 0, that is the user's order.
+
+        Another axis than its own takes a pass over all of it, now. Raises Damage if it has no such axis.
+        """
+        if axis == self.time_axis:
+            return self
+        if axis >= len(self.shape):
+            raise Damage(missing_axis(axis, self.users_shape))
+        if self._transposed is None or self._transposed[0] != axis:
+            self._transposed = axis, Transposed(self.dtype, self.users_shape, self.blocks(), self.time_axis, axis)
+        return _View(self, move_axis(self.users_shape, axis, 0), axis, self._transposed[1].rows, self.size())
+
+    def part(self, start: int, stop: int) -> "OpenArray":
+        """Returns rows [start, stop) as an array of their own. Both must be within this one, which must have rows."""
+        shape, size = (stop - start, *self.shape[1:]), self.size() * (stop - start) // self.rows
+        return _View(self, shape, self.time_axis, lambda low, high: self.window(start + low, start + high), size)
+
     def contents(self) -> Contents:
         """Reads it through, and returns what ``check`` needs to know of it."""
         for _ in self.blocks():
             pass
-        return Contents(self.shape, self.peak)
+        return Contents(self.users_shape, self.peak)
 
     def checked(self, parts: Iterator[_Part], declared: Declared) -> Iterator[_Part]:
         """Passes on parts that are read from this array. After the last, it raises if the array is damaged."""
@@ -101,7 +131,7 @@ class OpenArray(ABC):
 
     def raise_if_damaged(self, declared: Declared) -> None:
         """Checks its shape, and the values read so far. Each cut's frames are checked when the cut is listed."""
-        if problem := check(declared._replace(frames=None), Contents(self.shape, self.peak)):
+        if problem := check(declared._replace(frames=None), Contents(self.users_shape, self.peak)):
             raise Damage(problem)
 
     def _noted(self, values: Array) -> Array:
@@ -132,11 +162,29 @@ class PlainArray(OpenArray):
         return self._read_rows(start, stop)
 
 
+class _View(PlainArray):
+    """Values of another open array, in a new order or in part."""
+
+    def __init__(
+        self, source: OpenArray, shape: tuple[int, ...], time_axis: int, read_rows: RowReader, size: int
+    ) -> None:
+        super().__init__(source.dtype, shape, read_rows, size)
+        self.time_axis = time_axis
+        self.name, self.links, self.arithmetic = source.name, source.links, source.arithmetic
+        self.grows_when_copied = source.grows_when_copied
+        self._tick_power = source.tick_power
+
+    @property
+    def tick_power(self) -> int | None:
+        return self._tick_power
+
+
 class ChunkedArray(OpenArray):
     """An array whose chunks can go into a record as they are."""
 
     def __init__(self, layout: Layout) -> None:
         self.dtype, self.shape, self.layout = layout.dtype, layout.shape, layout
+        self.time_axis = layout.time_axis
         self._only_chunk: Array | None = None
 
     @abstractmethod

@@ -53,6 +53,12 @@ def check_times(declared: Declared) -> Problem | None:
     return check(declared, Contents(declared.shape)) if declared.shape else None
 
 
+def missing_axis(axis: int, shape: tuple[int, ...]) -> Problem:
+    """Returns what is wrong with an array that lacks the axis on which its manifest has time."""
+    text = f"the manifest has time on axis {axis}, and the array has shape {shape}"
+    return Problem(Failure.MISMATCHED, f"{text}. Mend the line, or extract the cut again")
+
+
 def describe_peak(peak: float, type_name: str | None) -> str:
     """Describes values that features of a type cannot have, for a message."""
     values = "NaN or infinite values" if peak == math.inf else f"values that have blown up to {peak:.3g}"

@@ -20,7 +20,7 @@ from ..storage.fetch import Fetching
 from ..storage.locations import FileByPath, open_for_reading
 from .arrays import ChunkedArray
 from .base import ArrayReader, Backend, SourceArray, Window, WindowRead
-from .check import Contents
+from .check import Contents, missing_axis
 from .file_state import FileState, LookAt, is_local_path
 
 
@@ -109,7 +109,7 @@ class ArchivedArray(ChunkedArray):
         """Takes the values as they are decoded, which is faster than cutting them into blocks."""
         for values in self._record.blocks(range(self.layout.chunks)):
             self._noted(values)
-        return Contents(self.shape, self.peak)
+        return Contents(self.users_shape, self.peak)
 
 
 def open_record(path: str, key: str) -> ArchivedArray:
@@ -151,8 +151,7 @@ class _RecordRead(WindowRead):
         self._staged.widen()
         whole = self._staged.decode(np.empty)
         if window.axis >= whole.ndim:
-            text = f"the manifest has time on axis {window.axis}, and the array has shape {whole.shape}. Mend the line"
-            raise Damage(Problem(Failure.MISMATCHED, text))
+            raise Damage(missing_axis(window.axis, whole.shape))
         self.stored_rows = whole.shape[window.axis]
         return whole.swapaxes(0, window.axis)[window.start : window.stop].swapaxes(0, window.axis).copy()
 

@@ -238,7 +238,7 @@ def show_command(path: str, name: str, output: str, start: int | None, stop: int
         selection = show(path, name, output, start, stop, overwrite, title=printable(name))
     except BadOutputName as error:
         raise click.UsageError(str(error)) from None
-    say(f"Wrote {output}: {selection.dtype.name}, shape {selection.shape}.")
+    say(f"Wrote {output}: {selection.dtype.name}, shape {selection.users_shape}.")
 
 
 @click.command("relocate")

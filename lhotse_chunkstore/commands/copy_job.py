@@ -24,7 +24,7 @@ from ..jobs.worklist import WorkList
 from ..manifests.corpus import Corpus, ManifestPair
 from ..manifests.items import Item
 from ..manifests.reader import Packed
-from ..manifests.references import Address, array_references
+from ..manifests.references import Address, Reference, array_references
 from ..manifests.writer import file_identity, replacing
 from ..storage.locations import StrPath, locate
 
@@ -67,7 +67,7 @@ class TaskSources(NamedTuple):
     largest_keys: dict[str, str]
 
     def source_of(self, item: WorkItem) -> SourceArray:
-        storage_type, path, key = item.source
+        storage_type, path, key = item.source.stored
         declared, audio, other_path = item.payload()
         return SourceArray(self.backends[storage_type], other_path or path, key, declared, audio)
 
@@ -88,7 +88,11 @@ class CopyEditor(Editor):
             if problem := reference.problem or check_times(declared_by(reference)):
                 yield problem
             else:
-                yield Need(reference.address, reference.declared_values, reference.description, reference)
+                yield self.need_for(reference, item)
+
+    def need_for(self, reference: Reference, item: Item) -> Need | Problem:
+        """Returns the need of one of the item's references, which has no problem of its own."""
+        return Need(reference.address, reference.declared_values, reference.description, reference)
 
     def inspect(self, need: Need) -> tuple[FileState, object]:
         """Leaves the source's file to ``CopyJob.admit``, since a user's reader may be registered only there."""
@@ -143,6 +147,7 @@ class CopyJob(Job):
     def admit(
         self, source: Address, span: Span, line: ManifestLine, state: FileState, payload: bytes
     ) -> tuple[FileState, bytes]:
+        source = source.stored
         state = self.finder.state(source)
         if not state.problem:
             self._note_carried(state.identity)
@@ -160,7 +165,8 @@ class CopyJob(Job):
         for item in items:
             backends[item.storage_type] = backend = self.finder.backend(item.storage_type)
             if backend.may_hold_lilcom and item.path not in largest_keys:
-                largest_keys[item.path] = self.work.largest_key_beside(item.source)
+                largest = item.source._replace(key=self.work.largest_key_beside(item.source))
+                largest_keys[item.path] = largest.stored.key
         return TaskSources(backends, largest_keys)
 
     def finish(self, totals: Totals) -> None:

@@ -4,6 +4,9 @@
 2. On a worker, an ``_Exporter`` writes each in the first of the backend's encodings that suits it, or in a stand-in.
 3. A ``_Repointer`` changes each cut's storage fields, and for Kaldi the job writes a script file beside each output.
 
+Lhotse's readers take a window along axis 0, whatever the manifest says. So a cut that loads a part of an array with
+time on another axis gets that part as an array of its own.
+
 A task writes files of its own, which take their names when it ends. So nothing that a manifest refers to is ever
 opened for writing, which an HDF5 file would not survive a kill in.
 """
@@ -28,9 +31,9 @@ from ..backends.outputs import CannotEncode, Encoding, OutputFile
 from ..backends.table import BACKENDS, exportable_types
 from ..codec.layout import check_tick_power
 from ..errors import ExportError, ManifestError
-from ..failures import raise_unless_about_the_data
+from ..failures import Failure, Problem, raise_unless_about_the_data
 from ..features.precision import choose_tick
-from ..jobs.arrays import ListedItem, MadeArray, ManifestLine, Span, WorkItem
+from ..jobs.arrays import ListedItem, MadeArray, ManifestLine, Need, Span, WorkItem
 from ..jobs.databases import DiskDict, as_blob
 from ..jobs.job import FileNames, JobSettings, Maker, Options, TaskSizes, Wording, restated_as
 from ..jobs.recovery import PARTIAL
@@ -41,7 +44,7 @@ from ..manifests.corpus import Corpus, ManifestPair
 from ..manifests.formats import without_ending
 from ..manifests.items import Entry, Item, digest
 from ..manifests.references import Address, Reference, array_references
-from ..manifests.timing import MOST_FRAMES_MENDED, uses_in
+from ..manifests.timing import MOST_FRAMES_MENDED, every_use_of, uses_in
 from ..storage.files import restate
 from ..storage.local import sync_folder
 from ..storage.locations import StrPath, locate
@@ -174,12 +177,25 @@ class _Repointer(CopyEditor):
     folder: str
     backend: Backend
 
+    def need_for(self, reference: Reference, item: Item) -> Need | Problem:
+        frames = _own_frames(reference, item)
+        if frames is None:
+            return super().need_for(reference, item)
+        if isinstance(frames, Problem):
+            return frames
+        source = reference.address.variant(reference.time_axis or 0, frames.start, frames.stop)
+        values = reference.declared_values * len(frames) // reference.declared_rows
+        place = xxhash.xxh32_intdigest(reference.address.key.encode())  # so that an array's parts are made together
+        return Need(source, values, reference.description, reference, place=place)
+
     def rewrite(self, item: Item, arrays: list[MadeArray | None]) -> _Remark | None:
         error, in_backend, in_stand_ins = 0.0, [], []
         for reference, made in zip(array_references(item), arrays, strict=True):
             assert made
             receipt = _Receipt.of(made)
             reference.point_at(receipt.address(made, self.folder))
+            if isinstance(frames := _own_frames(reference, item), range):
+                every_use_of(reference, item)[0].narrow(frames.start, len(frames), reaches_end=False)
             error = max(error, receipt.error)
             if made.storage_type == self.backend.storage_type:
                 in_backend.append((reference, receipt.rows))
@@ -187,6 +203,29 @@ class _Repointer(CopyEditor):
                 in_stand_ins.append((made.storage_type, made.file, made.key))
         script_line = _script_line(item, in_backend) if self.backend.has_script else None
         return _Remark(error, in_stand_ins, script_line) if error or in_stand_ins or script_line is not None else None
+
+
+def _own_frames(reference: Reference, item: Item) -> range | Problem | None:
+    """Returns the frames that a reference needs as an array of their own, or None if the whole array serves it.
+
+    Returns a problem if stock Lhotse would load it wrongly even so, since it cuts axis 0 to the number of frames.
+    """
+    if not reference.time_axis or not reference.declared_values:
+        return None
+    shape, every_frame = reference.declared_shape or (), range(reference.declared_rows)
+    loaded = [use.loaded_rows() for use in every_use_of(reference, item)]
+    windows = [every_frame[each.start : each.stop] for each in loaded]
+    array = f"its array of shape {shape} has time on axis {reference.time_axis}, and stock Lhotse cuts axis 0"
+    if (fewest := min(map(len, windows), default=shape[0])) < shape[0]:
+        cause = f"{array}, of which it would load only {fewest}, the cut's number of frames"
+        return Problem(
+            Failure.UNSUPPORTED, f"{cause}. Store the array with time on axis 0, or export without the field"
+        )
+    if all(window == every_frame for window in windows):
+        return None
+    if len(windows) > 1:  # YAML can give two tracks one node
+        return Problem(Failure.UNSUPPORTED, f"{array}. Its tracks share one manifest of it: save the cuts as .jsonl")
+    return windows[0]
 
 
 class _Export(CopyJob):
@@ -323,6 +362,12 @@ class _Exporter(Maker):
     def _export(self, item: WorkItem, source: SourceArray, reader: ArrayReader, files: "_TaskFiles") -> MadeArray:
         with blaming(source):
             array = reader.open(source)
+            if item.source.variant_numbers:
+                axis, start, stop = item.source.variant_numbers
+                array.raise_if_damaged(source.declared)
+                array = array.along(axis).part(start, stop)
+                source = source._replace(declared=Declared(array.users_shape))
+            array = array.along(0)
             source_bytes = array.size()
         notes = frozenset([_DOUBTFUL] if array.arithmetic and array.arithmetic.doubtful else [])
 

@@ -2,7 +2,8 @@
 
 1. ``migrate`` checks its arguments, and runs a ``_Migration``.
 2. That job needs every array that a cut refers to, or with trimming the span of it that ``spans.py`` finds.
-3. On a worker, a ``_Copier`` opens each source, and ``_encode`` takes its chunks as they are, or encodes its values.
+3. On a worker, a ``_Copier`` opens each source with time first, and ``_encode`` takes its chunks as they are, or
+   encodes its values.
 4. A ``_Repointer`` points each cut at its copy.
 """
 
@@ -22,7 +23,7 @@ from ..backends.check import Declared
 from ..backends.file_state import FileState
 from ..codec.chunks import INDEX_ENTRY, Slab
 from ..codec.encoding import encode_array
-from ..codec.layout import DEFAULT_TICK_POWER, CodecId, Layout, check_tick_power, is_lossy_dtype
+from ..codec.layout import DEFAULT_TICK_POWER, CodecId, Layout, check_tick_power, is_lossy_dtype, move_axis
 from ..codec.table import CODECS, LOSSLESS, codec_named, plan
 from ..errors import ChunkStoreError, MigrationError
 from ..failures import Problem
@@ -35,13 +36,13 @@ from ..jobs.worklist import WorkList
 from ..manifests import marks
 from ..manifests.corpus import Corpus
 from ..manifests.items import Item
-from ..manifests.references import Address, array_references
+from ..manifests.references import Address, Reference, array_references
 from ..manifests.timing import ArrayUse, uses_in
 from ..manifests.writer import replacing
 from ..progress import progress_bar
 from ..storage.locations import FileByPath, StrPath, locate
 from .copy_job import CopyEditor, CopyJob, CopyReport, TaskSources, corpus_and_folder
-from .spans import UsedSpans, values_in
+from .spans import UsedSpans, source_for, time_axis_of, values_in
 
 _IS_FUSED = {"auto": None, "plain": False, "fused": True}
 _LONGEST_MARGIN = 1_000_000
@@ -58,6 +59,10 @@ _DOUBTFUL = (
     "wrote them. If any came from the other architecture (x86 or ARM), migrate those with --arithmetic."
 )
 _GREW = "{count} compressed Kaldi matrices grew, as an exact copy of them must. --recompress makes them small."
+_GREW_FOR_TIME = (
+    "{count} rounded arrays grew, as an exact copy that is cut by time on another axis must. --recompress makes them "
+    "small."
+)
 _EXACT = "{count} arrays are stored exactly: custom arrays that were exact, and those that no tick suits."
 
 
@@ -172,6 +177,9 @@ class _Repointer(CopyEditor):
         uses = uses_in(item)
         return [self._trimmed(need, self.spans, uses) if isinstance(need, Need) else need for need in needs]
 
+    def need_for(self, reference: Reference, item: Item) -> Need:
+        return Need(source_for(reference), reference.declared_values, reference.description, reference)
+
     @staticmethod
     def _trimmed(need: Need, spans: UsedSpans, uses: dict[int, ArrayUse]) -> Need:
         assert need.reference
@@ -185,7 +193,7 @@ class _Repointer(CopyEditor):
             assert copy
             use = uses.get(id(reference.fields))
             if self.spans and copy.span == WHOLE:
-                stays_longer |= self.spans.span_for(reference.address, use) != WHOLE
+                stays_longer |= self.spans.span_for(source_for(reference), use) != WHOLE
             reference.point_at(Address(copy.storage_type, os.path.join(self.folder, copy.file), copy.key))
             if copy.span == WHOLE:
                 continue
@@ -260,7 +268,8 @@ class _Migration(CopyJob):
         with ArrayReader(sources, task.largest_keys, fused=self._copy.fused) as reader:
             for item, source in zip(sample, sources, strict=True):
                 with contextlib.suppress(Exception):  # the real run reports it
-                    layout, slabs, _ = _encode(reader.open(source), item.span, source.declared, self._copy)
+                    array = reader.open(source).along(time_axis_of(item.source))
+                    layout, slabs, _ = _encode(array, item.span, source.declared, self._copy)
                     slab = next(slabs)
                     sample_bytes += len(slab.data) + INDEX_ENTRY * len(slab.sizes)
                     sample_values += min(layout.rows, len(slab.sizes) * layout.chunk_rows) * layout.cols
@@ -268,7 +277,7 @@ class _Migration(CopyJob):
 
     def record_name(self, item: WorkItem) -> str:
         """Returns the name that the source has, if its backend stores one. That is not worth a request to a store."""
-        storage_type, path, key = item.source
+        storage_type, path, key = item.source.stored
         backend = self.finder.backend(storage_type)
         name = backend.stored_name(path, key) if locate(path).is_file() else None
         return pack_name(backend.name_in(key)).decode() if name is None else name
@@ -283,7 +292,7 @@ class _Migration(CopyJob):
 
     def note_order(self) -> Iterable[str]:
         warnings = _FROM_ARM, _FROM_X86, _DOUBTFUL, self.wording.reused_without_source, self.wording.repaired
-        return *warnings, _GREW, self._copy.recompressed_note(), _EXACT
+        return *warnings, _GREW, _GREW_FOR_TIME, self._copy.recompressed_note(), _EXACT
 
     def finish(self, totals: Totals) -> None:
         if self._spans:
@@ -350,7 +359,7 @@ class _Copier(Maker):
 
     def _copy(self, item: WorkItem, source: SourceArray, reader: ArrayReader, archive: TaskArchive) -> MadeArray:
         with blaming(source):
-            array = reader.open(source)
+            array = reader.open(source).along(time_axis_of(item.source))
             is_in_folder = source.backend.is_ours and os.path.dirname(source.path) == self.archives.folder
             if is_in_folder and isinstance(array, ChunkedArray) and not self.options.encodes_again(array):
                 array.contents()  # reads it through
@@ -388,7 +397,8 @@ def _encode(
         if codec.lossy and options.encodes_again(array):
             blocks = functools.partial(array.blocks, rows=rows)
             tick_power = choose_tick(options.tick_power, declared.type, blocks, array.tick_power)
-        layout = plan(array.dtype, _shape_of(array, rows), codec, tick_power)
+        users_shape = move_axis(_shape_of(array, rows), 0, array.time_axis)
+        layout = plan(array.dtype, users_shape, codec, tick_power, array.time_axis)
         slabs = encode_array(layout, array.row_reader(rows.start, rows.stop))
 
     held = Span(rows.start, None if rows.stop == array.rows else rows.stop)
@@ -409,5 +419,7 @@ def _notes_on(array: OpenArray, layout: Layout, options: _CopyOptions) -> Iterat
     if options.recompress is None:
         if array.grows_when_copied:
             yield _GREW
+        elif array.tick_power is not None and not layout.codec.lossy:
+            yield _GREW_FOR_TIME
     elif CODECS[options.recompress].lossy and options.encodes_again(array):
         yield options.recompressed_note() if layout.codec.lossy else _EXACT

@@ -10,8 +10,9 @@ import numpy as np
 from ..archive.contents import Archive, key_for
 from ..archive.reader import StoredArray, checked_key
 from ..backends.single_files import npy_header
+from ..backends.transposed import Transposed
 from ..codec.encoding import RowReader, blocks_of, rows_of
-from ..codec.layout import Array, divide_up
+from ..codec.layout import Array, divide_up, move_axis
 from ..errors import ChunkStoreError, ManifestError, own_words
 from ..manifests.formats import format_of
 from ..manifests.items import name_line
@@ -30,7 +31,7 @@ class BadOutputName(Exception):
 
 
 class Selection(NamedTuple):
-    """The window of an array that is shown."""
+    """The window of an array that is shown, with time first. The user has that axis at ``time_axis``."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -38,6 +39,11 @@ class Selection(NamedTuple):
     read_rows: RowReader
     frame_shift: float | None = None
     first_row: int = 0
+    time_axis: int = 0
+
+    @property
+    def users_shape(self) -> tuple[int, ...]:
+        return move_axis(self.shape, 0, self.time_axis)
 
     def window(self, start: int | None, stop: int | None) -> "Selection":
         """Returns ``array[start:stop]``, given the whole array. One with no axes stays as it is."""
@@ -74,7 +80,7 @@ def show(
 def _from_archive(path: str, key_or_name: str) -> Selection:
     archive = Archive(path)
     stored = StoredArray(FileByPath(archive.path), checked_key(archive.path, key_for(archive, key_or_name)))
-    return Selection(stored.layout.dtype, stored.layout.shape, stored.rows)
+    return Selection(stored.layout.dtype, stored.layout.shape, stored.rows, time_axis=stored.layout.time_axis)
 
 
 def _from_manifest(path: str, label: str) -> Selection:
@@ -99,9 +105,12 @@ def _from_manifest(path: str, label: str) -> Selection:
 
 
 def _save_npy(selection: Selection, output: OutputGuard) -> None:
+    shape, blocks = selection.users_shape, selection.blocks()
+    if selection.time_axis:
+        blocks = blocks_of(shape, Transposed(selection.dtype, shape, blocks, selection.time_axis, 0).rows)
     with replacing(output.path, output) as write:
-        write(npy_header(selection.dtype, selection.shape))
-        for block in selection.blocks():
+        write(npy_header(selection.dtype, shape))
+        for block in blocks:
             write(block.tobytes())
 
 
@@ -112,7 +121,7 @@ def _save_png(selection: Selection, output: OutputGuard, title: str) -> None:
     except ImportError:
         raise ChunkStoreError(f"{path}: drawing needs lhotse-chunkstore[plot]. Install it, or save a .npy.") from None
     if not selection.shape or 0 in selection.shape:
-        raise ChunkStoreError(f"{path}: an array of shape {selection.shape} has nothing to draw. Save a .npy.")
+        raise ChunkStoreError(f"{path}: an array of shape {selection.users_shape} has nothing to draw. Save a .npy.")
     image = _image_of(selection)
     unit = selection.frame_shift or 1
     left = selection.first_row * unit

@@ -5,13 +5,14 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
+from ..archive.contents import record_at
 from ..backends.base import ArrayReader
 from ..backends.table import Finder
 from ..codec.layout import divide_up
 from ..features.types import depends_on_distant_audio
 from ..jobs.arrays import NO_STOP, WHOLE, Span
 from ..manifests.items import Item
-from ..manifests.references import Address, array_references
+from ..manifests.references import Address, Reference, array_references
 from ..manifests.timing import ArrayUse, uses_in
 
 _SCHEMA = """
@@ -23,6 +24,17 @@ CREATE TABLE spans (
 #: The rows kept on each side with no margin given. A frame at the end of a span cannot be computed again from the
 #: span's audio, since its window reaches outside. These cover a window of 80 ms, and the rounding of later windows.
 _USUAL_MARGIN_ROWS = 4
+
+
+def source_for(reference: Reference) -> Address:
+    """Returns what ``migrate`` calls a reference's array. A copy serves one time axis, so each has its own name."""
+    axis = reference.time_axis
+    return reference.address.variant(axis) if axis else reference.address
+
+
+def time_axis_of(source: Address) -> int:
+    """Returns the time axis in a name that ``source_for`` gave."""
+    return source.variant_numbers[0] if source.variant_numbers else 0
 
 
 class UsedSpans:
@@ -50,7 +62,7 @@ class UsedSpans:
                 self._unclear += use is None and reference.fields is item.get("features")
                 rows = reference.declared_rows
                 start, stop = self._with_margin(use) if use else (0, rows)
-                row = *self._finder.canonical(reference.address), start, stop, rows, reference.declared_values
+                row = *self._finder.canonical(source_for(reference)), start, stop, rows, reference.declared_values
                 self._db.execute("INSERT INTO uses VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def join(self) -> None:
@@ -130,9 +142,12 @@ class UsedSpans:
             self._kept_values += values_in(Span.from_columns(start, stop), rows, values)
 
     def _chunk_rows(self, source: Address, reader: ArrayReader) -> int | None:
-        storage_type, path, key = source
+        storage_type, path, key = source.stored
+        backend, axis = self._finder.backend(storage_type), time_axis_of(source)
         try:
-            rows = self._finder.backend(storage_type).chunk_rows(path, key, reader)
+            if axis and not (backend.is_ours and record_at(path, key).time_axis == axis):
+                return 1  # its chunks do not go by time, so none is copied
+            rows = backend.chunk_rows(path, key, reader)
         except Exception:  # reported when the array is listed or read, unless an earlier copy stands in
             return 1
         return None if rows is None else max(1, rows)

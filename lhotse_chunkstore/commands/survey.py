@@ -70,7 +70,7 @@ class Summary:
         """Counts a record or a gap. It leaves ``bytes`` to the caller, who may count the whole archive's."""
         if isinstance(stretch, Record):
             self.arrays += 1
-            self.frames += stretch.shape[0] if stretch.shape else 0
+            self.frames += stretch.shape[stretch.time_axis] if stretch.shape else 0
             self.values += math.prod(stretch.shape)
             self.codecs[stretch.codec, stretch.tick_power, stretch.dtype.name] += 1
         elif isinstance(stretch, LaterRecord):

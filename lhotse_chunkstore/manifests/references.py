@@ -22,6 +22,21 @@ class Address(NamedTuple):
     path: str
     key: str
 
+    def variant(self, *numbers: int) -> "Address":
+        """Returns a job's name for one of several forms in which it copies the array. No stored key holds a NUL."""
+        return self._replace(key=f"{'_'.join(map(str, numbers))}\0{self.key}")
+
+    @property
+    def variant_numbers(self) -> tuple[int, ...]:
+        """The numbers that ``variant`` was given, if it made this address."""
+        numbers = self.key.rpartition("\0")[0]
+        return tuple(map(int, numbers.split("_"))) if numbers else ()
+
+    @property
+    def stored(self) -> "Address":
+        """The address without its variant."""
+        return Address(self.storage_type, self.path, self.key.rpartition("\0")[2])
+
 
 class Reference:
     """A dict with storage fields, in an item. Changing the reference changes the item."""
@@ -97,10 +112,18 @@ class Reference:
         return lengths if all(type(length) is int and length >= 0 for length in lengths) else None
 
     @property
+    def time_axis(self) -> int | None:
+        """The axis that the manifest gives to time, counted from the front, or None if it names none of the array's."""
+        if self.is_features:
+            return 0
+        axis, axes = self.description.get("temporal_dim"), len(self.declared_shape or ())
+        return axis % axes if type(axis) is int and -axes <= axis < axes else None
+
+    @property
     def declared_rows(self) -> int:
-        """The length that the manifest gives the array's first axis, or 0 if it gives none."""
+        """The length that the manifest gives the array's time axis, or else its first. It is 0 with no shape."""
         shape = self.declared_shape
-        return min(shape[0], _MOST_VALUES) if shape else 0
+        return min(shape[self.time_axis or 0], _MOST_VALUES) if shape else 0
 
     @property
     def declared_values(self) -> int:

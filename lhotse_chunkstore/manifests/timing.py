@@ -36,7 +36,7 @@ class ArrayUse(NamedTuple):
     def loaded_rows(self) -> range:
         """Returns the rows that the cut loads. They may run past the end of the array."""
         first = self._first_row(self.reference.description["start"])
-        assert first is not None  # or it would not be plain
+        assert first is not None  # or it could not be loaded
         return range(first, first + self._rows_in(self.duration))
 
     def rows(self) -> range:
@@ -69,20 +69,26 @@ class ArrayUse(NamedTuple):
             said["duration"] = round(duration, 9)
             said["num_frames"] = count
         else:
-            self.reference.fields["shape"] = [count, *self.reference.fields["shape"][1:]]
+            shape = list(self.reference.fields["shape"])
+            shape[self.reference.time_axis or 0] = count
+            self.reference.fields["shape"] = shape
 
     def _is_plain(self) -> bool:
         """Returns whether the manifest says enough, and the cut loads some of the array's rows and nothing else."""
+        if not self._can_be_loaded():
+            return False
+        loaded, rows = self.loaded_rows(), self.reference.declared_rows
+        return loaded.start < rows and len(loaded) > 0 and (self.reference.is_features or len(loaded) <= rows)
+
+    def _can_be_loaded(self) -> bool:
+        """Returns whether the manifest says enough for ``loaded_rows``, and the cut does not start too early."""
         said, shape = self.reference.description, self.reference.declared_shape
         if not shape or not all(map(_is_number, (self.start, self.duration, said.get("start")))):
             return False
         names = ("frame_shift", "sampling_rate", "duration") if self.reference.is_features else ("frame_shift",)
         if not all(_is_number(said.get(name)) and said[name] > _NUDGE for name in names) or not self.row_seconds:
             return False
-        first, count = self._first_row(said["start"]), self._rows_in(self.duration)
-        if first is None or first >= shape[0] or count < 1:
-            return False
-        return self.reference.is_features or (said.get("temporal_dim") == 0 and count <= shape[0])
+        return self.reference.time_axis is not None and self._first_row(said["start"]) is not None
 
     def _first_row(self, origin: float) -> int | None:
         """Returns the cut's first row in an array that starts at ``origin``, or None if it starts too far before."""
@@ -112,6 +118,12 @@ def uses_in(item: Item) -> dict[int, ArrayUse]:
     return {key: uses[0] for key, uses in by_reference.items() if len(uses) == 1 and uses[0]._is_plain()}
 
 
+def every_use_of(reference: Reference, item: Item) -> list[ArrayUse]:
+    """Returns the ways in which Lhotse can load one of an item's references, for a cut or for a supervision."""
+    uses = _candidates(item, of_supervisions=True)
+    return [use for use in uses if use.reference.fields is reference.fields and use._can_be_loaded()]
+
+
 def rows_loaded(features: Reference) -> range | None:
     """Returns the frames that the cut of these features loads, or None if the manifest does not say.
 
@@ -128,20 +140,32 @@ def rows_loaded(features: Reference) -> range | None:
     return range(first, first + use._rows_in(use.duration))
 
 
-def _candidates(cut: Any) -> Iterator[ArrayUse]:
+def _candidates(cut: Any, of_supervisions: bool = False) -> Iterator[ArrayUse]:
     """Yields a use for the features and each temporal array of a cut and its tracks, whatever their state."""
     if type(cut) is not dict:
         return
-    tracks, features, custom = cut.get("tracks"), cut.get("features"), cut.get("custom")
+    tracks, features, supervisions = cut.get("tracks"), cut.get("features"), cut.get("supervisions")
     if type(tracks) is list:
         for track in tracks:
             if type(track) is dict:
-                yield from _candidates(track.get("cut"))
+                yield from _candidates(track.get("cut"), of_supervisions)
     if "supervisions" not in cut and not str(cut.get("type")).endswith("Cut"):
+        if of_supervisions:
+            yield from _custom_uses(cut)
         return
     times: tuple[Any, Any] = cut.get("start"), cut.get("duration")
     if type(features) is dict:
         yield ArrayUse(Reference(features, features, cut), *times)
+    yield from _custom_uses(cut)
+    if of_supervisions and type(supervisions) is list:
+        for supervision in supervisions:
+            yield from _candidates(supervision, of_supervisions)
+
+
+def _custom_uses(owner: Item) -> Iterator[ArrayUse]:
+    """Yields a use for each temporal array in the custom fields of a cut or a supervision."""
+    custom = owner.get("custom")
+    times: tuple[Any, Any] = owner.get("start"), owner.get("duration")
     if type(custom) is dict:
         for field in custom.values():
             if type(field) is dict and type(field.get("array")) is dict:

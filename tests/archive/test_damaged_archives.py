@@ -255,7 +255,7 @@ def test_valid_checksums_over_bad_content(tmp_path, kernel, codec, method):
 
 
 @pytest.mark.parametrize(
-    "new", [{"kind": 2}, {"flags": 1}, {"codec": 9}, {"dtype": b"<f16"}, {"method": 77}, {"codec": 3, "method": 77}]
+    "new", [{"kind": 2}, {"flags": 32}, {"codec": 9}, {"dtype": b"<f16"}, {"method": 77}, {"codec": 3, "method": 77}]
 )
 def test_what_a_later_release_may_write_asks_for_an_upgrade(tmp_path, kernel, new):
     path = str(tmp_path / "a.lcs")

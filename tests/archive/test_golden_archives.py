@@ -15,7 +15,12 @@ GOLDEN = Path(__file__).with_name("golden")
 
 
 @pytest.mark.parametrize(
-    ("name", "codecs"), [("format-1", {"lossless", "lilcom", "lilcom-fused"}), ("format-1-rice", {"rice"})]
+    ("name", "codecs"),
+    [
+        ("format-1", {"lossless", "lilcom", "lilcom-fused"}),
+        ("format-1-rice", {"rice"}),
+        ("format-1-time-axis", {"lossless", "lilcom", "rice"}),
+    ],
 )
 def test_a_golden_archive_lists_reads_and_takes_an_append(tmp_path, kernel, name, codecs):
     path = shutil.copy(GOLDEN / f"{name}.lcs", tmp_path)

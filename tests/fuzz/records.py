@@ -62,7 +62,8 @@ def check(data):
         at = number(0, min(len(part), given.PickValueInList([48, 9999])))
         part[at : at + number(0, 3)] = given.ConsumeBytes(number(0, 3))
     rows = int.from_bytes(parts[0][11:19], "little")
-    key = forge(PATH, bytes(parts[0]), [bytes(part) for part in parts[1:]], rows)
+    flags = given.PickValueInList([0, 0, 0, 0, 1, 2, 31, 32])
+    key = forge(PATH, bytes(parts[0]), [bytes(part) for part in parts[1:]], rows, flags=flags)
     with open(PATH, "r+b") as file:
         for _ in range(number(0, 1)):
             os.pwrite(file.fileno(), given.ConsumeBytes(2), number(0, 300))
@@ -80,7 +81,8 @@ def check(data):
                 read_array(PATH, key, *window)
         else:
             results.append(whole.tobytes())
-            assert not whole.ndim or read_array(PATH, key, *window).tobytes() == whole[slice(*window)].tobytes()
+            along_time = (slice(None),) * flags + (slice(*window),)
+            assert not whole.ndim or read_array(PATH, key, *window).tobytes() == whole[along_time].tobytes()
     fetched = {}
     with open(PATH, "rb") as file:
         while wanted := next_range(key, *window, fetched):

@@ -189,15 +189,6 @@ def test_ordinary_features_and_silence_bring_no_warning(writer, kernel):
     assert not caught
 
 
-def test_time_on_another_axis_is_warned_of_once(writer):
-    codes = np.arange(24).reshape(2, 12)
-    with pytest.warns(ChunkStoreWarning) as caught:
-        writer.store_array("no time", codes)
-        for axis in (0, -2, -1, 1):
-            assert writer.store_array("codes", codes, frame_shift=0.02, temporal_dim=axis).temporal_dim == axis
-    assert len(caught) == 1 and "temporal_dim=-1" in str(caught[0].message)
-
-
 def test_names_may_repeat_or_be_the_data_itself(writer):
     keys = [writer.write(name, np.arange(i)) for i, name in enumerate(["same", "same", b"L\0" * 9999, "\udc80"])]
     assert [len(ChunkStoreReader(writer.storage_path).read(key)) for key in keys] == [0, 1, 2, 3]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+import numpy as np
 import pytest
 
 from lhotse_chunkstore.archive.format import parse_key
@@ -19,19 +20,20 @@ def open_writer(path, keep=False):
         yield writer
 
 
-def layout_for(array, tick_power=-5, codec=LILCOM):
+def layout_for(array, tick_power=-5, codec=LILCOM, time_axis=0):
     """A ``tick_power`` of None stands for lossless."""
-    return plan(array.dtype, array.shape, LOSSLESS if tick_power is None else codec, tick_power or 0)
+    return plan(array.dtype, array.shape, LOSSLESS if tick_power is None else codec, tick_power or 0, time_axis)
 
 
-def put(writer, array, name="", tick_power=-5, codec=LILCOM):
-    layout = layout_for(array, tick_power, codec)
-    return writer.append(name, layout, encode_array(layout, rows_of(array)))
+def put(writer, array, name="", tick_power=-5, codec=LILCOM, time_axis=0):
+    layout = layout_for(array, tick_power, codec, time_axis)
+    time_first = np.moveaxis(array, time_axis, 0) if time_axis else array
+    return writer.append(name, layout, encode_array(layout, rows_of(time_first)))
 
 
-def store(path, arrays, keep=False, tick_power=-5, codec=LILCOM):
+def store(path, arrays, keep=False, tick_power=-5, codec=LILCOM, time_axis=0):
     with open_writer(path, keep) as writer:
-        return [put(writer, array, f"array-{i}", tick_power, codec) for i, array in enumerate(arrays)]
+        return [put(writer, array, f"array-{i}", tick_power, codec, time_axis) for i, array in enumerate(arrays)]
 
 
 def reads_for(path, key, window):

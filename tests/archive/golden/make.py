@@ -65,9 +65,18 @@ def rice(writer):
         put(writer, array, name, tick_power, RICE)
 
 
+def time_axis(writer):
+    tokens = np.random.default_rng(0).integers(4, size=(8, 3000)).astype("i2")
+    put(writer, tokens, "tokens in two chunks", time_axis=1)
+    put(writer, logmel(60, 40).T, "lilcom", time_axis=1)
+    put(writer, logmel(30, 6).reshape(2, 30, 3), "Rice, in the middle", -5, RICE, time_axis=1)
+    put(writer, np.arange(30).reshape(2, 3, 5), "last of three", time_axis=2)
+    put(writer, np.zeros((8, 0), "i8"), "empty", time_axis=1)
+
+
 name = sys.argv[1]
 path = Path(__file__).with_name(name + ".lcs")
 assert not path.exists()
 with open_writer(path) as writer:
-    {"format-1": lilcom_and_lossless, "format-1-rice": rice}[name](writer)
+    {"format-1": lilcom_and_lossless, "format-1-rice": rice, "format-1-time-axis": time_axis}[name](writer)
 np.savez_compressed(path.with_suffix(".npz"), **{f"{r.key} {r.name}": r.read() for r in Archive(path)})
