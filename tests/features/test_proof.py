@@ -270,7 +270,7 @@ def test_another_type_is_never_computed(extract, caplog, given, name, reason):
     with pytest.raises(FeaturesUnavailableError, match=reason):
         batch(strategy, lost(cut))
     batch(strategy, cut)
-    assert reason in caplog.text
+    assert not caplog.messages
     with pytest.raises(FeaturesUnavailableError, match=reason):
         batch(strategy, cut.drop_features())
 
