@@ -18,6 +18,8 @@ from ..codec.layout import Array
 _EDGE_FRAMES = 3
 #: The relative error of float32 arithmetic in another order, or of storage as float16.
 _ROUNDING = 1e-3
+#: The same for a neural model, whose products a GPU takes in ten bits, as a share of its values' root mean square.
+_MODEL_ROUNDING = 0.01
 #: The distance that is put down to dither, as a multiple of that between two extractions.
 _NOISE_MARGIN = 2
 #: The most that dither moves the mean of all values in n frames, as a multiple of its distance over the root of n.
@@ -81,6 +83,12 @@ def compare(
     if not wrong.any():
         return Comparison(frames)
     return Comparison(frames, _describe(errors[:, wrong], len(wrong)))
+
+
+def model_rounding(values: Array) -> float:
+    """Returns how far a neural model's values may move with its batch or its processor."""
+    finite = values[np.isfinite(values)].astype(np.float64) if values.dtype.kind == "f" else np.zeros(0)
+    return _MODEL_ROUNDING * float(np.linalg.norm(finite)) / math.sqrt(max(1, finite.size))
 
 
 def inner_frames(values: Array) -> Array:

@@ -24,8 +24,8 @@ from lhotse import FeatureExtractor
 from ..archive.names import LARGEST_SETTINGS_FILE, SETTINGS_ID_DIGITS
 from ..codec.layout import Array
 from ..plugin.lhotse_internals import ExtractorClass, extractor_types, frame_shift_setting, is_lhotses_own
-from .comparison import compare, undisturbed_randomness
-from .computation import compute_features, noise
+from .comparison import compare, model_rounding, undisturbed_randomness
+from .computation import as_array, noise
 from .fbank import as_lhotses
 from .lhotse_types import Extractor
 from .types import feature_type
@@ -131,7 +131,7 @@ class ExtractorSettings(NamedTuple):
         return _build(self, rate)
 
 
-def give_the_same_values(one: Extractor, other: Extractor, rate: int) -> bool:
+def give_the_same_values(one: Extractor, other: Extractor, rate: int, is_a_moved_model: bool = False) -> bool:
     """Returns whether two extractors give the same values for a second of noise, and False if either fails.
 
     The noise is at ``one``'s own sampling rate, if it has any.
@@ -140,11 +140,14 @@ def give_the_same_values(one: Extractor, other: Extractor, rate: int) -> bool:
     audio = noise(1, rate)
 
     def values_of(extractor: Extractor) -> Array:
-        return compute_features(extractor, audio, frames=rate)
+        values = np.atleast_1d(as_array(extractor.extract(audio.samples, rate)))
+        return values.reshape(len(values), -1)
 
     try:
         with undisturbed_randomness(), torch.no_grad():
-            return compare(values_of(one), lambda: values_of(other), storage_error=0).difference is None
+            values = values_of(one)
+            allowed = model_rounding(values) if is_a_moved_model else 0
+            return compare(values, lambda: values_of(other), allowed).difference is None
     except Exception:  # an extractor can raise anything, and will again when it is needed
         return False
 
@@ -198,14 +201,14 @@ def _from_fields(fields: _Fields) -> Extractor:
             extractor = FeatureExtractor.from_dict(fields)
         else:
             del fields["feature_type"]
-            extractor = _from_plain_config(extractor_class, _as_dataclass(config_type, fields))
+            extractor = from_config(extractor_class, _as_dataclass(config_type, fields))
     except Exception as error:  # each extractor checks its settings and its packages in its own way
         raise WrongExtractor(f"the {name} extractor cannot be built: {str(error).rstrip('.')}") from error
     return extractor
 
 
-def _from_plain_config(extractor_class: ExtractorClass, config: object) -> Extractor:
-    """Returns an extractor whose config is a plain dataclass. Some take no config, and make their own."""
+def from_config(extractor_class: ExtractorClass, config: object) -> Extractor:
+    """Returns an extractor of this class. Some take no config, and make their own."""
     first = next(iter(inspect.signature(extractor_class).parameters.values()), None)
     if first and (first.default in (None, first.empty) or dataclasses.is_dataclass(first.default)):
         return cast(Extractor, extractor_class(config))

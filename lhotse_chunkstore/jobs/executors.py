@@ -6,6 +6,7 @@ import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
+import pickle
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -58,7 +59,8 @@ class Workers(NamedTuple):
         if self.executor is None:
             yield from ([function(task)] for task in tasks)
             return
-        tasks = iter(tasks)
+        send: Callable[[_Task], Any] = _Pickled if self.is_shut_down else lambda task: task
+        tasks = map(send, tasks)
         function = functools.partial(_after_imports, tuple(USER_MODULES), function)
         waiting: list[Future[_Result]] = []
         try:
@@ -78,6 +80,16 @@ class Workers(NamedTuple):
         finally:
             for future in () if self.is_shut_down else waiting:
                 future.cancel()
+
+
+class _Pickled:
+    """A task that is pickled now, and arrives as itself. A pool that fails to pickle one can hang as it shuts down."""
+
+    def __init__(self, task: object) -> None:
+        self._pickled = pickle.dumps(task)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
 
 
 @contextlib.contextmanager

@@ -43,7 +43,7 @@ def run(bench: Bench) -> Result:
         for cut in cuts:
             samples = processor(cut.load_audio()[0], sampling_rate=cut.sampling_rate, return_tensors="pt")
             whole = model(samples.input_values, output_hidden_states=True)
-            loaded, _ = collate_custom_field(CutSet.from_cuts([cut]), "teacher", pad_value=0.0)
+            loaded = collate_custom_field([cut], "teacher", pad_value=0.0)[0]
             exact.append(whole.hidden_states[config.layers][0].numpy())
             stored.append(loaded[0].numpy())
             labels = torch.cat([whole.logits, upper_layers(model, config.layers, loaded)]).argmax(-1)
@@ -80,7 +80,7 @@ def extract_with_a_kill(folder: Path, audio: CutSet) -> Result:
     audio.to_file(folder / "audio.jsonl.gz")
     files = [folder / name for name in ("audio.jsonl.gz", "cuts.jsonl.gz", "teacher")]
     options = ["--field=teacher", "--import=teacher", "--extractor=Teacher", "--codec=rice", "-j2", "-q"]
-    command = [Path(sys.executable).with_name("lhotse-chunkstore"), "extract", *files, *options]
+    command = [str(Path(sys.executable).with_name("lhotse-chunkstore")), "extract", *map(str, files), *options]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
     enough = KILL_AT_BYTES_PER_SECOND * sum(cut.duration for cut in audio)
     announce("an extraction that is killed")

@@ -20,7 +20,7 @@ from lhotse.utils import compute_num_frames, compute_num_samples
 from ...codec.layout import DTYPES, Array
 from ...errors import forget_traceback
 from ...failures import raise_unless_about_the_data
-from ...features.comparison import Comparison, compare, edge_frames
+from ...features.comparison import Comparison, compare, edge_frames, model_rounding
 from ...features.computation import Audio, CannotRecompute, as_array, compute_features
 from ...features.lhotse_types import Extractor
 from ...features.precision import Precision
@@ -41,8 +41,6 @@ from .field_shape import FieldShape
 _BATCHES_AHEAD = 2
 #: The most threads that load audio. Decoding releases the GIL, but past this many the Python around it is the limit.
 _MOST_LOADERS = 8
-#: The share of a field's root mean square by which a model's values may move with its batch or its processor.
-_MODEL_ROUNDING = 0.01
 
 
 class Computed(NamedTuple):
@@ -115,9 +113,8 @@ def compare_again(
     if first.values.shape != stored.shape:
         return Comparison(1, f"it gives shape {first.values.shape} for {stored.shape}")
     frames = first.as_frames(stored)
-    if options.field and frames.dtype.kind == "f":
-        finite = frames[np.isfinite(frames)].astype(np.float64)
-        storage_error += _MODEL_ROUNDING * float(np.linalg.norm(finite)) / max(1, finite.size) ** 0.5
+    if options.field:
+        storage_error += model_rounding(frames)
     # A comparison may ask twice, and the second one takes what was computed for the first.
     results = itertools.chain([first], (compute_now() for _ in itertools.count()))
     for_inside, for_edges = itertools.tee(first.as_frames(each.values) for each in results)

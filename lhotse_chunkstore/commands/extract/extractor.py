@@ -1,12 +1,10 @@
-"""The extractor of a job: how a user names it, and how it reaches a worker."""
+"""The extractor of a job: how a user names it, what it gives, and where it runs."""
 
-import contextlib
 import dataclasses
 import functools
 import os
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 
 from ...archive.names import LARGEST_SETTINGS_FILE
@@ -22,6 +20,7 @@ from ...jobs.job import JobError, SourceError
 from ...plugin.lhotse_internals import extractor_types, is_lhotses_own
 from ...storage.locations import StrPath
 from .field_shape import FieldShape, measure_shape
+from .portable import PortableExtractor
 
 #: The sampling rate at which settings that follow the audio are tried out.
 _USUAL_RATE = 16000
@@ -35,7 +34,7 @@ class ExtractorSpec:
 
     settings: ExtractorSettings
     #: The extractor itself, if it was given as an object or its class is not Lhotse's.
-    instance: "_PortableExtractor | None" = None
+    instance: PortableExtractor | None = None
     #: The device on which workers run it. None leaves it where it is.
     device: str | None = None
     #: Whether its features are stored losslessly, which decides the implementation that workers run.
@@ -61,13 +60,16 @@ class ExtractorSpec:
 
     def extractor(self, rate: int) -> Extractor:
         """Returns the extractor for audio at ``rate``, not yet on the ``device``, which the coordinator may lack."""
-        return self.instance.get() if self.instance else self.settings.build(rate)
+        if self.instance is None:
+            return self.settings.build(rate)
+        self.instance.rate = rate
+        return self.instance.get()
 
     def on_device(self, rate: int) -> Extractor:
         """Returns the extractor for audio at ``rate``, as a worker runs it."""
         extractor = self.extractor(rate)
         if self.device is not None and self.device != _device_of(extractor):
-            extractor = _moved(_ByIdentity(extractor), self.device)
+            extractor = _moved(_ByIdentity(extractor), self.device, rate)
         return choose_implementation(extractor, self.is_exact)
 
     def frame_shift(self, rate: int) -> float:
@@ -111,10 +113,9 @@ class ExtractorSpec:
             ) from None
 
     def _to_try(self, rate: int) -> Extractor:
-        """Returns the extractor for the coordinator to run. One that loads its model only then may not pickle after."""
+        """Returns the extractor for the coordinator to run."""
         if self.instance:
-            with contextlib.suppress(JobError):  # which matters only if there are workers
-                self.instance.pickled()
+            self.instance.freeze()
         return self.extractor(rate)
 
     def _for_features(self, rate: int) -> Extractor:
@@ -146,7 +147,9 @@ def spec_for(choice: Extractor | StrPath, device: str | None) -> ExtractorSpec:
                 f"extractor must be a FeatureExtractor with a name, such as Fbank(), a name or a file, not {choice!r}."
             )
         extractor = as_lhotses(choice)
-        return ExtractorSpec(ExtractorSettings.of_users(extractor, _USUAL_RATE), _PortableExtractor(extractor), device)
+        return ExtractorSpec(
+            ExtractorSettings.of_users(extractor, _USUAL_RATE), PortableExtractor(extractor, _USUAL_RATE), device
+        )
     name = os.fspath(choice)
     by_class = {each.__name__: type_name for type_name, each in extractor_types().items()}
     try:
@@ -175,7 +178,7 @@ def spec_from(partial: ExtractorSettings, device: str | None) -> ExtractorSpec:
     extractor = as_lhotses(ExtractorSettings.from_fields(fields).build(_USUAL_RATE))
     settings = ExtractorSettings.of(extractor)
     if not is_lhotses_own(type(extractor)):
-        return ExtractorSpec(settings, _PortableExtractor(extractor), device)
+        return ExtractorSpec(settings, PortableExtractor(extractor, _USUAL_RATE), device)
     if "sampling_rate" not in fields and settings.at_any_rate().follows_the_audio:
         own_shift = {"frame_shift": fields["frame_shift"]} if "frame_shift" in fields else {}
         settings = ExtractorSettings.from_fields(settings.at_any_rate().fields() | own_shift)
@@ -193,38 +196,6 @@ def quote(error: Exception) -> str:
     forget_traceback(error)
     text = own_words(error).partition("Exception #1")[0]
     return " ".join(text.split())[:_LONGEST_QUOTE].rstrip(".") or type(error).__name__
-
-
-class _PortableExtractor:
-    """An extractor that travels to workers as plain bytes.
-
-    ``multiprocessing`` would send its tensors through torch's shared memory, a descriptor for each, in each task.
-    """
-
-    def __init__(self, extractor: Extractor | None, pickled: bytes = b"") -> None:
-        self._extractor, self._pickled = extractor, pickled
-
-    def get(self) -> Extractor:
-        return self._extractor or _unpickled(self._pickled)
-
-    def __reduce__(self) -> tuple[type["_PortableExtractor"], tuple[None, bytes]]:
-        return _PortableExtractor, (None, self.pickled())
-
-    def pickled(self) -> bytes:
-        """Returns the extractor as it was at the first call."""
-        try:
-            self._pickled = self._pickled or cloudpickle.dumps(self._extractor)
-        except Exception as error:  # an object may refuse with any
-            raise JobError(
-                f"The extractor cannot be sent to other processes ({error}). Use one job, or give its name or file."
-            ) from error
-        return self._pickled
-
-
-@functools.lru_cache(1)  # every task of a job brings the same bytes
-def _unpickled(pickled: bytes) -> Extractor:
-    extractor: Extractor = cloudpickle.loads(pickled)
-    return extractor
 
 
 def _device_of(extractor: object) -> str:
@@ -246,7 +217,7 @@ class _ByIdentity(NamedTuple):
 
 
 @functools.lru_cache(4)  # one for each sampling rate
-def _moved(original: _ByIdentity, device: str) -> Extractor:
+def _moved(original: _ByIdentity, device: str, rate: int) -> Extractor:
     """Returns a new extractor with another ``device`` in its config. Few of Lhotse's have a ``to``, and some fail."""
     extractor = original.extractor
     if not hasattr(getattr(extractor, "config", None), "device"):
@@ -259,6 +230,6 @@ def _moved(original: _ByIdentity, device: str) -> Extractor:
         raise JobError(
             f"The extractor cannot run on device {device!r}: {cause}. Name another with --device."
         ) from error
-    if not give_the_same_values(extractor, moved, _USUAL_RATE):
+    if not give_the_same_values(extractor, moved, rate, is_a_moved_model=not is_lhotses_own(type(extractor))):
         raise JobError(f"The extractor cannot be built again from its config. Move it to {device!r} yourself.")
     return moved

@@ -5,6 +5,7 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 from lhotse import CutSet, Fbank, NumpyHdf5Writer, validate
 from lhotse.array import Array, TemporalArray
@@ -17,7 +18,7 @@ from ...support.cuts import audio_cuts
 from ...support.data import FBANK_ERROR, assert_within_half_tick
 from ...support.interruptions import interrupt, slow_command
 from ...support.manifests import save
-from .models import Changed, Model, Padding, model, result_of
+from .models import Changed, Model, ModelConfig, Padding, model, result_of
 from .results import output
 
 TIME_AXES = {"embeddings": 0, "tensor": 0, "halves": 0, "layers": 1, "tokens": 0, "codebooks first": 1, "units": 0}
@@ -227,11 +228,35 @@ class LoadsLate(Model):
         return super().extract(samples, sampling_rate)
 
 
+class WeightNormalised(Model):
+    """Has a layer that torch refuses to pickle, as wav2vec2, HuBERT and Encodec have."""
+
+    def __init__(self, config=None):
+        super().__init__(config)
+        self.layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+        self.gain = 1
+
+    def extract(self, samples, sampling_rate):
+        return super().extract(samples, sampling_rate) * self.gain
+
+
 @pytest.mark.slow
-def test_workers_give_the_same(tmp_path, run, tune):
+@pytest.mark.parametrize("extractor_class", [LoadsLate, WeightNormalised])
+@pytest.mark.parametrize("gives", ["vector", "codebooks first"])
+def test_workers_give_the_same(tmp_path, run, tune, extractor_class, gives):
     tune(page_cuts=2, task_cuts=2)
-    run(audio_cuts(tmp_path / "audio", 9), extractor=LoadsLate(), field="x", jobs=2)
-    assert [np.array_equal(cut.x.load(), result_of(model(), cut)) for cut in output(tmp_path)] == [True] * 9
+    run(audio_cuts(tmp_path / "audio", 9), extractor=extractor_class(ModelConfig(gives)), field="x", jobs=2)
+    assert [np.array_equal(cut.x.load(), result_of(model(gives), cut)) for cut in output(tmp_path)] == [True] * 9
+
+
+@pytest.mark.slow
+def test_a_model_that_neither_pickles_nor_is_as_built_is_refused(tmp_path, run, tune):
+    tune(task_cuts=1)
+    extractor = WeightNormalised()
+    extractor.gain = 2
+    with pytest.raises(ExtractionError, match=r"cannot be sent.*parametrized.*Use one job"):
+        run(audio_cuts(tmp_path / "audio", 9), extractor=extractor, field="x", jobs=2)
+    assert run(extractor=extractor, field="x").extracted == 9
 
 
 def test_the_command(tmp_path, cuts, arguments):
