@@ -110,7 +110,7 @@ def test_a_worker_has_one_torch_thread_and_the_caller_keeps_its_own(tmp_path, ru
 
 
 def test_an_extractor_that_cannot_be_pickled_needs_one_job(tmp_path, run, cuts):
-    extractor = Probe()
+    extractor = Probe(gain=2.0)  # which its config does not say
     extractor.lock = threading.Lock()
     with pytest.raises(ExtractionError, match=r"^The extractor cannot be sent.*Use one job"):
         run(extractor=extractor, jobs=2)
