@@ -28,6 +28,8 @@ class Precision(NamedTuple):
     #: The tick power of every array. It is None if the codec is lossless, or if each gets the tick that its values
     #: need.
     tick_power: int | None
+    #: The coarsest tick power that an array may then get, which in a repair is that of the stored ones.
+    coarsest: int | None = None
 
     def __str__(self) -> str:
         if self.codec == LOSSLESS.name:
@@ -42,7 +44,7 @@ class Precision(NamedTuple):
         rows = np.moveaxis(values, time_axis, 0) if time_axis else values
         tick_power = None
         if codec.lossy and is_lossy_dtype(values.dtype):
-            tick_power = choose_tick(self.tick_power, "", lambda: blocks_of(rows.shape, rows_of(rows)))
+            tick_power = choose_tick(self.tick_power, "", lambda: blocks_of(rows.shape, rows_of(rows)), self.coarsest)
         layout = plan(values.dtype, values.shape, codec, tick_power, time_axis)
         return layout, encode_array(layout, rows_of(rows))
 
@@ -102,13 +104,13 @@ def choose_precision(
             codec, reason = LILCOM.name, ", which suits their type"
         else:
             codec, reason = LOSSLESS.name, ", since no tick is known to suit them"
+    earlier = stored.tick_power if stored else None
     if codec == LOSSLESS.name:
         precision = EXACT
     elif has_own_tick or tick_power is not None:
-        earlier = stored.tick_power if stored else None
         precision = Precision(codec or LILCOM.name, choose_tick(tick_power, type_name, lambda: (), earlier))
     else:
-        precision = Precision(codec or LILCOM.name, None)
+        precision = Precision(codec or LILCOM.name, None, earlier)
     return precision, f"{precision}{reason}"
 
 

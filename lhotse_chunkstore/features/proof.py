@@ -48,7 +48,7 @@ _MOST_TRIES = 128
 _MOST_REMEMBERED = 1024
 #: The least error that is allowed for storage, which is half of Lhotse's default tick. Any features may have been
 #: through such a backend, before a migration too.
-USUAL_STORAGE_ERROR = 1 / 64
+_USUAL_STORAGE_ERROR = 1 / 64
 #: The share of a bin's standard deviation within which Kaldi's compressed matrices keep a value, on average.
 _KALDI_COMPRESSION = 0.01
 
@@ -246,7 +246,7 @@ class Prover:
         extractor = self._extractors.for_features(sample.track.features)
         audio = load_audio(sample.track)
         stored = sample.values
-        half_tick = max(sample.storage_error, USUAL_STORAGE_ERROR)
+        half_tick = max(sample.storage_error, _USUAL_STORAGE_ERROR)
         storage_error = np.maximum(half_tick, _KALDI_COMPRESSION * stored.std(axis=0))
         return compare(stored, lambda: compute_frames(extractor, audio, stored.shape), storage_error, sample.aligned)
 

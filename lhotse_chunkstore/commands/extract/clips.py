@@ -8,7 +8,7 @@ import inspect
 import itertools
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -260,7 +260,7 @@ class _Runner(NamedTuple):
         rate = batch[0].clip.timing.sampling_rate
         mirrored = mirrored_samples(self.extractor)
         if not mirrored:
-            return self._extract_batch([each.audio.samples for each in batch], rate)
+            return self._without_padding(batch, self._extract_batch([each.audio.samples for each in batch], rate))
         long_enough = [each.audio.samples for each in batch if each.audio.samples.size >= mirrored]
         padded = [np.hstack([samples, samples[:, ::-1][:, : int(mirrored)]]) for samples in long_enough]
         results = iter(self._extract_batch(padded, rate) if padded else [])
@@ -308,19 +308,23 @@ class _Runner(NamedTuple):
         return compute_features(self.extractor, audio, self._frames_of(clip))
 
     def _extract_batch(self, samples: list[Array], rate: int) -> list[Array]:
-        """Calls ``extract_batch`` with tensors, since Lhotse cannot give NumPy arrays back from a GPU.
-
-        As in Lhotse, ``lengths`` is None for cuts that are not padded. Some extractors require it, and some lack it.
-        """
+        """Calls ``extract_batch`` with tensors, since Lhotse cannot give NumPy arrays back from a GPU."""
         method = self.extractor.extract_batch
         if getattr(method, "__func__", None) is FeatureExtractor.extract_batch:  # a loop, which fails on tensors
             return [as_array(self.extractor.extract(each, rate)) for each in samples]
-        lengths = {"lengths": None} if "lengths" in inspect.signature(method).parameters else {}
-        results: Any = method([torch.from_numpy(each) for each in samples], rate, **lengths)
+        results = _call_extract_batch(method, [torch.from_numpy(each) for each in samples], rate)
         axes = len(self.field_shape.example) if self.field_shape else 2
         if getattr(results, "ndim", None) == axes and len(samples) == 1:
             results = [results]
         return list(map(as_array, results))
+
+    def _without_padding(self, batch: list[_LoadedClip], arrays: list[Array]) -> list[Array]:
+        """Returns a batch's results. If they may all be padded to the longest, the shorter clips are computed alone."""
+        if self.field_shape is None or self.field_shape.time_axis is None or len({each.shape for each in arrays}) > 1:
+            return arrays
+        longest = max(each.audio.samples.size for each in batch)
+        pairs = zip(batch, arrays, strict=True)
+        return [array if each.audio.samples.size == longest else self.alone(each) for each, array in pairs]
 
     def _refuse_dropped_channels(self, loaded: _LoadedClip, values: Array) -> None:
         """Raises SourceError if the first channel alone gives the ``values`` that all of them gave."""
@@ -348,6 +352,16 @@ class _Runner(NamedTuple):
                 "--field"
             )
         return None
+
+
+def _call_extract_batch(method: Callable[..., Any], cuts: list[torch.Tensor], rate: int) -> Any:
+    """Calls it as Lhotse does by default, with ``lengths=None``, or else as with ``collate=True``, with real ones."""
+    if "lengths" not in inspect.signature(method).parameters:
+        return method(cuts, rate)
+    with contextlib.suppress(TypeError, AttributeError, AssertionError):
+        return method(cuts, rate, lengths=None)
+    padded = torch.nn.utils.rnn.pad_sequence([each[0] for each in cuts], batch_first=True)
+    return method(padded, rate, lengths=torch.tensor([each.shape[1] for each in cuts], dtype=torch.int32))
 
 
 def _error_for(clip: Clip, text: str) -> SourceError:

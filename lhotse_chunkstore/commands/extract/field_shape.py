@@ -19,6 +19,8 @@ from ...manifests.items import Item
 _SHORT_SECONDS = 2
 #: The longest frame shift that counts as one. The extractor of a vector can name anything.
 _LONGEST_SHIFT = 30
+#: The length to which Whisper's encoder has all audio padded. Its result has one size, and yet has time.
+_WHISPERS_SECONDS = 30
 #: A result's frames may be off from its duration by the greater of these, since a model's convolutions drop some at the
 #: ends. With more, a window would load the frames of another time.
 _SLACK_FRAMES = 2
@@ -85,6 +87,12 @@ def measure_shape(extractor: Extractor, rate: int, channels: int) -> FieldShape:
     short = shape_for_noise(extractor, _SHORT_SECONDS, rate, channels)
     long = shape_for_noise(extractor, _SHORT_SECONDS + added, rate, channels)
     if short == long:
+        lengths = [length for length in short if length > 1]
+        if len(lengths) > 1 and any(math.isclose(length * shift, _WHISPERS_SECONDS) for length in lengths):
+            raise JobError(
+                f"The {extractor.name} extractor gives shape {short}, which is {_WHISPERS_SECONDS} s of frames, "
+                "whatever the length of the audio. Have it leave out its padding."
+            )
         return FieldShape(short)
 
     gives = f"The {extractor.name} extractor gives shape {short} for {_SHORT_SECONDS} s of audio, and {long} for"

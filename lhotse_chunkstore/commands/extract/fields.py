@@ -113,14 +113,22 @@ class FieldEditor(CutEditor):
             return
         stored = StoredField.of(value)
         path = stored.reference.path_text if stored else ""
-        if stored and (self._missing_only or settings_id_in(path) == self._options.spec.settings.id):
+        if stored and (settings_id_in(path) == self._options.spec.settings.id or self._is_repaired(cut, stored)):
             return
         holds = f"an array in {path}, which is not known to be this extractor's" if stored else f"{value!r:.80}"
-        or_keep = ", or --missing-only to keep it" if stored else ""
+        or_keep = ", or --missing-only to keep it" if stored and not self._missing_only else ""
         raise JobError(
             f"{self._manifest}: the field {self._field!r} of cut {cut.fields['id']!r} holds {holds}. Choose another "
             f"name, or give --overwrite to replace it{or_keep}."
         )
+
+    def _is_repaired(self, cut: CutFields, stored: StoredField) -> bool:
+        """Returns whether this is a repair, and the array serves its cut, or else is of the extractor's kind."""
+        if not self._missing_only:
+            return False
+        if self._to_keep(cut) or not cut.has_audio:
+            return True
+        return not stored.differs_from(shape_for(cut, cut.timing().sampling_rate, self._options))
 
     def _to_keep(self, cut: CutFields) -> StoredField | None:
         """Returns the array that a repair keeps if it is intact."""
@@ -148,7 +156,7 @@ def clip_for(cut: CutFields, stored: StoredField | None, options: ExtractionOpti
     marks.set_mark(audio, marks.SHAR_SEGMENT, marks.is_shar_segment(cut.fields))
     timing = cut.timing()
     if stored and stored.is_temporal:
-        with contextlib.suppress(SourceError):  # which stops nothing while the array is intact
+        with contextlib.suppress(SourceError, JobError):  # which stops nothing while the array is intact
             shape = shape_for(cut, timing.sampling_rate, options)
             if span := _span_of(stored, shape, timing, audio["recording"]["duration"]):
                 return Clip(audio | {"start": span.start, "duration": span.duration}, span)

@@ -66,7 +66,10 @@ class Extraction(Job):
         self.files = folder.file_names(options.spec.settings)
         # A batch's length moves no value by more than its cuts' order does, so it can be lowered between runs.
         is_batched = options.batch_duration is not None
-        settings = [options.spec.settings.text, *options.precision, is_batched]
+        codec, tick_power, coarsest = options.precision
+        settings = [options.spec.settings.text, codec, tick_power, is_batched]
+        if coarsest is not None:
+            settings.append(coarsest)
         if options.field:
             settings.append("field")  # its name changes no array
             self.editor = FieldEditor(folder, options, mix_policy, missing_only, overwrite, cuts.name)

@@ -52,7 +52,7 @@ _MOST_KINDS = 32
 TRACKS_ASKED = 256
 #: The arrays whose contents a process remembers, since the cuts of one long recording can be spread over many tasks.
 _ARRAYS_REMEMBERED = 4096
-REMEDY = "Give --extractor with the settings that made them, or extract every cut, without --missing-only."
+_REMEDY = "Give --extractor with the settings that made them, or extract every cut, without --missing-only."
 _SCHEMA = """
 CREATE TABLE samples (
     kind TEXT, neighbours BLOB, file BLOB, place INTEGER, track BLOB, PRIMARY KEY (kind, neighbours, file, place));
@@ -82,7 +82,7 @@ class Refusals:
             group = FeatureGroup.of(features)
             if group.files is not None:
                 reason = self._by_file.get((group.kind, file_of(features)))
-        return reason and f"{self._manifest}: {self._noun} for cut {name!r} may not match {reason}. {REMEDY}"
+        return reason and f"{self._manifest}: {self._noun} for cut {name!r} may not match {reason}. {_REMEDY}"
 
 
 class RepairSetup(NamedTuple):
@@ -134,7 +134,7 @@ def prepare_repair(
                 if is_contradicted and not objection:
                     objection = f"its {kind}: {reason}"
     except (WrongExtractor, SourceError) as wrong:
-        remedy = REMEDY + (" If two extractors made them, repair it in parts." if len(kinds) > 1 else "")
+        remedy = _REMEDY + (" If two extractors made them, repair it in parts." if len(kinds) > 1 else "")
         raise JobError(f"{cuts.name}: new features would not match its {kind}: {wrong}. {remedy}") from None
     unproven = "the others: a guess is unproven, since no cut has both intact features and audio"
     refusals.for_absent = objection or (None if is_trusted else unproven)

@@ -72,7 +72,7 @@ class StoredField(NamedTuple):
     def differs_from(self, shape: FieldShape) -> str | None:
         """Returns how its manifest shows that it is no result of this shape, or None if it may be."""
         declared = self.reference.declared_shape or ()
-        axis = self.manifest["temporal_dim"] % len(declared) if self.is_temporal else None
+        axis = self.reference.time_axis
         shift = self.manifest["frame_shift"] if self.is_temporal else 0.0
         if axis == shape.time_axis and shape.allows(declared) and math.isclose(shift, shape.frame_shift, rel_tol=1e-3):
             return None

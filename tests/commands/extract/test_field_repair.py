@@ -156,3 +156,54 @@ def test_what_is_not_an_array_is_not_replaced(run, store):
         run(cuts, field="x", missing_only=True)
     report = run(field="x", missing_only=True, overwrite=True)
     assert (report.kept, report.extracted) == (3, 1)
+
+
+def test_no_extractor_is_guessed(tmp_path, run, store):
+    slower = [cut.perturb_speed(0.9) for cut in store(model(), codec="rice")]
+    with pytest.raises(ExtractionError, match=r"field 'typo' is not known: no cut has an array there"):
+        run(slower, field="typo", missing_only=True)
+    with pytest.raises(ExtractionError, match="unproven"):
+        run(field="x", missing_only=True)
+    assert run(extractor=model(), field="x", missing_only=True).codec == "rice"
+
+
+def test_small_values_tell_two_models_apart_too(tmp_path, run, store):
+    one, other = (Changed(lambda hidden, sign=sign: hidden * sign / 1000) for sign in (1, -1))
+    cuts = store(one)
+    lose(tmp_path / "lost")
+    with pytest.raises(ExtractionError, match="may not match"):
+        run(cuts, extractor=other, field="x", missing_only=True)
+
+
+def test_other_settings_than_the_saved_ones_need_proof(tmp_path, run, store):
+    cuts = store(model())[2:]
+    lose(tmp_path / "lost")
+    with pytest.raises(ExtractionError, match=r"is not that of extractor-\w+.yaml"):
+        run(cuts, extractor=model(seed=1), field="x", missing_only=True)
+
+
+def test_an_array_of_another_kind_is_not_replaced_for_being_too_short(tmp_path, run, store):
+    cuts = store(model())
+    with NumpyHdf5Writer(tmp_path / "old") as writer:
+        cuts[3].x = writer.store_array("a", np.arange(5), 0.04, temporal_dim=0)
+    with pytest.raises(ExtractionError, match=r"old.h5.*--overwrite"):
+        run(cuts, field="x", missing_only=True)
+
+
+def test_the_tick_is_never_coarser_than_the_others(tmp_path, run, store):
+    cuts = store(model(), codec="rice", tick_power=-12)
+    lose(tmp_path / "lost")
+    run(cuts, field="x", missing_only=True)
+    assert all(abs(cut.x.load() - result_of(model(), cut)).max() <= 2**-13 for cut in output(tmp_path))
+
+
+def test_intact_arrays_stay_at_a_rate_that_the_extractor_does_not_suit(run, store):
+    cuts = store(model())
+    assert run([cut.resample(8000) for cut in cuts], field="x", missing_only=True).kept == 4
+
+
+def test_the_vectors_of_windows_are_refused_with_the_cause(tmp_path, run, store):
+    windows = [cut.truncate(duration=1) for cut in store(model("vector"))]
+    lose(tmp_path / "lost")
+    with pytest.raises(ExtractionError, match="repair cuts before you truncate them"):
+        run(windows, field="x", missing_only=True)

@@ -148,6 +148,7 @@ def test_an_output_with_another_field_is_not_replaced(tmp_path, run, cuts):
         (Changed(lambda hidden: np.pad(hidden, [(10, 0), (0, 0)])), r"line 1.*shape \(160, 100\).*151 frames"),
         (Changed(lambda hidden: hidden[:, : 99 if len(hidden) == 124 else 100]), "line 2.*Only the axis of time"),
         (Changed(lambda hidden: {"hidden": hidden}), "line 1.*dtype object"),
+        (Changed(lambda hidden: np.resize(hidden, (1500, 100))), "30 s of frames.*leave out its padding"),
         (Changed(lambda hidden: 1 / 0), "line 1.*failed on noise at 16000 Hz.*division by zero"),
     ],
 )
@@ -211,6 +212,20 @@ def test_a_model_that_feels_its_padding_resumes_too(run, segments):
     options = {"extractor": Padding(), "field": "x", "batch_duration": 60}
     run([*short, segments[0]], **options)
     assert run(**options).reused == 3
+
+
+class Collated(Model):
+    """Takes a padded batch with its lengths, and gives a padded one back."""
+
+    def extract_batch(self, samples, sampling_rate, lengths):
+        rows = [self.extract(row[None, :length], sampling_rate) for row, length in zip(samples, lengths, strict=True)]
+        return torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, rows)), batch_first=True)
+
+
+def test_a_batch_with_real_lengths_and_a_padded_result_is_right(tmp_path, run, segments):
+    nearly_as_long = segments[0].truncate(duration=2.95)
+    run([*segments, nearly_as_long], extractor=Collated(ModelConfig("units")), field="x", batch_duration=60)
+    assert all(np.array_equal(cut.x.load(), result_of(model("units"), cut)) for cut in output(tmp_path))
 
 
 def test_a_dry_run_tells_the_size(tmp_path, run):
