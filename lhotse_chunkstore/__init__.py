@@ -55,6 +55,7 @@ __all__ = [
     "UnsupportedArrayError",
     "UnsupportedFormatError",
     "close_handles",
+    "collate_custom_field",
     "export",
     "extract",
     "handle_scope",
@@ -69,6 +70,7 @@ if _TYPE_CHECKING:
     from .commands.extract import ExtractionReport, extract
     from .commands.migrate import MigrationReport, migrate
     from .features.fbank import Fbank
+    from .loader.fields import collate_custom_field
     from .loader.strategy import PrecomputedWithFallback
     from .plugin import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
     from .storage.pool import HandleStats, close_handles, handle_scope, handle_stats, set_max_open_files
@@ -87,6 +89,7 @@ else:
         "Record": ".archive.contents",
         "RiceChunkStoreWriter": ".plugin",
         "close_handles": ".storage.pool",
+        "collate_custom_field": ".loader.fields",
         "export": ".commands.export",
         "extract": ".commands.extract",
         "handle_scope": ".storage.pool",

@@ -272,7 +272,7 @@ class Window(NamedTuple):
     start: int
     #: The row to stop before. It may lie past the end of the array.
     stop: int
-    #: The array that the rows should go into, if they have its shape and dtype.
+    #: The array that the rows should go into, if they have its shape and dtype. With no axes, it asks for a scalar.
     out: Array
     #: The rows of the whole array, as its manifest declares them.
     declared_rows: int
@@ -340,8 +340,8 @@ class _ReadThroughOpen(WindowRead):
     def _load(self) -> None:
         """Reads the rows now. Either copy frees the rest of the array, which a batch would otherwise hold."""
         rows, out = self._read(), self.window.out
-        if rows.shape == out.shape and rows.dtype.itemsize <= out.itemsize:
-            out[:] = rows
+        if rows.shape == out.shape and rows.dtype == out.dtype:
+            out[...] = rows
             self._rows = out
         else:
             self._rows = rows.copy()

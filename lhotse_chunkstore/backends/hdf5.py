@@ -188,6 +188,7 @@ class NumpyHdf5(_Hdf5):
     """``numpy_hdf5``: a dataset is the array itself."""
 
     _may_be_virtual = True
+    reads_any_axis = True
     output = _NumpyOutput
 
     def open(self, source: SourceArray, reader: ArrayReader) -> PlainArray:
@@ -213,13 +214,26 @@ class NumpyHdf5(_Hdf5):
 
 
 class _DatasetRead(WindowRead):
+    """Uses h5py's low-level calls, since making and slicing a ``Dataset`` takes longer than reading a small one."""
+
     def values(self) -> Array:
-        path, key, start, stop = self.window[:4]
-        with _pooled(path) as file:
-            dataset = file[key]
-            values = np.asarray(dataset[start:stop])
-            self.stored_rows = len(dataset)
-        return values
+        from h5py import h5d, h5s
+
+        window, axis = self.window, self.window.axis
+        with _pooled(window.path) as file:
+            dataset = h5d.open(file.id, window.key.encode())
+            part = dataset.get_space()
+            shape, dtype = list(part.shape), dataset.dtype
+            if axis < len(shape):  # if not, it is a scalar, or its shape will show what is wrong
+                self.stored_rows = shape[axis]
+                rows, corner = range(shape[axis])[window.start : window.stop], [0] * len(shape)
+                corner[axis], shape[axis] = rows.start, len(rows)
+                part.select_hyperslab(tuple(corner), tuple(shape))
+            out = window.out
+            if list(out.shape) != shape or out.dtype != dtype or not out.flags.c_contiguous:
+                out = np.empty(shape, dtype)
+            dataset.read(h5s.create_simple(tuple(shape)), part, out)
+        return out
 
 
 class _DatasetStreams(LilcomStreams):

@@ -8,6 +8,7 @@ blow-up or the audio counts as evidence: the votes that a migration also takes c
 import copy
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -140,7 +141,7 @@ class LilcomWindow:
 
 
 def decode_windows(windows: Sequence[LilcomWindow]) -> None:
-    """Fills in each one's ``values``, ``peak`` and ``is_valid``. They have one width."""
+    """Fills in each one's ``values``, ``peak`` and ``is_valid``."""
     _decode(windows)
     # Each step takes all the windows before the next begins, so a short array learns from any long one beside it.
     unproven = [window for window in windows if window.is_valid and not _proves_itself(window)]
@@ -158,11 +159,12 @@ def decode_windows(windows: Sequence[LilcomWindow]) -> None:
 
 
 def _decode(windows: Sequence[LilcomWindow]) -> None:
-    for fused in (False, True):
-        jobs = [(window, stream) for window in windows if window.fused == fused for stream in window.loose_streams()]
-        if not jobs:
-            continue
-        peaks = ENGINE.kernel.decode_streams([stream for _, stream in jobs], windows[0].values.shape[1], fused)
+    groups: dict[tuple[int, bool], list[tuple[LilcomWindow, LooseStream]]] = defaultdict(list)
+    for window in windows:
+        for stream in window.loose_streams():
+            groups[math.prod(window.values.shape[1:]), window.fused].append((window, stream))
+    for (cols, fused), jobs in groups.items():
+        peaks = ENGINE.kernel.decode_streams([stream for _, stream in jobs], cols, fused)
         for (window, _), peak in zip(jobs, peaks, strict=True):
             if peak is None:
                 window.is_valid = False

@@ -1,12 +1,13 @@
 """A track's stored features: whether they are worth reading, and the read that fills a given array or says why not.
 
 The loader reads a batch in this way, and the proof its samples. The backend does the reading, and ``check`` judges it.
+Custom fields go through the same stages, and their failures have the same causes.
 """
 
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 from lhotse.augmentation import AudioTransform
@@ -33,7 +34,7 @@ from ..storage.locations import path_to_read
 from .arithmetic import is_fused
 from .extractors import Extractors
 from .kinds import NOTHING_STORED
-from .lhotse_types import DataCut, Features, fastcopy
+from .lhotse_types import Cut, DataCut, Features, fastcopy
 from .proof import StoredSample
 from .types import feature_type
 
@@ -69,13 +70,37 @@ class FallbackReason(NamedTuple):
 
 
 class FailedRead(Exception):
-    """The stored features are lost or wrong, and the fallback may stand in for them."""
+    """A stored array is lost or wrong. If it holds features, the fallback may stand in for them."""
 
     def __init__(self, cause: Cause, detail: str, strict_class: type[ChunkStoreError]) -> None:
         super().__init__(cause, detail)
         self.reason = FallbackReason(cause, detail)
         #: What ``strict`` raises for it.
         self.strict_class = strict_class
+
+    @classmethod
+    def of(cls, error: Exception, file: str) -> "FailedRead":
+        """Returns what an error in reading from the file means. One that says nothing against the data is raised."""
+        strict_class = type(error) if isinstance(error, ChunkStoreError) else FeaturesUnavailableError
+        return cls(CAUSE_OF[failure_of(error)], quote(error, file), strict_class)
+
+
+class HasRead(Protocol):
+    """What ``fetch`` and ``decode`` take: the read of a track's features, or of a custom field."""
+
+    read: WindowRead
+
+
+def name_in_message(track: Cut, cut_id: str) -> str:
+    """Returns what a message calls a track of the cut with this id."""
+    return f"Cut {cut_id!r}" if track.id == cut_id else f"Cut {cut_id!r} (track {track.id!r})"
+
+
+def quote(error: Exception, file: str) -> str:
+    """Returns an error's words for a message, with the file that it is about."""
+    if isinstance(error, ChunkStoreError):
+        return str(error)
+    return f"{file}: {error if isinstance(error, Damage) else redact(repr(error))[:_LONGEST_QUOTE]}"
 
 
 def reason_not_to_read(track: DataCut, recompute_stale: bool) -> FallbackReason | None:
@@ -134,7 +159,7 @@ class TrackRead:
         load = functools.partial(_load_through_lhotse, track)
         window = Window(path, features.storage_key, start, start + len(out), out, features.num_frames, load, ask_audio)
         #: The backend's part of the work.
-        self.read = _NothingRead(window) if is_too_early else _start_read(track, window)
+        self.read = _NothingRead(window) if is_too_early else start_read(features.storage_type, window, track.id)
 
     def finish(self) -> None:
         """Fills ``out``, or raises ``FailedRead``. Any other error is one that the fallback must not hide."""
@@ -145,9 +170,7 @@ class TrackRead:
         except Exception as error:
             if isinstance(error, FeaturesUnavailableError) or not self.read.may_be_the_data(error):
                 raise
-            cause = CAUSE_OF[failure_of(error)]
-            strict_class = type(error) if isinstance(error, ChunkStoreError) else FeaturesUnavailableError
-            raise FailedRead(cause, self._quote(error), strict_class) from error
+            raise FailedRead.of(error, self.read.window.path) from error
 
     def _fill(self, values: Array) -> None:
         features, read = self.track.features, self.read
@@ -166,14 +189,21 @@ class TrackRead:
         if values is not self.out and not copy_frames(values, self.out):
             raise Damage(Problem(Failure.MISMATCHED, f"it gave shape {values.shape} instead of {self.out.shape}"))
 
-    def _quote(self, error: Exception) -> str:
-        if isinstance(error, ChunkStoreError):
-            return str(error)
-        text = str(error) if isinstance(error, Damage) else redact(repr(error))[:_LONGEST_QUOTE]
-        return f"{self.read.window.path}: {text}"
+
+def start_read(storage_type: str, window: Window, cut_id: str, field: str | None = None) -> WindowRead:
+    """Returns the backend's read. With no reader for the storage type, it is one that raises in its turn."""
+    try:
+        return backend_for(storage_type).start_read(window)
+    except ChunkStoreError:
+        read, where = _NothingRead(window), "" if field is None else f" in its field {field!r}"
+        read.error = FeaturesUnavailableError(
+            f"Cut {cut_id!r} has storage_type {storage_type!r}{where}, for which no reader is registered. Import its "
+            "module in every worker."
+        )
+        return read
 
 
-def fetch(tracks: Sequence[TrackRead]) -> None:
+def fetch(tracks: Sequence[HasRead]) -> None:
     """Fetches the bytes of many reads, with their waits overlapping."""
     reads = [track.read for track in tracks]
     for read, error in zip(reads, fetch_together([read.fetch() for read in reads]), strict=True):
@@ -181,8 +211,8 @@ def fetch(tracks: Sequence[TrackRead]) -> None:
             read.error = error
 
 
-def decode(tracks: Sequence[TrackRead]) -> None:
-    """Does the decoding that gains from having many reads at once. They must have one width."""
+def decode(tracks: Sequence[HasRead]) -> None:
+    """Does the decoding that gains from having many reads at once."""
     by_class = defaultdict(list)
     for track in tracks:
         by_class[type(track.read)].append(track.read)
@@ -225,17 +255,3 @@ class _NothingRead(WindowRead):
 
     def values(self) -> Array:
         return self.window.out[:0]
-
-
-def _start_read(track: DataCut, window: Window) -> WindowRead:
-    """Returns the backend's read. With no reader for the storage type, it is one that raises in its turn."""
-    storage_type = track.features.storage_type
-    try:
-        return backend_for(storage_type).start_read(window)
-    except ChunkStoreError:
-        read = _NothingRead(window)
-        read.error = FeaturesUnavailableError(
-            f"Cut {track.id!r} has storage_type {storage_type!r}, for which no reader is registered. Import its "
-            "module in every worker."
-        )
-        return read

@@ -1,7 +1,8 @@
-"""The input strategy for recipes: fast batches, with a fallback to the audio.
+"""Batches for recipes: the input strategy, with its fallback to the audio, and ``collate_custom_field``.
 
 ``strategy`` plans a batch, and has ``batch`` fill its slots, in an array from ``memory``. ``mix`` mixes log-mel tracks,
-and ``monitor`` counts where each track came from. These words are used here:
+and ``monitor`` counts where each track came from. ``fields`` makes a batch of a custom field, of which ``field_reads``
+reads each cut's part. These words are used here:
 
 - A *slot* is the part of a batch that holds one cut: frames by bins, with its padding.
 - A *track* is a cut with features or audio of its own: a plain cut, or one inside a mix. Tracks are what is counted.

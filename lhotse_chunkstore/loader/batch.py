@@ -25,7 +25,7 @@ from ..features.extractors import PASS_THE_EXTRACTOR, Extractors
 from ..features.kinds import FeatureKind
 from ..features.lhotse_types import Cut, DataCut, Features, MixedCut, PaddingCut, fastcopy
 from ..features.settings import WrongExtractor
-from ..features.stored import FailedRead, FallbackReason, TrackRead, decode, fetch, reason_not_to_read
+from ..features.stored import FailedRead, FallbackReason, TrackRead, decode, fetch, name_in_message, reason_not_to_read
 from ..features.types import describe_impossible
 from ..plugin.lhotse_internals import audible_tracks, copy_frames, trailing_padding_value
 from ..redaction import safe_cause
@@ -117,7 +117,7 @@ class SlotFiller(NamedTuple):
         except FailedRead as failure:
             if self.strict:
                 cause, detail = failure.reason
-                message = f"{_name_in_message(read.track, cut_id)} has {cause} features: {detail}"
+                message = f"{name_in_message(read.track, cut_id)} has {cause} features: {detail}"
                 raise failure.strict_class(message) from safe_cause(failure.__cause__)
             forget_traceback(failure)
             return _Computation(read.track, read.track.features, read.out, failure.reason)
@@ -126,7 +126,7 @@ class SlotFiller(NamedTuple):
     def _compute(self, computation: "_Computation", cut_id: str) -> None:
         """Fills a computation's array. Raises NoFeaturesOrAudio if the audio is at fault."""
         cut, features, out, reason = computation
-        kind, name = FeatureKind.of(features), _name_in_message(cut, cut_id)
+        kind, name = FeatureKind.of(features), name_in_message(cut, cut_id)
         lacking = f"{name} has no usable features ({reason.cause}: {reason.detail})"
         try:
             audio = load_own_audio(cut) if isinstance(cut, MixedCut) or reason.cause == "stale" else load_audio(cut)
@@ -280,10 +280,6 @@ def _outcome_of(computation: _Computation | None, cut_id: str) -> TrackOutcome:
     cut, features, _, reason = computation
     which_track = "" if cut.id == cut_id else f"track {cut.id!r}: "
     return TrackOutcome(reason.cause, cut_id, which_track + reason.detail, features, cut.id)
-
-
-def _name_in_message(track: Cut, cut_id: str) -> str:
-    return f"Cut {cut_id!r}" if track.id == cut_id else f"Cut {cut_id!r} (track {track.id!r})"
 
 
 def _shares_of(items: Sequence[_Element], count: int) -> list[Sequence[_Element]]:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..codec.layout import Array
 
@@ -10,11 +11,15 @@ from ..codec.layout import Array
 _ALIGNMENT = 64
 
 
-def empty_features(*shape: int) -> Array:
-    """Returns an aligned float32 array, for a batch or for a track of a mix.
+def empty_batch(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Returns an aligned array. A large one takes no memory until it is written to.
 
     NumPy asks for huge pages, and torch's small ones cost a large batch half its time.
     """
-    size = math.prod(shape) * np.float32().itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, np.float32, memory, -memory.ctypes.data % _ALIGNMENT)
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+def empty_features(*shape: int) -> Array:
+    """Returns such an array of float32, for a batch of features or for a track of a mix."""
+    return empty_batch(shape, np.float32)

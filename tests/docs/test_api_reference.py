@@ -31,6 +31,7 @@ def test_a_public_name_is_documented(name):
         "Fbank",
         "PrecomputedWithFallback",
         "RiceChunkStoreWriter",
+        "collate_custom_field",
         "migrate",
     ],
 )
