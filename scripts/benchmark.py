@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BENCHMARKS = {
     "speed": "size, error and speed, beside Lhotse's backends",
     "loading": "batches and a whole loader, beside Lhotse's input strategy, also on slow storage",
+    "fields": "batches of embeddings and of tokens, beside Lhotse's `collate_custom_field`",
     "extraction": "`lhotse-chunkstore extract`, beside `compute_and_store_features`",
     "migration": "`lhotse-chunkstore migrate`, beside `lhotse copy-feats`",
     "soak": "memory and file descriptors over a long run of reads",

@@ -15,6 +15,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..codec.layout import Array
 from ..failures import Problem
 from ..manifests.items import Item
@@ -31,6 +33,8 @@ _ARRAYS_PER_OPENING = 256
 #: The paths of which a reader remembers the arithmetic.
 _MOST_JUDGES = 1024
 
+#: The dtype of a stored array, which only its read can tell.
+DType = np.dtype[Any]
 #: A function like an ``AskAudio``, for the features of a cut that is given as plain data.
 AskCut = Callable[[Item, Readings], bool | None]
 

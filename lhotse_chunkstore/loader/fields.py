@@ -16,6 +16,7 @@ import torch
 from lhotse import CutSet
 from lhotse.dataset import collation
 
+from ..backends.base import DType
 from ..codec.layout import Array
 from ..errors import ChunkStoreWarning, FeaturesUnavailableError
 from ..features.lhotse_types import Cut, DataCut, MixedCut, PaddingCut
@@ -213,7 +214,7 @@ class _Batch:
                     "of a TemporalArray can be padded, so store them alike, or put them in separate batches."
                 )
 
-    def _allocate(self, dtype: np.dtype[np.generic]) -> None:
+    def _allocate(self, dtype: DType) -> None:
         self._batch = empty_batch(self._shape, dtype)
         #: Each read's part of the batch.
         self._outs = [self._batch[number, ...] for number in range(len(self._reads))]
@@ -221,7 +222,7 @@ class _Batch:
             parts = zip(self._outs, self._starts, self._reads, strict=True)
             self._outs = [part_of(row, self._axis, start, read.shape[self._axis]) for row, start, read in parts]
 
-    def _dtype_for(self, stored: set[np.dtype[np.generic]]) -> np.dtype[np.generic]:
+    def _dtype_for(self, stored: set[DType]) -> DType:
         """Returns the dtype that Lhotse gives a batch, given the widest of the stored dtypes.
 
         As in torch, any float counts as wider than an integer.
@@ -258,7 +259,7 @@ def _copy_exactly(values: Array, out: Array) -> bool:
         return np.array_equal(out.real.astype(values.dtype), values)
 
 
-def _padding_as(value: float, dtype: np.dtype[np.generic]) -> Array | None:
+def _padding_as(value: float, dtype: DType) -> Array | None:
     """Returns a value in a dtype, or None if that would change it. A float may round it, even to infinity."""
     with np.errstate(all="ignore"):
         cast = np.array(value).astype(dtype)

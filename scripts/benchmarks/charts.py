@@ -62,13 +62,14 @@ def _size_against_time(result: Result) -> Figure:
 
 
 def _soak(result: Result) -> Figure:
-    above_the_legend = ConstrainedLayoutEngine(rect=(0, 0.15, 1, 0.85))
-    figure = Figure(figsize=(9, 3.9), layout=above_the_legend)
+    above_the_legend = ConstrainedLayoutEngine(rect=(0, 0.2, 1, 0.8))
+    figure = Figure(figsize=(9, 4.2), layout=above_the_legend)
     panels = {"megabytes": "Each worker's private memory, in MB", "descriptors": "Each worker's open file descriptors"}
     for axes, (quantity, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for name, loader in result["loaders"].items():
             colour = _OURS if name == "chunkstore" or loader["our_strategy"] else _OTHERS
             style = ":" if loader["close_every"] or loader["our_strategy"] else "-"
+            style = "--" if loader.get("field") else style
             for number, worker in enumerate(loader["workers"]):
                 x, y = [reads / 1000 for reads in worker["curve"]["reads"]], worker["curve"][quantity]
                 axes.plot(x, y, label=None if number else name, linewidth=1.2, color=colour, linestyle=style)

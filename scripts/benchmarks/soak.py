@@ -1,10 +1,12 @@
-"""Persistent DataLoader workers read 1,000 feature files, epoch after epoch, from a lazy manifest."""
+"""Persistent DataLoader workers read 1,000 files of features or of tokens, epoch after epoch, from a lazy manifest."""
 
+import functools
 import json
 import multiprocessing
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +15,14 @@ import numpy as np
 import psutil
 from lhotse import CutSet, Fbank, MonoCut, load_manifest_lazy
 from lhotse.dataset import OnTheFlyFeatures, SimpleCutSampler
+from lhotse.dataset.collation import collate_custom_field as lhotses_collate
 from lhotse.workarounds import Hdf5MemoryIssueFix
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from lhotse_chunkstore import PrecomputedWithFallback
+from lhotse_chunkstore import PrecomputedWithFallback, collate_custom_field
 
 from .corpus import many_files
+from .fields import FIELD, tokens
 from .harness import Bench, announce
 from .results import Result
 
@@ -35,18 +39,46 @@ class Sample(NamedTuple):
     descriptors: int
 
 
+class Loader(NamedTuple):
+    """One way to read one backend."""
+
+    backend: str
+    #: Whether it reads through our strategy or our ``collate_custom_field``, and not as Lhotse does.
+    our_strategy: bool = False
+    #: The batches after which every HDF5 file is closed, or 0.
+    close_every: int = 0
+    #: The custom field that it collates, or "" if it loads features.
+    field: str = ""
+
+
+LOADERS = {
+    "chunkstore": Loader("chunkstore"),
+    "lilcom_hdf5, through our strategy": Loader("lilcom_hdf5", our_strategy=True),
+    "lilcom_hdf5": Loader("lilcom_hdf5"),
+    # K2SpeechRecognitionDataset does that. Other datasets do not.
+    "lilcom_hdf5, closed every 100 batches": Loader("lilcom_hdf5", close_every=100),
+    "numpy_hdf5 field, through our function": Loader("numpy_hdf5", our_strategy=True, field=FIELD),
+    "numpy_hdf5 field, through Lhotse's": Loader("numpy_hdf5", field=FIELD),
+}
+
+
 class Reads(Dataset[tuple[int, int, float, int]]):
     """Loads each cut, and reports on the worker that did."""
 
-    def __init__(self, reset_interval: int, our_strategy: bool) -> None:
-        self.strategy = PrecomputedWithFallback(strict=True) if our_strategy else None
-        self.hdf5_fix = Hdf5MemoryIssueFix(reset_interval) if reset_interval else None
+    def __init__(self, loader: Loader) -> None:
+        self.load_batch: Callable[[CutSet], object] | None = None
+        if loader.field:
+            collate = collate_custom_field if loader.our_strategy else lhotses_collate
+            self.load_batch = functools.partial(collate, field=loader.field, pad_value=0)
+        elif loader.our_strategy:
+            self.load_batch = PrecomputedWithFallback(strict=True)
+        self.hdf5_fix = Hdf5MemoryIssueFix(loader.close_every) if loader.close_every else None
 
     def __getitem__(self, cuts: CutSet) -> tuple[int, int, float, int]:
         if self.hdf5_fix:
             self.hdf5_fix.update()
-        if self.strategy:
-            self.strategy(cuts)
+        if self.load_batch:
+            self.load_batch(cuts)
         else:
             for cut in cuts:
                 cut.load_features()
@@ -123,26 +155,15 @@ def random_speeds(bench: Bench) -> Result:
 def run(bench: Bench) -> Result:
     speech, cuts_per_file = np.concatenate(bench.fbank()), bench.scaled(100)
     threads, loaders = many_threads(bench, speech), {}
-    # K2SpeechRecognitionDataset closes every HDF5 file after each 100 batches. Other datasets do not.
-    for backend, close_every, our_strategy in [
-        ("chunkstore", 0, False),
-        ("lilcom_hdf5", 0, True),
-        ("lilcom_hdf5", 0, False),
-        ("lilcom_hdf5", 100, False),
-    ]:
-        name = backend + (f", closed every {close_every} batches" if close_every else "")
-        name += ", through our strategy" if our_strategy else ""
+    codes = tokens(np.random.default_rng(0), len(speech))
+    for name, loader in LOADERS.items():
         announce(name)
-        manifest = many_files(bench.folder / backend, backend, speech, FILES, cuts_per_file, frames=50)
-        workers = read_epochs(manifest, Reads(close_every, our_strategy))
+        backend, values = loader.backend, codes if loader.field else speech
+        manifest = many_files(bench.folder / backend, backend, values, FILES, cuts_per_file, 50, loader.field)
+        workers = read_epochs(manifest, Reads(loader))
         shutil.rmtree(manifest.parent)
         reads = max(samples[-1].reads for samples in workers)
-        loaders[name] = {
-            "backend": backend,
-            "close_every": close_every,
-            "our_strategy": our_strategy,
-            "workers": [summarise(samples, reads // EPOCHS) for samples in workers],
-        }
+        loaders[name] = loader._asdict() | {"workers": [summarise(samples, reads // EPOCHS) for samples in workers]}
     return {
         "files": FILES,
         "epochs": EPOCHS,

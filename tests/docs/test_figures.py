@@ -68,3 +68,9 @@ def test_a_rough_run_prints_what_the_docs_would_show_and_is_labelled(clone, name
     benchmark("render", "--root", clone)
     assert section in (clone / "docs/performance.md").read_text()
     assert f"{ROUGH}, at 0.001 of the full scale" in (clone / "README.md").read_text()
+
+
+def test_a_rough_run_of_the_fields_has_every_entrant(tmp_path):
+    audio_cuts(tmp_path / "speech", 3, seconds=(1.0, 2.0))
+    printed = benchmark("fields", tmp_path / "speech", "--scale", "0.001", "--save", tmp_path).stdout
+    assert ROUGH in printed and printed.count("| Lhotse's ") == 3 and printed.count("| ours ") == 8
