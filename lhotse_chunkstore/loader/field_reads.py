@@ -25,14 +25,12 @@ _LARGEST_READ_TOGETHER = 1 << 21
 #: The command that the errors of our archives advise, which repairs features.
 _REPAIR = "lhotse-chunkstore extract --missing-only"
 
-
-def part_of(array: Array, axis: int, start: int, count: int) -> Array:
-    """Returns a view of ``count`` frames along an axis, or of as many as there are."""
-    return array[(*[slice(None)] * axis, slice(start, start + count))]
+#: What stands for the number of frames in a ``form``.
+TIME = "time"
 
 
 class FieldRead:
-    """Reads the frames of a field that a track loads. Making one finds their ``shape``, and ``start`` makes the read.
+    """Reads the frames of a field that a track loads. Making one counts them, and ``start`` makes the read.
 
     Those that are ``is_staged`` then go through ``fetch`` and ``decode`` together, and each gives its ``values``.
     """
@@ -46,22 +44,23 @@ class FieldRead:
         self._declared = tuple(self._array.shape)
         if self._array.storage_type in NOTHING_STORED:
             self.refuse("is a placeholder, with no array behind it. Load the cuts with this field's Shar files.")
-        #: The axis of time, and the frames along it. An ``Array`` is taken as all its rows.
-        self.axis, self._frames = 0, range(self._declared[0] if self._declared else 1)
+        #: The axis of time, and the first frame and the count along it. An ``Array`` is taken as all its rows.
+        self.axis, self._first, self.frames = 0, 0, self._declared[0] if self._declared else 1
+        #: The shape, with ``TIME`` on the axis of time if it has one.
+        self.form: tuple[int | str, ...] = self._declared
+        self.is_staged = False
         self._loaded: Array | None = None
         if isinstance(manifest, TemporalArray):
             self._find_frames(manifest)
             if may_be_a_segment(self._array):
                 self._load_segment()
-        self.shape = _with_length(self._declared, self.axis, len(self._frames))
-        self.is_staged = False
 
     def start(self, out: Array) -> None:
         """Makes the read, which touches no file yet. The values go straight into ``out`` if they can."""
         if self._loaded is not None:
             return
         if not self.axis or backend_for(self._array.storage_type).reads_any_axis:
-            self.read, self.is_staged = self._start_read(self._frames, self.axis, out), True
+            self.read, self.is_staged = self._start_read(self._first, self._first + self.frames, self.axis, out), True
         elif math.prod(self._declared) <= max(out.size, _LARGEST_READ_TOGETHER):
             self.read, self.is_staged = self._start_whole_read(), True
 
@@ -96,23 +95,24 @@ class FieldRead:
                 f"starts at {manifest.start} s in {self._file()}, and the cut before it, at {self._track.start} s. "
                 f"Mend either start, or compute it again with `{self._repair()}`."
             )
-        self.axis, self._frames = axis % axes, frames
+        self.axis, self._first, self.frames = axis % axes, frames.start, len(frames)
+        self.form = (*self._declared[: self.axis], TIME, *self._declared[self.axis + 1 :])
 
     def _load_segment(self) -> None:
         """Reads the array now, since only its values tell how many frames the cut has."""
         self._loaded = self._frames_of(self._read_whole_now(may_be_shorter=True))
-        self._frames = self._frames[: self._loaded.shape[self.axis]]
+        self.frames = self._loaded.shape[self.axis]
 
-    def _start_read(self, rows: range, axis: int, out: Array) -> WindowRead:
+    def _start_read(self, start: int, stop: int, axis: int, out: Array) -> WindowRead:
         array, declared_rows = self._array, self._declared[axis] if self._declared else 1
         # With no stop, a reader shows an array that is longer than it should be.
-        load = functools.partial(read_rows, array, rows.start, rows.stop if rows.stop < declared_rows else None)
+        load = functools.partial(read_rows, array, start, stop if stop < declared_rows else None)
         path = path_to_read(str(array.storage_path))
-        window = Window(path, array.storage_key, rows.start, rows.stop, out, declared_rows, load, axis=axis)
+        window = Window(path, array.storage_key, start, stop, out, declared_rows, load, axis=axis)
         return start_read(array.storage_type, window, self._track.id, self._field)
 
     def _start_whole_read(self) -> WindowRead:
-        return self._start_read(range(self._declared[0]), 0, np.empty(self._declared, np.float32))
+        return self._start_read(0, self._declared[0], 0, np.empty(self._declared, np.float32))
 
     def _read_whole_now(self, may_be_shorter: bool = False) -> Array:
         """Returns the whole array, and keeps no hold on it."""
@@ -124,7 +124,7 @@ class FieldRead:
         return values
 
     def _frames_of(self, whole: Array) -> Array:
-        return part_of(whole, self.axis, self._frames.start, len(self._frames))
+        return whole[(*[slice(None)] * self.axis, slice(self._first, self._first + self.frames))]
 
     def _finish(self, may_be_shorter: bool = False) -> Array:
         """Returns the rows of the read's window, once they are checked."""
@@ -150,11 +150,12 @@ class FieldRead:
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         """Raises Damage unless rows of this shape are the window of the array that the manifest declares."""
         window = self.read.window
+        if shape == window.out.shape and self.read.stored_rows == window.declared_rows:
+            return
         stored = _with_length(shape, window.axis, self.read.stored_rows)
-        if problem := check(Declared(self._declared), Contents(stored)):
-            raise Damage(problem)
-        if shape != window.out.shape:  # where the backend does not tell its rows
-            raise Damage(Problem(Failure.MISMATCHED, f"it gave shape {shape} instead of {window.out.shape}"))
+        problem = check(Declared(self._declared), Contents(stored))
+        # Where the backend does not tell its rows, only the window shows that they are wrong.
+        raise Damage(problem or Problem(Failure.MISMATCHED, f"it gave shape {shape} instead of {window.out.shape}"))
 
     def _fail(self, error: Exception) -> NoReturn:
         if not self.read.may_be_the_data(error):

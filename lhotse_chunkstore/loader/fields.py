@@ -2,8 +2,8 @@
 
 1. Each cut is laid out from its manifest: the track that has the field, its frames, and the padding of its mixes.
 2. The bytes of all the arrays are fetched together, and then decoded.
-3. No manifest gives a dtype. So the batch starts as float32, and is replaced, before it is touched, if the first array
-   calls for another. Arrays of the batch's dtype go straight into it, and any other is copied.
+3. No manifest gives a dtype. So the batch starts as float32, which costs nothing until it is written to, and is
+   replaced if the arrays call for another. Those in the batch's dtype go straight into it, and any other is copied.
 4. The padding is written around them.
 """
 
@@ -24,7 +24,7 @@ from ..features.stored import decode, fetch
 from ..plugin.lhotse_arrays import DEFAULT_PADDING, ArrayManifest, TemporalArray, padding_in_mix, padding_value_in_mix
 from ..plugin.lhotse_internals import audible_tracks
 from ..storage.outages import OutageBudget
-from .field_reads import FieldRead, part_of
+from .field_reads import TIME, FieldRead
 from .memory import empty_batch
 
 #: For each ``pad_direction``, the halves of the padding that go before a cut.
@@ -52,7 +52,7 @@ def collate_custom_field(
         return result
 
     if kind is ArrayManifest:
-        pad_value, pad_direction = None, "right"
+        pad_value = None
     elif pad_direction not in _HALVES_BEFORE:
         raise ValueError(f"pad_direction must be 'right', 'left' or 'both', not {pad_direction!r}.")
     elif pad_value is None:
@@ -62,10 +62,12 @@ def collate_custom_field(
 
     with OutageBudget().shared():
         slots = [_Slot(cut, places, field) for cut, places in zip(cuts, found, strict=True)]
-        batch = torch.from_numpy(_Batch(slots, pad_value, pad_direction).fill())
-    if kind is ArrayManifest:
-        return batch
-    return batch, torch.tensor([slot.frames for slot in slots], dtype=torch.int32)
+        _check_shapes(slots)
+        if pad_value is None:
+            return torch.from_numpy(_read_batch(slots, None))
+        lengths = np.array([slot.frames for slot in slots], np.int32)
+        _pad_to_the_longest(slots, pad_value, pad_direction)
+        return torch.from_numpy(_read_batch(slots, pad_value)), torch.from_numpy(lengths)
 
 
 # Finding the field
@@ -97,7 +99,8 @@ def _one_kind(cuts: Sequence[Cut], found: Sequence[Sequence[_Place]], field: str
         value = places[0].value if places else getattr(cut, field, None)  # such as "duration"
         if value is None:
             raise FeaturesUnavailableError(f"Cut {cut.id!r} has no field {field!r}. Add it, or filter out such cuts.")
-        kind = next((each for each in (TemporalArray, ArrayManifest) if isinstance(value, each)), type(value))
+        kind = TemporalArray if isinstance(value, TemporalArray) else type(value)
+        kind = ArrayManifest if isinstance(value, ArrayManifest) else kind
         kinds.append(kind)
         if kind is not kinds[0] and not (_is_plain(kind) and _is_plain(kinds[0])):
             raise FeaturesUnavailableError(
@@ -135,122 +138,130 @@ class _Slot:
         track, manifest, mixes = places[0]
         assert isinstance(manifest, (ArrayManifest, TemporalArray))
         self.cut_id, self.read = cut.id, FieldRead(cut.id, track, field, manifest)
-        #: The cut's length along time, or 0 for an ``Array``.
-        self.frames = 0
+        #: The frames of the read and its paddings so far, and how many of them come before the read's.
+        self.frames, self.start = self.read.frames, 0
         #: From the innermost.
         self.paddings: list[_Padding] = []
         if isinstance(manifest, TemporalArray):
-            self.frames = self.read.shape[self.read.axis]
             for mix, offset in mixes:
                 before, after = padding_in_mix(self.frames, manifest.frame_shift, offset, mix.duration)
-                value = padding_value_in_mix((each.cut for each in mix.tracks), field)
-                self.paddings.append(_Padding(before, after, value))
-                self.frames += before + after
+                self.pad(before, after, padding_value_in_mix((each.cut for each in mix.tracks), field))
+
+    def pad(self, before: int, after: int, value: float) -> None:
+        """Lays out padding around what it has."""
+        if before or after:
+            self.paddings.append(_Padding(before, after, value))
+            self.frames += before + after
+            self.start += before
+
+
+def _check_shapes(slots: Sequence[_Slot]) -> None:
+    """Raises unless the arrays differ at most in their number of frames."""
+    usual = slots[0].read.form
+    for slot in slots:
+        if slot.read.form != usual:
+            slot.read.refuse(
+                f"has shape {slot.read.form}, and that of cut {slots[0].cut_id!r} has {usual}. Only the time of a "
+                "TemporalArray can be padded, so store them alike, or put them in separate batches."
+            )
+
+
+def _pad_to_the_longest(slots: Sequence[_Slot], value: float, direction: str) -> None:
+    longest = max(slot.frames for slot in slots)
+    for slot in slots:
+        lacking = longest - slot.frames
+        before = lacking * _HALVES_BEFORE[direction] // 2
+        slot.pad(before, lacking - before, value)
+
+
+# Filling it
 
 
 class _Batch:
-    """The batch of some slots. ``pad_value`` is None if they hold ``Array``s, which have no time to pad."""
+    """An array in one dtype, for slots of one length."""
 
-    def __init__(self, slots: Sequence[_Slot], pad_value: float | None, pad_direction: str) -> None:
-        self._slots, self._pad_value = slots, pad_value
-        self._reads = [slot.read for slot in slots]
-        self._check_shapes()
-        shape, self._axis = list(self._reads[0].shape), self._reads[0].axis
-        #: For each slot, the frame at which its read's part starts.
-        self._starts = [0] * len(slots)
-        if pad_value is not None:
-            shape[self._axis] = longest = max(slot.frames for slot in slots)
-            for number, slot in enumerate(slots):
-                before = (longest - slot.frames) * _HALVES_BEFORE[pad_direction] // 2
-                slot.paddings.append(_Padding(before, longest - slot.frames - before, pad_value))
-                self._starts[number] = sum(padding.before for padding in slot.paddings)
-        self._shape = (len(slots), *shape)
-        self._allocate(np.dtype(np.float32))
+    def __init__(self, slots: Sequence[_Slot], dtype: DType) -> None:
+        self._slots, first = slots, slots[0].read
+        shape = [slots[0].frames if length == TIME else length for length in first.form]
+        self.values = empty_batch((len(slots), *map(int, shape)), dtype)
+        #: The index of everything before the axis of time, but for the slot's number.
+        self._lead = (slice(None),) * first.axis
+        #: Each read's part of the batch.
+        self.outs = [
+            self._part(number, slot.start, slot.read.frames) if first.form else self.values[number, ...]
+            for number, slot in enumerate(slots)
+        ]
 
-    def fill(self) -> Array:
-        """Reads every slot, and returns the batch."""
-        reads = self._reads
-        for read, out in zip(reads, self._outs, strict=True):
-            read.start(out)
-        staged = [read for read in reads if read.is_staged]
-        fetch(staged)
-        decode(staged)
-
-        arrays = [reads[0].values()]
-        dtype = self._dtype_for({arrays[0].dtype})
-        if dtype != self._batch.dtype:
-            self._allocate(dtype)
-            if dtype == arrays[0].dtype:
-                for read, out in zip(reads[1:], self._outs[1:], strict=True):
-                    read.redirect(out)
-        arrays += [read.values() for read in reads[1:]]
-        stored_dtypes = {array.dtype for array in arrays}
-        if len(stored_dtypes) > 1 and (dtype := self._dtype_for(stored_dtypes)) != self._batch.dtype:
-            self._allocate(dtype)
-
-        for read, array, out in zip(reads, arrays, self._outs, strict=True):
+    def take(self, arrays: Sequence[Array]) -> None:
+        """Copies in each slot's array, unless it is there already."""
+        for slot, array, out in zip(self._slots, arrays, self.outs, strict=True):
             if array is not out and not _copy_exactly(array, out):
-                read.refuse(
+                slot.read.refuse(
                     f"has {array.dtype} values that the batch's {out.dtype} cannot hold. Give integers an integer "
                     "pad_value, and store the field in one dtype."
                 )
-        for slot, start, row in zip(self._slots, self._starts, self._batch, strict=True):
-            if slot.paddings:
-                self._pad(slot, row, start)
-        return self._batch
 
-    def _check_shapes(self) -> None:
-        """Raises unless the arrays differ at most in their number of frames."""
+    def write_padding(self) -> None:
+        """Writes each slot's paddings, outwards from its read's frames."""
+        dtype = self.values.dtype
+        casts: dict[float, Array | None] = {}
+        for number, slot in enumerate(self._slots):
+            start, stop = slot.start, slot.start + slot.read.frames
+            for before, after, value in slot.paddings:
+                if value not in casts:
+                    casts[value] = _padding_as(value, dtype)
+                if (cast := casts[value]) is None:
+                    slot.read.refuse(f"is to be padded with {value}, which {dtype} cannot hold. Choose another value.")
+                if before:
+                    self._part(number, start - before, before)[...] = cast
+                if after:
+                    self._part(number, stop, after)[...] = cast
+                start, stop = start - before, stop + after
 
-        def form(read: FieldRead) -> tuple[int | str, ...]:
-            shape, axis = read.shape, read.axis
-            return shape if self._pad_value is None else (*shape[:axis], "time", *shape[axis + 1 :])
+    def _part(self, number: int, start: int, frames: int) -> Array:
+        part: Array = self.values[number][(*self._lead, slice(start, start + frames))]
+        return part
 
-        usual = form(self._reads[0])
-        for read in self._reads:
-            if form(read) != usual:
-                read.refuse(
-                    f"has shape {form(read)}, and that of cut {self._slots[0].cut_id!r} has {usual}. Only the time "
-                    "of a TemporalArray can be padded, so store them alike, or put them in separate batches."
-                )
 
-    def _allocate(self, dtype: DType) -> None:
-        self._batch = empty_batch(self._shape, dtype)
-        #: Each read's part of the batch.
-        self._outs = [self._batch[number, ...] for number in range(len(self._reads))]
-        if self._pad_value is not None:
-            parts = zip(self._outs, self._starts, self._reads, strict=True)
-            self._outs = [part_of(row, self._axis, start, read.shape[self._axis]) for row, start, read in parts]
+def _read_batch(slots: Sequence[_Slot], pad_value: float | None) -> Array:
+    """Returns the filled batch. ``pad_value`` is None for ``Array``s."""
+    reads = [slot.read for slot in slots]
+    batch = _Batch(slots, np.dtype(np.float32))
+    for read, out in zip(reads, batch.outs, strict=True):
+        read.start(out)
+    staged = [read for read in reads if read.is_staged]
+    fetch(staged)
+    decode(staged)
 
-    def _dtype_for(self, stored: set[DType]) -> DType:
-        """Returns the dtype that Lhotse gives a batch, given the widest of the stored dtypes.
+    first = reads[0].values()
+    if first.dtype != np.float32 and first.dtype == _batch_dtype({first.dtype}, pad_value):
+        batch = _Batch(slots, first.dtype)
+        for read, out in zip(reads[1:], batch.outs[1:], strict=True):
+            read.redirect(out)
+    arrays = [first, *(read.values() for read in reads[1:])]
+    if (dtype := _batch_dtype({array.dtype for array in arrays}, pad_value)) != batch.values.dtype:
+        batch = _Batch(slots, dtype)
+    batch.take(arrays)
+    batch.write_padding()
+    return batch.values
 
-        As in torch, any float counts as wider than an integer.
-        """
-        dtype = np.result_type(*([each for each in stored if each.kind in "fc"] or stored)).newbyteorder("=")
-        if self._pad_value is None:
-            return dtype
-        one = torch.from_numpy(np.ones(1, np.int64 if dtype in _SMALL_INTEGERS else dtype))
-        return (self._pad_value * one).numpy().dtype
 
-    def _pad(self, slot: _Slot, row: Array, start: int) -> None:
-        """Writes the paddings of a slot, outwards from its read's frames, which begin at ``start``."""
-        axis = self._axis
-        stop = start + slot.read.shape[axis]
-        for before, after, value in slot.paddings:
-            if not before and not after:
-                continue
-            if (cast := _padding_as(value, row.dtype)) is None:
-                slot.read.refuse(f"is to be padded with {value}, which {row.dtype} cannot hold. Choose another value.")
-            if before:
-                part_of(row, axis, start - before, before)[...] = cast
-            if after:
-                part_of(row, axis, stop, after)[...] = cast
-            start, stop = start - before, stop + after
+def _batch_dtype(stored: set[DType], pad_value: float | None) -> DType:
+    """Returns the dtype that Lhotse gives a batch, given the widest of the stored dtypes.
+
+    As in torch, any float counts as wider than an integer.
+    """
+    dtype = np.result_type(*([each for each in stored if each.kind in "fc"] or stored)).newbyteorder("=")
+    if pad_value is None:
+        return dtype
+    dtype = np.dtype(np.int64) if dtype in _SMALL_INTEGERS else dtype
+    if isinstance(pad_value, int) and dtype.kind != "b":  # torch takes as long to say so as a small array to read
+        return dtype
+    return (pad_value * torch.from_numpy(np.ones(1, dtype))).numpy().dtype
 
 
 def _copy_exactly(values: Array, out: Array) -> bool:
-    """Copies values into a dtype that ``_dtype_for`` chose. Returns False if that has changed an integer."""
+    """Copies values into a dtype that ``_batch_dtype`` chose. Returns False if that has changed an integer."""
     if values.dtype.kind not in "iu" or out.dtype.kind in "iu":
         out[...] = values
         return True
