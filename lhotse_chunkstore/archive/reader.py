@@ -67,11 +67,13 @@ class StagedRead:
 
     def fetch(self) -> Fetching:
         """Yields each range that the read needs, for ``fetch_together``."""
-        for _ in range(_MOST_RANGES):
+        for number in range(_MOST_RANGES):
             wanted = next_range(self._key, self._start, self._stop, self._fetched)
             if wanted is None:
                 return
             self._fetched[wanted] = yield FileRange(self._path, *wanted)
+            if number == 0 and wanted[1] != HEAD_SIZE:  # a head of any other size is the whole record
+                return
 
     def decode(self, allocate: Allocator) -> Array:
         """Returns the rows, from the fetched bytes. It goes back to the file only to find out what is wrong."""

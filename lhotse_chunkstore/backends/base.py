@@ -354,5 +354,5 @@ class _ReadThroughOpen(WindowRead):
         window = self.window
         with ArrayReader() as reader:
             array = self._backend.open(SourceArray(self._backend, window.path, window.key), reader)
-            self.stored_rows = array.shape[0] if array.shape else 0
+            self.stored_rows = array.rows
             return array.window(window.start, window.stop)

@@ -136,7 +136,10 @@ class _RecordRead(WindowRead):
     def values(self) -> Array:
         if self._staged.time_axis() != self.window.axis:
             return self._cut_from_whole()
-        values = self._staged.decode(self._allocate)
+        try:
+            values = self._staged.decode(self._allocate)
+        except IndexError:  # a scalar has no window
+            return self._cut_from_whole()
         self.stored_rows = rows_in(self.window.key)
         return values
 
@@ -150,12 +153,15 @@ class _RecordRead(WindowRead):
         window = self.window
         self._staged.widen()
         whole = self._staged.decode(np.empty)
+        if not whole.ndim and not window.out.ndim:
+            return whole
         if window.axis >= whole.ndim:
             raise Damage(missing_axis(window.axis, whole.shape))
         self.stored_rows = whole.shape[window.axis]
         return whole.swapaxes(0, window.axis)[window.start : window.stop].swapaxes(0, window.axis).copy()
 
     def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Offers ``out``. With time on another axis than 0 the rows are copied to it, so it may then have gaps."""
         out = self.window.out
-        fits = shape == out.shape and dtype == out.dtype and out.flags.c_contiguous
+        fits = shape == out.shape and dtype == out.dtype and (self.window.axis or out.flags.c_contiguous)
         return out if fits else np.empty(shape, dtype)

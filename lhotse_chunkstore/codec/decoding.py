@@ -25,8 +25,12 @@ def decode_rows(layout: Layout, run: ChunkRun, start: int, stop: int, allocate: 
         number = run.first + position
         chunk_start = number * chunk_rows
         chunk_stop = min(chunk_start + chunk_rows, layout.rows)
-        if chunk_start < stop and chunk_stop > start:
-            values = lossless.decode_chunk(run.chunk(position), number, dtype, (chunk_stop - chunk_start) * cols)
+        if start <= chunk_start and chunk_stop <= stop:
+            part = out.reshape(-1)[(chunk_start - start) * cols : (chunk_stop - start) * cols]
+            lossless.decode_chunk(run.chunk(position), number, part)
+        elif chunk_start < stop and chunk_stop > start:
+            values = np.empty((chunk_stop - chunk_start) * cols, dtype)
+            lossless.decode_chunk(run.chunk(position), number, values)
             copy_overlap(values.reshape(-1, cols), chunk_start, out.reshape(-1, cols), start)
     return out
 

@@ -1,5 +1,6 @@
 """The lossless codec: pcodec, or the raw little-endian values when that is no smaller."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -66,34 +67,34 @@ def encode_chunk(values: Array) -> bytes:
     return make_chunk(ChunkMethod.RAW, flat.tobytes())
 
 
-def decode_chunk(chunk: memoryview, number: int, dtype: np.dtype[Any], count: int) -> Array:
-    """Returns the chunk's ``count`` values. Raises BadChunk if it does not hold exactly that many."""
+def decode_chunk(chunk: memoryview, number: int, out: Array) -> None:
+    """Fills a flat, contiguous array with the chunk's values. Raises BadChunk unless it holds exactly that many."""
     method, payload = chunk[0], payload_of(chunk)
-    dtype = dtype.newbyteorder("<")
     if method == ChunkMethod.PCODEC:
-        values = _decompress(payload, dtype, count)
-        if values is not None:
-            return values
+        if _decompress(payload, out):
+            return
         if _is_too_new(payload):
             raise BadChunk(number, ChunkFault.LATER_PCODEC)
-    elif method == ChunkMethod.RAW and len(payload) == count * dtype.itemsize:
-        return np.frombuffer(payload, dtype)
+    elif method == ChunkMethod.RAW and len(payload) == out.nbytes:
+        out[:] = np.frombuffer(payload, out.dtype.newbyteorder("<"))
+        return
     raise BadChunk(number, ChunkFault.STREAM if method in _KNOWN_METHODS else ChunkFault.UNKNOWN_METHOD)
 
 
-def _decompress(payload: memoryview, dtype: np.dtype[Any], count: int) -> Array | None:
-    """Returns a pcodec payload's values, or None unless it holds exactly ``count`` of them."""
+def _decompress(payload: memoryview, out: Array) -> bool:
+    """Decodes a pcodec payload into ``out``, and returns whether it held exactly that many values."""
     from pcodec import standalone
 
-    values = np.empty(count, dtype)
-    numbers = values.view(_number_type(dtype))
+    numbers = out.view(_number_type(out.dtype))
     try:
         progress = standalone.simple_decompress_into(bytes(payload), numbers)
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException:  # a Rust panic is not an Exception
-        return None
-    return values if progress.finished and progress.n_processed == len(numbers) else None
+        return False
+    if not out.dtype.isnative:
+        out.byteswap(inplace=True)
+    return bool(progress.finished and progress.n_processed == len(numbers))
 
 
 def _is_too_new(payload: memoryview) -> bool:
@@ -118,6 +119,7 @@ def _versions(file: bytes) -> bytes:
     return standalone_version + file[after_count : after_count + 2]
 
 
+@functools.cache  # a record has one of a few dtypes
 def _number_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if dtype.kind == "c":
         return np.dtype(f"f{dtype.itemsize // 2}")

@@ -124,6 +124,19 @@ def test_arrays_go_straight_into_the_batch(tmp_path, monkeypatch, backend, dtype
     assert len(copies) == (0 if dtype == "float32" else 3 if backend == "numpy_files" else 1)
 
 
+def test_time_on_a_later_axis_goes_straight_into_the_batch_from_our_archives(tmp_path, monkeypatch):
+    cuts = field_cuts(tmp_path / "x", "chunkstore_rice", ragged(axis=1), 1)
+    monkeypatch.setattr(fields, "_copy_exactly", None)
+    assert_as_lhotse(cuts, 0, "left")
+
+
+def test_a_record_with_time_first_serves_a_manifest_that_has_it_later(tmp_path):
+    array = values((4, 100), "int64")
+    (cut,) = field_cuts(tmp_path / "x", "chunkstore", [array])
+    cut.x.temporal_dim = 1
+    assert collate_custom_field([window(cut, 1.0, 0.5)], "x", 0)[0][0].tolist() == array[:, 50:75].tolist()
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("axis", "declared"), [(1, 1), (2, 2), (2, -1), (0, -3)])
 @pytest.mark.parametrize("is_large", [False, True])
@@ -255,12 +268,18 @@ def test_a_url(tmp_path, backend):
         assert_same(collate_custom_field(cuts, "x", 0), expected)
 
 
-def test_other_kinds_of_value_go_to_lhotse(tmp_path):
-    cuts = list(audio_cuts(tmp_path, 2))
-    for make in (lambda cut: len(cut.id), lambda cut: [cut.duration, 1], lambda cut: cut.recording):
-        with_values = [fastcopy(cut, custom={"x": make(cut)}) for cut in cuts]
-        assert_same(collate_custom_field(with_values, "x"), lhotses(CutSet.from_cuts(with_values), "x"))
+def test_numbers_go_to_lhotse(stored):
+    cuts = stored("chunkstore", ())
+    assert_as_lhotse([fastcopy(cut, custom={"x": value}) for cut, value in zip(cuts, [1, 2.5, True], strict=True)])
+    assert_as_lhotse([fastcopy(cut, custom={"x": [cut.duration, 1]}) for cut in cuts])
     assert_same(collate_custom_field(cuts, "duration"), lhotses(cuts, "duration"))
+
+
+@needs_lhotse_1_33("which collates recordings and images")
+def test_recordings_and_images_go_to_lhotse(tmp_path):
+    cuts = [fastcopy(cut, custom={"x": cut.recording}) for cut in audio_cuts(tmp_path, 2)]
+    assert_same(collate_custom_field(cuts, "x", None, "left"), lhotses(CutSet.from_cuts(cuts), "x", None, "left"))
+    assert_as_lhotse([cut.attach_image("x", values((4, 5, 3), "uint8")) for cut in cuts])
 
 
 class Collating:
