@@ -83,11 +83,11 @@ def decode_chunk(chunk: memoryview, number: int, out: Array) -> None:
 
 def _decompress(payload: memoryview, out: Array) -> bool:
     """Decodes a pcodec payload into ``out``, and returns whether it held exactly that many values."""
-    from pcodec import standalone
+    import pcodec  # in this form it costs least, for each chunk
 
     numbers = out.view(_number_type(out.dtype))
     try:
-        progress = standalone.simple_decompress_into(bytes(payload), numbers)
+        progress = pcodec.standalone.simple_decompress_into(bytes(payload), numbers)
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException:  # a Rust panic is not an Exception

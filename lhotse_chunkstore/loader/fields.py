@@ -219,7 +219,7 @@ class _Batch:
                 start, stop = start - before, stop + after
 
     def _part(self, number: int, start: int, frames: int) -> Array:
-        part: Array = self.values[number][(*self._lead, slice(start, start + frames))]
+        part: Array = self.values[(number, *self._lead, slice(start, start + frames))]  # type: ignore[arg-type]
         return part
 
 

@@ -104,7 +104,12 @@ class ArrayUse(NamedTuple):
         if self.reference.is_features:
             hop = round(said["frame_shift"] * said["sampling_rate"])
             return int((round(seconds * said["sampling_rate"]) + hop // 2) // hop)
-        return math.floor(round(seconds / self.row_seconds, 8) + 0.5)
+        return frames_in(seconds, self.row_seconds)
+
+
+def frames_in(seconds: float, frame_shift: float) -> int:
+    """Returns the frames of a temporal array in so many seconds. Features have another rounding."""
+    return math.floor(round(seconds / frame_shift, 8) + 0.5)
 
 
 def uses_in(item: Item) -> dict[int, ArrayUse]:

@@ -8,12 +8,12 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from lhotse.array import seconds_to_frames
 from lhotse.cut import PaddingCut
 from lhotse.features.io import get_reader
 from lhotse.utils import DEFAULT_PADDING_VALUE
 
 from ..codec.layout import Array
+from ..manifests.timing import frames_in
 
 if TYPE_CHECKING:
 
@@ -46,15 +46,15 @@ def frames_loaded(manifest: TemporalArray, start: float, duration: float) -> ran
     if start < manifest.start - _START_TOLERANCE:
         return None
     is_at_the_start = start < manifest.start or math.isclose(start, manifest.start)
-    first = 0 if is_at_the_start else seconds_to_frames(start - manifest.start, manifest.frame_shift)
+    first = 0 if is_at_the_start else frames_in(start - manifest.start, manifest.frame_shift)
     stored = range(manifest.array.shape[manifest.temporal_dim])
-    return stored[first : first + seconds_to_frames(duration, manifest.frame_shift)]
+    return stored[first : first + max(0, frames_in(duration, manifest.frame_shift))]
 
 
 def padding_in_mix(frames: int, frame_shift: float, offset: float, mix_duration: float) -> tuple[int, int]:
     """Returns the frames that a mix puts before and after those of its track at ``offset``."""
-    padding = max(0, seconds_to_frames(mix_duration, frame_shift) - frames)
-    before = min(seconds_to_frames(offset, frame_shift), padding)  # both can have been rounded up
+    padding = max(0, frames_in(mix_duration, frame_shift) - frames)
+    before = min(frames_in(offset, frame_shift), padding)  # both can have been rounded up
     return before, padding - before
 
 
