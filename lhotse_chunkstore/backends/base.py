@@ -15,6 +15,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..codec.layout import Array
 from ..failures import Problem
 from ..manifests.items import Item
@@ -31,6 +33,8 @@ _ARRAYS_PER_OPENING = 256
 #: The paths of which a reader remembers the arithmetic.
 _MOST_JUDGES = 1024
 
+#: The dtype of a stored array, which only its read can tell.
+DType = np.dtype[Any]
 #: A function like an ``AskAudio``, for the features of a cut that is given as plain data.
 AskCut = Callable[[Item, Readings], bool | None]
 
@@ -272,7 +276,7 @@ class Window(NamedTuple):
     start: int
     #: The row to stop before. It may lie past the end of the array.
     stop: int
-    #: The array that the rows should go into, if they have its shape and dtype.
+    #: The array that the rows should go into, if they have its shape and dtype. With no axes, it asks for a scalar.
     out: Array
     #: The rows of the whole array, as its manifest declares them.
     declared_rows: int
@@ -340,8 +344,8 @@ class _ReadThroughOpen(WindowRead):
     def _load(self) -> None:
         """Reads the rows now. Either copy frees the rest of the array, which a batch would otherwise hold."""
         rows, out = self._read(), self.window.out
-        if rows.shape == out.shape and rows.dtype.itemsize <= out.itemsize:
-            out[:] = rows
+        if rows.shape == out.shape and rows.dtype == out.dtype:
+            out[...] = rows
             self._rows = out
         else:
             self._rows = rows.copy()
@@ -350,5 +354,5 @@ class _ReadThroughOpen(WindowRead):
         window = self.window
         with ArrayReader() as reader:
             array = self._backend.open(SourceArray(self._backend, window.path, window.key), reader)
-            self.stored_rows = array.shape[0] if array.shape else 0
+            self.stored_rows = array.rows
             return array.window(window.start, window.stop)
