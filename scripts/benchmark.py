@@ -19,6 +19,7 @@ BENCHMARKS = {
     "migration": "`lhotse-chunkstore migrate`, beside `lhotse copy-feats`",
     "soak": "memory and file descriptors over a long run of reads",
     "precision": "what each tick does to Whisper's output",
+    "teacher": "a layer of wav2vec 2.0 through `extract --field`, killed and resumed, and what its rounding changes",
 }
 
 # The imports below are inside the functions: spawned workers import this file, and the soak measures their memory.
