@@ -59,8 +59,7 @@ class Workers(NamedTuple):
         if self.executor is None:
             yield from ([function(task)] for task in tasks)
             return
-        send: Callable[[_Task], Any] = _Pickled if self.is_shut_down else lambda task: task
-        tasks = map(send, tasks)
+        tasks = map(_if_it_pickles, tasks) if self.is_shut_down else iter(tasks)
         function = functools.partial(_after_imports, tuple(USER_MODULES), function)
         waiting: list[Future[_Result]] = []
         try:
@@ -80,16 +79,6 @@ class Workers(NamedTuple):
         finally:
             for future in () if self.is_shut_down else waiting:
                 future.cancel()
-
-
-class _Pickled:
-    """A task that is pickled now, and arrives as itself. A pool that fails to pickle one can hang as it shuts down."""
-
-    def __init__(self, task: object) -> None:
-        self._pickled = pickle.dumps(task)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._pickled,)
 
 
 @contextlib.contextmanager
@@ -157,6 +146,16 @@ def _check_start(pool: Executor) -> None:
         pool.submit(int).result()
     except BrokenExecutor:
         raise JobError(f"No worker could start. {_GUARD}") from None
+
+
+def _if_it_pickles(task: _Task) -> _Task:
+    """Returns the task, or raises what pickling it does. A pool that finds that out itself can hang as it shuts down.
+
+    The bytes are not kept, since every waiting task would then hold a copy of the extractor's model.
+    """
+    with open(os.devnull, "wb") as nowhere:
+        pickle.dump(task, nowhere)
+    return task
 
 
 def _after_imports(modules: tuple[str, ...], function: Callable[[_Task], _Result], task: _Task) -> _Result:
