@@ -61,7 +61,7 @@ class StagedRead:
 
     __slots__ = ("_fetched", "_key", "_path", "_start", "_stop")
 
-    def __init__(self, path: str, key: object, start: int, stop: int | None) -> None:
+    def __init__(self, path: str, key: object, start: int, stop: int) -> None:
         self._path, self._key, self._start, self._stop = path, key, start, stop
         self._fetched: dict[ByteRange, bytes] = {}
 
@@ -82,9 +82,9 @@ class StagedRead:
             return _read_in_python(self._file(), self._key, self._start, self._stop, allocate)
         return step
 
-    def widen(self) -> None:
-        """Makes it a read of the whole array. What has been fetched is kept."""
-        self._start, self._stop = 0, None
+    def whole(self) -> Array:
+        """Returns the whole array instead. Any bytes that it then has to read are not kept."""
+        return _read_in_python(self._file(), self._key, None, None, np.empty)
 
     def time_axis(self) -> int | None:
         """Returns the time axis that the fetched header claims, or None with no header. Only ``decode`` checks it."""

@@ -30,6 +30,8 @@ class Contents(NamedTuple):
     shape: tuple[int, ...]
     #: The largest magnitude among the values that were read, with infinity for NaN.
     peak: float = 0.0
+    #: The axis along which Lhotse's reader takes a window of it.
+    time_axis: int = 0
 
 
 def check(declared: Declared, contents: Contents) -> Problem | None:

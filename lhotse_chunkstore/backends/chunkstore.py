@@ -109,7 +109,7 @@ class ArchivedArray(ChunkedArray):
         """Takes the values as they are decoded, which is faster than cutting them into blocks."""
         for values in self._record.blocks(range(self.layout.chunks)):
             self._noted(values)
-        return Contents(self.users_shape, self.peak)
+        return Contents(self.users_shape, self.peak, self.time_axis)
 
 
 def open_record(path: str, key: str) -> ArchivedArray:
@@ -128,10 +128,7 @@ class _RecordRead(WindowRead):
         self._staged = StagedRead(window.path, window.key, window.start, window.stop)
 
     def fetch(self) -> Fetching:
-        yield from self._staged.fetch()
-        if self._staged.time_axis() != self.window.axis:
-            self._staged.widen()
-            yield from self._staged.fetch()
+        return self._staged.fetch()
 
     def values(self) -> Array:
         if self._staged.time_axis() != self.window.axis:
@@ -151,8 +148,7 @@ class _RecordRead(WindowRead):
 
     def _cut_from_whole(self) -> Array:
         window = self.window
-        self._staged.widen()
-        whole = self._staged.decode(np.empty)
+        whole = self._staged.whole()
         if not whole.ndim and not window.out.ndim:
             return whole
         if window.axis >= whole.ndim:

@@ -232,6 +232,8 @@ class _DatasetRead(WindowRead):
             out = window.out
             if list(out.shape) != shape or out.dtype != dtype or not out.flags.c_contiguous:
                 out = np.empty(shape, dtype)
+            if dataset.get_offset() is None:  # it may have parts that were never written, which HDF5 can pass over
+                out[...] = 0
             dataset.read(h5s.create_simple(tuple(shape)), part, out)
         return out
 

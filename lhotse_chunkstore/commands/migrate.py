@@ -60,8 +60,8 @@ _DOUBTFUL = (
 )
 _GREW = "{count} compressed Kaldi matrices grew, as an exact copy of them must. --recompress makes them small."
 _GREW_FOR_TIME = (
-    "{count} rounded arrays grew, as an exact copy that is cut by time on another axis must. --recompress makes them "
-    "small."
+    "{count} rounded arrays have time on another axis, so their exact copies are lossless, which is larger. "
+    "--recompress makes them small."
 )
 _EXACT = "{count} arrays are stored exactly: custom arrays that were exact, and those that no tick suits."
 

@@ -56,6 +56,10 @@ _COPIED = (
     "`lhotse-chunkstore relocate` can change"
 )
 _MAPPED = "{count} files were looked for where LHOTSE_CHUNKSTORE_PATH_MAP leads"
+_OTHER_AXIS = (
+    "{count} cuts have an array that Lhotse would cut along another axis than its time. `migrate` makes their windows "
+    "right"
+)
 _DOUBTFUL = "{count} cuts may come from the other architecture (x86 or ARM), and neither values nor audio show it"
 _CUTS_NOT_FINITE = "{count} cuts use arrays with NaN or infinite values, which is no damage, but can stop a training"
 _RECORDS_NOT_FINITE = "{count} records hold NaN or infinite values, as they were written"
@@ -359,6 +363,9 @@ class _Verifier(Inspection):
             self.report(finding.in_entry(manifest.path, entry))
         if not all(verdict.is_finite or verdict.finding for verdict in verdicts):
             self._notes[_CUTS_NOT_FINITE].add(repr(entry.label))
+        read = zip(references, verdicts, strict=False)  # an entry with a problem has one verdict, with no contents
+        if any(each.contents and each.contents.time_axis != (reference.time_axis or 0) for reference, each in read):
+            self._notes[_OTHER_AXIS].add(repr(entry.label))
         if any(verdict.doubtful for verdict in verdicts):
             self._notes[_DOUBTFUL].add(repr(entry.label))
         self._count_cut(entry.item, findings, all_were_read=all(verdict.contents for verdict in verdicts))

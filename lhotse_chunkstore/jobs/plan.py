@@ -19,6 +19,7 @@ from ..manifests.writer import file_identity
 from ..progress import progress_bar
 from .arrays import MadeArray, ManifestLine, Span, Step, join_descriptions, pack_details
 from .databases import DiskDict
+from .job import JobError
 from .pages import ListedNeed, ListedPage, list_page, pages_of
 from .run import Run
 from .worklist import NewItem
@@ -86,6 +87,8 @@ class _Lister:
             state = state._replace(stamp=f"{state.stamp} {self._last_finish}")
 
         earlier = self._run.journal.find(source, span)
+        if state.problem and state.is_gone and not earlier:
+            self._check_for_another_copy(source, span, state.problem)
         is_unchanged = False
         if earlier and earlier.stamp == state.stamp:
             state, is_unchanged = self._follow_links(state, earlier)
@@ -119,6 +122,14 @@ class _Lister:
         elif self._run.options.dry_run and step is Step.MAKE:  # in a real run, the workers count the bytes
             self._count_bytes(state)
         return item_id, problem
+
+    def _check_for_another_copy(self, source: Address, span: Span, lost: Problem) -> None:
+        """Raises if a lost source has a copy in another form. Skipping its cuts would drop the only way to that."""
+        if source.variant_numbers and (copy := self._run.journal.find(source.stored, span)):
+            raise JobError(
+                f"{lost}. An earlier run copied it to {copy.file}, without its axis of time. Restore it, or give that "
+                "run's output manifest as the input."
+            )
 
     def _refuse(self, item_id: int, problem: Problem) -> None:
         self._run.work.refuse(item_id, problem)

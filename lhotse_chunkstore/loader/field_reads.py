@@ -2,6 +2,7 @@
 
 import functools
 import math
+from numbers import Integral, Real
 from typing import NoReturn
 
 import numpy as np
@@ -15,6 +16,7 @@ from ..failures import Damage, Failure, Problem
 from ..features.kinds import NOTHING_STORED
 from ..features.lhotse_types import DataCut
 from ..features.stored import FailedRead, decode, fetch, name_in_message, quote, start_read
+from ..manifests.references import as_shape
 from ..plugin.lhotse_arrays import ArrayManifest, TemporalArray, frames_loaded, may_be_a_segment, read_rows
 from ..redaction import safe_cause
 from ..storage.locations import path_to_read
@@ -41,7 +43,10 @@ class FieldRead:
     def __init__(self, cut_id: str, track: DataCut, field: str, manifest: ArrayManifest | TemporalArray) -> None:
         self._cut_id, self._track, self._field = cut_id, track, field
         self._array = manifest.array if isinstance(manifest, TemporalArray) else manifest
-        self._declared = tuple(self._array.shape)
+        declared = as_shape(self._array.shape)
+        if declared is None:
+            self.refuse(f"declares {self._array.shape!r:.80}, which is no shape. Mend the manifest.")
+        self._declared: tuple[int, ...] = declared
         if self._array.storage_type in NOTHING_STORED:
             self.refuse("is a placeholder, with no array behind it. Load the cuts with this field's Shar files.")
         #: The axis of time, and the first frame and the count along it. An ``Array`` is taken as all its rows.
@@ -84,10 +89,13 @@ class FieldRead:
 
     def _find_frames(self, manifest: TemporalArray) -> None:
         axes, axis = len(self._declared), manifest.temporal_dim
-        if not -axes <= axis < axes or not manifest.frame_shift > 0:
+        are_numbers = isinstance(axis, Integral) and all(
+            isinstance(x, Real) for x in (manifest.frame_shift, manifest.start)
+        )
+        if not (are_numbers and -axes <= axis < axes and manifest.frame_shift > 0):
             self.refuse(
-                f"has shape {self._declared}, temporal_dim {axis} and frame_shift {manifest.frame_shift}, "
-                "which give it no frames. Mend the manifest."
+                f"has shape {self._declared}, start {manifest.start}, temporal_dim {axis} and frame_shift "
+                f"{manifest.frame_shift}, which give it no frames. Mend the manifest."
             )
         frames = frames_loaded(manifest, self._track.start, self._track.duration)
         if frames is None:
@@ -100,7 +108,7 @@ class FieldRead:
 
     def _load_segment(self) -> None:
         """Reads the array now, since only its values tell how many frames the cut has."""
-        self._loaded = self._frames_of(self._read_whole_now(may_be_shorter=True))
+        self._loaded = self._frames_of(self._read_whole_now(may_be_shorter=True)).copy()
         self.frames = self._loaded.shape[self.axis]
 
     def _start_read(self, start: int, stop: int, axis: int, out: Array) -> WindowRead:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import storage_types
 from ..codec.layout import MAX_AXES
 from ..failures import Failure, Problem
@@ -13,6 +15,8 @@ from .items import Item
 STORAGE_FIELDS = ("storage_type", "storage_path", "storage_key")
 #: The number to which a declared size is cut, which SQLite can still store, and add to.
 _MOST_VALUES = 1 << 60
+#: The types besides int in which a length can come.
+_LENGTHS = float, np.integer
 
 
 class Address(NamedTuple):
@@ -106,10 +110,7 @@ class Reference:
         """The shape that the manifest gives the array, or None if it gives none that could be a shape."""
         fields = self.fields
         shape = [fields.get("num_frames"), fields.get("num_features")] if self.is_features else fields["shape"]
-        if not isinstance(shape, list) or len(shape) > MAX_AXES:
-            return None
-        lengths = tuple(int(each) if type(each) is float and each.is_integer() else each for each in shape)
-        return lengths if all(type(length) is int and length >= 0 for length in lengths) else None
+        return as_shape(shape)
 
     @property
     def time_axis(self) -> int | None:
@@ -129,6 +130,14 @@ class Reference:
     def declared_values(self) -> int:
         """The number of values that the manifest gives the array, or 1 if it gives no shape."""
         return min(math.prod(self.declared_shape or ()), _MOST_VALUES)
+
+
+def as_shape(declared: object) -> tuple[int, ...] | None:
+    """Returns the shape that a manifest spells, perhaps in floats as pandas writes it, or None if it could be none."""
+    if not isinstance(declared, (list, tuple)) or len(declared) > MAX_AXES:
+        return None
+    lengths = tuple(int(each) if isinstance(each, _LENGTHS) and each % 1 == 0 else each for each in declared)
+    return lengths if all(type(length) is int and length >= 0 for length in lengths) else None
 
 
 def array_references(item: Item) -> list[Reference]:

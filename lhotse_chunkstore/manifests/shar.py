@@ -259,10 +259,11 @@ def _manifest_of(path: str, file: IO[bytes], data: tarfile.TarInfo, described: t
     with contextlib.suppress(*_DAMAGE):  # reported when the array is read
         # Shar stores only a cut's own rows, and declares those of the array that it took them from.
         shape = read_header(file.read(_HEADER_BYTES)).shape if data.name.endswith(".llc") else _npy_shape(file)
-        if not reference.is_features:
-            reference.fields["shape"] = list(shape)
-        elif len(shape) == 2:
-            reference.fields["num_frames"] = shape[0]
+        if reference.is_features:
+            if len(shape) == 2:
+                reference.fields["num_frames"] = shape[0]
+        elif (axis := reference.time_axis) is not None and axis < len(shape):
+            reference.fields["shape"][axis] = shape[axis]
     return manifest
 
 

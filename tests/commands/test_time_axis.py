@@ -73,7 +73,7 @@ def test_migrate_gives_an_exact_copy_that_is_cut_by_time(storage_type, array, ax
     findings("--all-backends", "in.jsonl", status=0)
     report = migrate("in.jsonl", "out.jsonl", "new", trim=trim)
     assert_loads("out.jsonl", whole, windows, axis)
-    assert any("arrays grew" in note for note in report.notes) == (array.dtype.kind == "f")
+    assert any("exact copies are lossless" in note for note in report.notes) == (array.dtype.kind == "f")
     assert sum(cut.tokens.num_frames for cut in CutSet.from_file("out.jsonl")) == (416 if trim else 15000)
     findings("out.jsonl", "new", status=0)
     assert migrate("in.jsonl", "out.jsonl", "new", trim=trim).copied == 0
@@ -199,3 +199,33 @@ def test_show_saves_a_window_in_the_users_order():
     for start, stop in [(100, 200), (5, 5)]:
         show("source.lcs", Archive("source.lcs")[0].key, "a.npy", start, stop, True, "")
         assert_same_bits(np.load("a.npy"), TOKENS[:, start:stop])
+
+
+@pytest.mark.parametrize("storage_type", ["chunkstore", "numpy_hdf5"])
+def test_verify_names_the_cuts_that_need_migrating(storage_type):
+    save(stored(storage_type, TOKENS)[0])
+    assert "5 cuts have an array that Lhotse would cut along another axis" in cli("verify", "in.jsonl").output
+    migrate("in.jsonl", "out.jsonl", "new")
+    assert "another axis" not in cli("verify", "out.jsonl").output
+
+
+def test_cuts_are_not_skipped_while_a_copy_without_the_axis_is_all_that_is_left():
+    manifest, _ = stored("numpy_files", TOKENS, 0)
+    save(manifest)
+    migrate("in.jsonl", "out.jsonl", "new")  # the journal is now as 0.2.0 left it, whatever the axis
+    before = Path("out.jsonl").read_text()
+    save(replace(manifest, temporal_dim=1))
+    shutil.rmtree("source")
+    with pytest.raises(MigrationError, match=r"copied it to migrated-.*output manifest"):
+        migrate("in.jsonl", "out.jsonl", "new", skip_errors=True)
+    assert Path("out.jsonl").read_text() == before
+
+
+def test_a_shar_member_that_lhotse_cut_along_the_wrong_axis_is_refused():
+    manifest, _ = stored("numpy_hdf5", TOKENS)
+    cut = MonoCut("a", 0.05, 0.25, 0, custom={"tokens": manifest})
+    Path("shar").mkdir()
+    CutSet.from_cuts([cut]).to_shar("shar", {"tokens": "numpy"})
+    assert "has shape (3, 3000)" in cli("verify", "shar", status=1).output
+    with pytest.raises(MigrationError, match=r"has shape \(3, 3000\)"):
+        migrate("shar", "new")

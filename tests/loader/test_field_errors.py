@@ -137,11 +137,24 @@ def test_arrays_without_time_have_one_shape(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"start": 0.1}, "starts at 0.1 s"), ({"temporal_dim": 2}, "no frames"), ({"frame_shift": 0}, "no frames")],
+    [
+        ({"start": 0.1}, "starts at 0.1 s"),
+        ({"temporal_dim": 2}, "no frames"),
+        ({"frame_shift": 0}, "no frames"),
+        *(({name: None}, "no frames") for name in ("start", "temporal_dim", "frame_shift")),
+    ],
 )
 def test_impossible_times(cuts, change, words):
     cuts[1].x = fastcopy(cuts[1].x, **change)
     assert words in refusal(cuts)
+
+
+def test_a_shape_may_be_spelt_in_floats_and_must_be_one(cuts):
+    expected, _ = collate_custom_field(cuts, "x", 0)
+    cuts[1].x.array.shape = [float(length) for length in cuts[1].x.shape]
+    assert np.array_equal(collate_custom_field(cuts, "x", 0)[0], expected)
+    cuts[1].x.array.shape = [1.5, None]
+    assert "is no shape" in refusal(cuts)
 
 
 def test_no_value_is_changed_by_a_cast(cuts, tmp_path):
