@@ -2,7 +2,6 @@
 
 import functools
 import math
-from numbers import Integral, Real
 from typing import NoReturn
 
 import numpy as np
@@ -26,6 +25,7 @@ from ..storage.locations import path_to_read
 _LARGEST_READ_TOGETHER = 1 << 21
 #: The command that the errors of our archives advise, which repairs features.
 _REPAIR = "lhotse-chunkstore extract --missing-only"
+_NUMBERS = float, int, np.number
 
 #: What stands for the number of frames in a ``form``.
 TIME = "time"
@@ -89,10 +89,8 @@ class FieldRead:
 
     def _find_frames(self, manifest: TemporalArray) -> None:
         axes, axis = len(self._declared), manifest.temporal_dim
-        are_numbers = isinstance(axis, Integral) and all(
-            isinstance(x, Real) for x in (manifest.frame_shift, manifest.start)
-        )
-        if not (are_numbers and -axes <= axis < axes and manifest.frame_shift > 0):
+        are_numbers = isinstance(manifest.frame_shift, _NUMBERS) and isinstance(manifest.start, _NUMBERS)
+        if not (are_numbers and axis in range(-axes, axes) and manifest.frame_shift > 0):
             self.refuse(
                 f"has shape {self._declared}, start {manifest.start}, temporal_dim {axis} and frame_shift "
                 f"{manifest.frame_shift}, which give it no frames. Mend the manifest."
@@ -103,7 +101,7 @@ class FieldRead:
                 f"starts at {manifest.start} s in {self._file()}, and the cut before it, at {self._track.start} s. "
                 f"Mend either start, or compute it again with `{self._repair()}`."
             )
-        self.axis, self._first, self.frames = axis % axes, frames.start, len(frames)
+        self.axis, self._first, self.frames = int(axis) % axes, frames.start, len(frames)
         self.form = (*self._declared[: self.axis], TIME, *self._declared[self.axis + 1 :])
 
     def _load_segment(self) -> None:

@@ -47,7 +47,7 @@ def frames_loaded(manifest: TemporalArray, start: float, duration: float) -> ran
         return None
     is_at_the_start = start < manifest.start or math.isclose(start, manifest.start)
     first = 0 if is_at_the_start else frames_in(start - manifest.start, manifest.frame_shift)
-    stored = range(int(manifest.array.shape[manifest.temporal_dim]))
+    stored = range(int(manifest.array.shape[int(manifest.temporal_dim)]))
     return stored[first : first + max(0, frames_in(duration, manifest.frame_shift))]
 
 

@@ -69,7 +69,7 @@ def _soak(result: Result) -> Figure:
         for name, loader in result["loaders"].items():
             colour = _OURS if name == "chunkstore" or loader["our_strategy"] else _OTHERS
             style = ":" if loader["close_every"] or loader["our_strategy"] else "-"
-            style = "--" if loader.get("field") else style
+            style = "--" if loader["field"] else style
             for number, worker in enumerate(loader["workers"]):
                 x, y = [reads / 1000 for reads in worker["curve"]["reads"]], worker["curve"][quantity]
                 axes.plot(x, y, label=None if number else name, linewidth=1.2, color=colour, linestyle=style)
