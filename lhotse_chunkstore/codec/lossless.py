@@ -83,11 +83,9 @@ def decode_chunk(chunk: memoryview, number: int, out: Array) -> None:
 
 def _decompress(payload: memoryview, out: Array) -> bool:
     """Decodes a pcodec payload into ``out``, and returns whether it held exactly that many values."""
-    import pcodec  # in this form it costs least, for each chunk
-
-    numbers = out.view(_number_type(out.dtype))
+    decompress_into, numbers = _decompressor(), out.view(_number_type(out.dtype))
     try:
-        progress = pcodec.standalone.simple_decompress_into(bytes(payload), numbers)
+        progress = decompress_into(bytes(payload), numbers)
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException:  # a Rust panic is not an Exception
@@ -95,6 +93,13 @@ def _decompress(payload: memoryview, out: Array) -> bool:
     if not out.dtype.isnative:
         out.byteswap(inplace=True)
     return bool(progress.finished and progress.n_processed == len(numbers))
+
+
+@functools.cache  # an import for each chunk would slow small arrays down
+def _decompressor() -> Any:
+    from pcodec import standalone
+
+    return standalone.simple_decompress_into
 
 
 def _is_too_new(payload: memoryview) -> bool:
