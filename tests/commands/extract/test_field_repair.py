@@ -9,6 +9,7 @@ from lhotse import Fbank, FbankConfig, NumpyHdf5Writer
 from lhotse_chunkstore import ExtractionError, extract
 
 from ...support.audio import write
+from ...support.data import assert_same_bits
 from ...support.manifests import save
 from .models import Changed, model, result_of
 from .results import output
@@ -51,7 +52,7 @@ def test_only_what_is_lost_damaged_or_absent_is_computed(tmp_path, run, store, g
     repaired = output(tmp_path)
     assert [repaired[0], repaired[2]] == [cuts[0], cuts[2]]
     for cut, values in zip(repaired, expected, strict=True):
-        np.testing.assert_array_equal(cut.load_x(), values, strict=True)
+        assert_same_bits(cut.load_x(), values)
     assert run(field="x", missing_only=True).reused == 2
 
 
@@ -62,7 +63,7 @@ def test_windows_of_a_lost_array_get_its_frames_and_share_it(tmp_path, run, stor
     lose(tmp_path / "lost")
     assert run(windows, field="x", missing_only=True).extracted == 2
     for window, values in zip(output(tmp_path), expected, strict=True):
-        np.testing.assert_array_equal(window.load_x(), values, strict=True)
+        assert_same_bits(window.load_x(), values)
 
 
 def test_windows_of_a_lost_segment_get_its_frames(tmp_path, run, store):

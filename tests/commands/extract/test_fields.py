@@ -15,7 +15,7 @@ from lhotse_chunkstore.cli import main
 
 from ...support.audio import write
 from ...support.cuts import audio_cuts
-from ...support.data import FBANK_ERROR, assert_within_half_tick
+from ...support.data import FBANK_ERROR, assert_same_bits, assert_within_half_tick
 from ...support.interruptions import interrupt, slow_command
 from ...support.manifests import save
 from .models import Changed, Model, ModelConfig, Padding, model, result_of
@@ -44,9 +44,9 @@ def test_frames_are_a_temporal_array_whose_windows_are_right(tmp_path, run, segm
         expected = result_of(model(gives), cut)
         assert isinstance(cut.x, TemporalArray) and tuple(cut.x.shape) == expected.shape
         assert (cut.x.temporal_dim, cut.x.frame_shift, cut.x.start) == (axis, 0.02, cut.start)
-        np.testing.assert_array_equal(cut.load_x(), expected, strict=True)
+        assert_same_bits(cut.load_x(), expected)
         window = cut.truncate(offset=1, duration=0.5)
-        np.testing.assert_array_equal(window.load_x(), expected.take(range(50, 75), axis), strict=True)
+        assert_same_bits(window.load_x(), expected.take(range(50, 75), axis))
         validate(cut)
 
 
@@ -57,7 +57,7 @@ def test_a_result_of_one_size_is_an_array(tmp_path, run, segments, gives, batch_
     run(segments, extractor=model(gives), field="x", batch_duration=batch_duration)
     for cut in output(tmp_path):
         assert isinstance(cut.x, Array)
-        np.testing.assert_array_equal(cut.load_x(), result_of(model(gives), cut), strict=True)
+        assert_same_bits(cut.load_x(), result_of(model(gives), cut))
 
 
 def test_a_vector_needs_no_frame_shift(tmp_path, run, segments):
