@@ -114,6 +114,8 @@ def _local_processes(jobs: int, spawn: bool) -> Iterator[Workers]:
     pool: Any = ProcessPoolExecutor(jobs, context, initializer=_serve_parent)
     processes = pool._processes  # before Python 3.14 there is no public way to end them
     pipes = pool._result_queue._writer, pool._call_queue._reader
+    for pipe in pipes:
+        _make_closing_take_turns(pipe)
 
     def kill_all() -> None:
         for process in list(processes.values()):
@@ -139,6 +141,17 @@ def _local_processes(jobs: int, spawn: bool) -> Iterator[Workers]:
         kill_all()
         pool.shutdown(cancel_futures=True)
         raise
+
+
+def _make_closing_take_turns(pipe: Any) -> None:
+    """Lets two threads close a pipe. A broken pool closes it too, and both at once would close one descriptor twice."""
+    close, lock = pipe.close, threading.Lock()
+
+    def close_in_turn() -> None:
+        with lock:
+            close()
+
+    pipe.close = close_in_turn
 
 
 def _check_start(pool: Executor) -> None:

@@ -19,7 +19,7 @@ def interrupt(code, arguments, when, victim, how):
         workers = psutil.Process(job.pid).children()
         os.kill({"command": job.pid, "group": -job.pid, "worker": workers and workers[0].pid}[victim], how)
         errors = job.communicate()[1]  # ends only when the workers have let go of the pipes too
-    assert "Traceback" not in errors
+    assert "Traceback" not in errors, errors
     assert ("a worker died" in errors) == (victim == "worker")
     return job.returncode
 
