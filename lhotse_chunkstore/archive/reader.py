@@ -2,8 +2,7 @@
 
 1. Fetch the record's head. For a whole array that is all of the record, and nothing more is fetched.
 2. For a window, fetch its part of the index and then its chunks, unless the head has them.
-3. Check and decode. The C kernel does that alone for an intact lossy record with time on axis 0, and
-   ``StoredArray`` for any other.
+3. Check and decode. The C kernel does that for an intact record with time on axis 0, and ``StoredArray`` for any other.
 4. If that fails, find out why the key did not lead to its array. Only failed reads do this, so extra I/O is fine.
 
 ``read_array`` takes these steps at once. ``StagedRead`` stops after the second, so that the bytes of many arrays can be
@@ -21,6 +20,7 @@ from ..codec.decoding import decode_rows
 from ..codec.encoding import slab_chunks
 from ..codec.engine import ENGINE
 from ..codec.layout import Allocator, Array, Layout
+from ..codec.lossless import decode_exact
 from ..errors import ChunkStoreError, CorruptArchiveError, StaleKeyError, TruncatedArchiveError, UpgradeNeededError
 from ..storage.fetch import Fetching, FileRange
 from ..storage.files import ReadableFile
@@ -44,13 +44,13 @@ def read_array(
     """Returns ``array[start:stop]``, in one read for a whole array and at most three for a window."""
     read_step = ENGINE.kernel.read_step
     fetched: dict[ByteRange, bytes] = {}
-    step = read_step(key, start, stop, fetched, allocate)
+    step = read_step(key, start, stop, fetched, allocate, decode_exact)
     if step is None:
         checked_key(path, key)  # a malformed key is the fault, whatever the state of the file
     with open_for_reading(path) as file:
         while isinstance(step, tuple):
             fetched[step] = file.read(*step)
-            step = read_step(key, start, stop, fetched, allocate)
+            step = read_step(key, start, stop, fetched, allocate, decode_exact)
         if step is not None:
             return step
         return _read_in_python(_PartlyFetched(file, fetched), key, start, stop, allocate)
@@ -77,7 +77,7 @@ class StagedRead:
 
     def decode(self, allocate: Allocator) -> Array:
         """Returns the rows, from the fetched bytes. It goes back to the file only to find out what is wrong."""
-        step = ENGINE.kernel.read_step(self._key, self._start, self._stop, self._fetched, allocate)
+        step = ENGINE.kernel.read_step(self._key, self._start, self._stop, self._fetched, allocate, decode_exact)
         if step is None or isinstance(step, tuple):
             return _read_in_python(self._file(), self._key, self._start, self._stop, allocate)
         return step

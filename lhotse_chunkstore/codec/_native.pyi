@@ -5,7 +5,7 @@ from types import NotImplementedType
 
 from .chunks import ByteRange, Bytes
 from .filter_bank import FilterBank
-from .layout import Allocator, Array
+from .layout import Allocator, Array, ExactDecoder
 from .lilcom_stream import LooseStream
 from .powers import Term
 
@@ -52,7 +52,13 @@ def next_range(
     key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], /
 ) -> ByteRange | NotImplementedType | None: ...
 def read_step(
-    key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator, /
+    key: object,
+    start: int | None,
+    stop: int | None,
+    fetched: dict[ByteRange, bytes],
+    allocate: Allocator,
+    decode_exact: ExactDecoder,
+    /,
 ) -> ByteRange | Array | None: ...
 def stream_header(stream: Bytes, /) -> tuple[int, tuple[int, ...], tuple[int, ...]]: ...
 def decode_streams(streams: Sequence[LooseStream], cols: int, fused: bool, /) -> list[float | None]: ...

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from ..errors import ChunkStoreWarning
 from .chunks import ByteRange, Bytes
 from .filter_bank import FilterBank
-from .layout import Allocator, Array
+from .layout import Allocator, Array, ExactDecoder
 from .lilcom_stream import LooseStream
 from .powers import Term
 
@@ -98,12 +98,20 @@ class Kernel(Protocol):
         """
 
     def read_step(
-        self, key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator, /
+        self,
+        key: object,
+        start: int | None,
+        stop: int | None,
+        fetched: dict[ByteRange, bytes],
+        allocate: Allocator,
+        decode_exact: ExactDecoder,
+        /,
     ) -> ByteRange | Array | None:
         """Takes a read of ``array[start:stop]`` as far as the ranges of the archive in ``fetched`` allow.
 
         Returns the range that it needs next, or the array. Returns None, and leaves the read to Python, unless the
-        record is intact, lossy, and of a dtype and chunks that the kernel decodes alone.
+        record is intact, little-endian, and has time on axis 0. Its chunks must all be for the kernel's decoders, or
+        if it is lossless, for ``decode_exact``.
         """
 
     def stream_header(self, stream: Bytes, /) -> tuple[int, tuple[int, ...], tuple[int, ...]]:

@@ -14,6 +14,8 @@ from .chunks import ChunkRun, Slab
 Array = NDArray[Any]
 #: A function that makes the C-contiguous array, of the given shape and dtype, that a read fills.
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+#: A function that fills a C-contiguous array from a lossless chunk's method and payload, and says whether it could.
+ExactDecoder = Callable[[int, bytes, Array], bool]
 
 #: The most axes in an array, which is NumPy's own limit before version 2.
 MAX_AXES = 32

@@ -25,7 +25,7 @@ from .chunks import (
     payload_of,
 )
 from .filter_bank import FilterBank
-from .layout import Allocator, Array, copy_overlap
+from .layout import Allocator, Array, ExactDecoder, copy_overlap
 
 #: The bound on values, in ticks. It keeps a code, which is the difference of two, far inside 32 bits.
 _LARGEST_TICKS = 2**27
@@ -126,7 +126,12 @@ def next_range(key: object, start: int | None, stop: int | None, fetched: dict[B
 
 
 def read_step(
-    key: object, start: int | None, stop: int | None, fetched: dict[ByteRange, bytes], allocate: Allocator
+    key: object,
+    start: int | None,
+    stop: int | None,
+    fetched: dict[ByteRange, bytes],
+    allocate: Allocator,
+    decode_exact: ExactDecoder,
 ) -> None:
     """Leaves every read to Python."""
 

@@ -136,8 +136,8 @@ def as_shape(declared: object) -> tuple[int, ...] | None:
     """Returns the shape that a manifest spells, perhaps in floats as pandas writes it, or None if it could be none."""
     if not isinstance(declared, (list, tuple)) or len(declared) > MAX_AXES:
         return None
-    lengths = tuple(int(each) if isinstance(each, _LENGTHS) and each % 1 == 0 else each for each in declared)
-    return lengths if all(type(length) is int and length >= 0 for length in lengths) else None
+    lengths = [int(each) for each in declared if type(each) is int or (isinstance(each, _LENGTHS) and each % 1 == 0)]
+    return tuple(lengths) if len(lengths) == len(declared) and min(lengths, default=0) >= 0 else None
 
 
 def array_references(item: Item) -> list[Reference]:

@@ -1,13 +1,17 @@
-"""A C kernel reads an intact lossy record alone. If it gave up, Python would hide that, and only be slower."""
+"""A C kernel reads an intact record alone. If it gave up, Python would hide that, and only be slower."""
 
+import itertools
 import os
+import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from lhotse_chunkstore.archive import reader
-from lhotse_chunkstore.archive.format import HEADER_SIZE, parse_key
+from lhotse_chunkstore.archive.format import FOOTER_SIZE, HEADER_SIZE, parse_key
 from lhotse_chunkstore.codec.engine import ENGINE, NUMPY_KERNEL
+from lhotse_chunkstore.codec.layout import DTYPES
 from lhotse_chunkstore.codec.table import LILCOM, LOSSLESS, RICE
 from lhotse_chunkstore.errors import ChunkStoreError
 
@@ -31,7 +35,7 @@ def in_python(kernel, monkeypatch):
     return call
 
 
-@pytest.mark.parametrize(("codec", "dtype"), [(LILCOM, "f4"), (RICE, "f4"), (RICE, "f8")])
+@pytest.mark.parametrize(("codec", "dtype"), [(LILCOM, "f4"), (RICE, "f4"), (RICE, "f8"), (LOSSLESS, "f4")])
 @pytest.mark.parametrize("shape", [(900, 80), (900, 2, 3), (7000,), (8000, 520)])
 def test_it_gives_pythons_values_from_pythons_reads(tmp_path, monkeypatch, in_python, codec, dtype, shape):
     path = str(tmp_path / "a.lcs")
@@ -47,7 +51,41 @@ def test_it_gives_pythons_values_from_pythons_reads(tmp_path, monkeypatch, in_py
         assert reads_for(path, key, window) == reads == ranges_for(path, key, window)
 
 
-@pytest.mark.parametrize("codec", [LILCOM, RICE], ids=["lilcom", "rice"])
+@pytest.mark.parametrize("dtype", [name for name in DTYPES if not name.startswith(">")])
+def test_it_reads_any_window_of_any_lossless_dtype(tmp_path, monkeypatch, in_python, dtype):
+    path, rng = str(tmp_path / "a.lcs"), np.random.default_rng(0)
+    array = rng.integers(0, 9, (100, 2, 350)).astype(dtype)  # 29 rows to a chunk
+    if array.dtype.kind != "b":  # random bits, which stay raw
+        array[29:58] = np.frombuffer(rng.bytes(array[29:58].nbytes), dtype).reshape(29, 2, 350)
+    (key,) = store(path, [array], codec=LOSSLESS)
+    monkeypatch.delattr(reader, "StoredArray")
+    for start, stop in itertools.combinations([0, 1, 28, 29, 30, 58, 86, 87, 99, 100], 2):
+        assert_same_bits(reader.read_array(path, key, start, stop), array[start:stop])
+
+
+def test_it_leaves_every_damaged_lossless_record_to_python(tmp_path, in_python):
+    path = str(tmp_path / "a.lcs")
+    (key,) = store(path, [np.arange(90, dtype="i2").reshape(30, 3) % 7], codec=LOSSLESS)
+    record = parse_key(key)
+    for offset in range(record.offset, record.offset + record.size - FOOTER_SIZE):
+        flip(path, offset)
+        with pytest.raises(ChunkStoreError) as expected:
+            in_python(reader.read_array, path, key)
+        with pytest.raises(type(expected.value), match=re.escape(str(expected.value))):
+            reader.read_array(path, key)
+        flip(path, offset)
+
+
+@pytest.mark.parametrize("window", [(None, None), (5, 6)])
+def test_an_interrupt_in_the_lossless_decoder_comes_through(tmp_path, monkeypatch, in_python, window):
+    path = str(tmp_path / "a.lcs")
+    (key,) = store(path, [logmel(900)], codec=LOSSLESS)
+    monkeypatch.setattr(reader, "decode_exact", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        reader.read_array(path, key, *window)
+
+
+@pytest.mark.parametrize("codec", [LILCOM, RICE, LOSSLESS], ids=lambda codec: codec.name)
 def test_nothing_is_read_twice_when_it_hands_over(tmp_path, in_python, codec):
     path, array = str(tmp_path / "a.lcs"), logmel(900)
     array[400] = np.nan

@@ -44,6 +44,7 @@ RECORDS = [
     intact_parts(np.where(np.arange(40)[:, None] == 3, np.nan, logmel(40)), -5),
     intact_parts(logmel(20), None),
     intact_parts(np.arange(600).reshape(50, 4, 3) % 9, None),
+    intact_parts(np.arange(70 * 700, dtype="i2").reshape(70, 700) % 9, None),
     intact_parts(np.array([True, False]), None),
     intact_parts(np.zeros((0, 3)), None),
     with_restarts(logmel(7, 300)),

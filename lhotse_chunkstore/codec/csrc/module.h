@@ -11,12 +11,12 @@
 /* The kernel that does the work, which py_use_kernel sets. */
 extern const lcs_kernel *kernel_in_use;
 
-/* Looks up the dtypes that py_read_step needs, once, before its first call. Returns false with an exception set if
+/* Looks up what py_read_step needs of NumPy, once, before its first call. Returns false with an exception set if
  * NumPy cannot be imported. */
 bool prepare_reading(void);
 
 /* Is Kernel.next_range. Reads the bytes in `fetched`, and writes nothing. */
 PyObject *py_next_range(PyObject *self, PyObject *const *args, Py_ssize_t count);
 
-/* Is Kernel.read_step. Reads the bytes in `fetched`, and writes only the array that it has allocated. */
+/* Is Kernel.read_step. Reads the bytes in `fetched`, and writes only the arrays that it has allocated. */
 PyObject *py_read_step(PyObject *self, PyObject *const *args, Py_ssize_t count);
