@@ -8,6 +8,7 @@ import numpy as np
 from .chunks import (
     MAX_EXPANSION,
     BadChunk,
+    Bytes,
     ChunkFault,
     ChunkMethod,
     ChunkRun,
@@ -69,7 +70,7 @@ def encode_chunk(values: Array) -> bytes:
 
 def decode_chunk(chunk: memoryview, number: int, out: Array) -> None:
     """Fills a flat, contiguous array with the chunk's values. Raises BadChunk unless it holds exactly that many."""
-    method, payload = chunk[0], bytes(payload_of(chunk))
+    method, payload = chunk[0], payload_of(chunk)
     if decode_exact(method, payload, out):
         return
     if method == ChunkMethod.PCODEC and _is_too_new(payload):
@@ -77,7 +78,7 @@ def decode_chunk(chunk: memoryview, number: int, out: Array) -> None:
     raise BadChunk(number, ChunkFault.STREAM if method in _KNOWN_METHODS else ChunkFault.UNKNOWN_METHOD)
 
 
-def decode_exact(method: int, payload: bytes, out: Array) -> bool:
+def decode_exact(method: int, payload: Bytes, out: Array) -> bool:
     """Fills a contiguous array from a chunk's payload, and returns whether that held exactly so many values."""
     flat = out.reshape(-1)
     if method == ChunkMethod.PCODEC:
@@ -88,11 +89,11 @@ def decode_exact(method: int, payload: bytes, out: Array) -> bool:
     return True
 
 
-def _decompress(payload: bytes, out: Array) -> bool:
+def _decompress(payload: Bytes, out: Array) -> bool:
     """Decodes a pcodec payload into ``out``, and returns whether it held exactly that many values."""
     decompress_into, numbers = _decompressor(), out.view(_number_type(out.dtype))
     try:
-        progress = decompress_into(payload, numbers)
+        progress = decompress_into(bytes(payload), numbers)
     except (KeyboardInterrupt, SystemExit, MemoryError):
         raise
     except BaseException:  # a Rust panic is not an Exception
@@ -109,13 +110,13 @@ def _decompressor() -> Any:
     return standalone.simple_decompress_into
 
 
-def _is_too_new(payload: bytes) -> bool:
+def _is_too_new(payload: memoryview) -> bool:
     """Returns whether a payload that did not decode names a later format than the installed pcodec writes."""
     from pcodec import ChunkConfig, standalone
 
     ours = standalone.simple_compress(np.zeros(0, np.float32), ChunkConfig())
     same_magic = payload[:4] == ours[:4]
-    return same_magic and _versions(payload[:_HEADER_SIZE]) > _versions(ours)
+    return same_magic and _versions(bytes(payload[:_HEADER_SIZE])) > _versions(ours)
 
 
 def _versions(file: bytes) -> bytes:
