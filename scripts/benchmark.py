@@ -1,4 +1,4 @@
-"""The benchmarks behind docs/performance.md. Run them with nothing else on the machine."""
+"""The benchmarks behind docs/reference/performance.md. Run them with nothing else on the machine."""
 
 import argparse
 import importlib

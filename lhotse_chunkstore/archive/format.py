@@ -1,4 +1,4 @@
-"""The bytes of docs/format.md, and the keys that point into them, packed and parsed. No I/O."""
+"""The bytes of docs/internals/format.md, and the keys that point into them, packed and parsed. No I/O."""
 
 import functools
 import re

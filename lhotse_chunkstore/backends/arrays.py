@@ -30,7 +30,7 @@ SMALL_ARRAY = 1 << 23
 
 
 class Arithmetic(NamedTuple):
-    """Which of lilcom's two arithmetics wrote an array (docs/lilcom.md)."""
+    """Which of lilcom's two arithmetics wrote an array (docs/internals/lilcom.md)."""
 
     fused: bool
     #: Whether the two readings differ by over a tick, while the evidence is weak or at odds.

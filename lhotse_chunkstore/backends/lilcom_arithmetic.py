@@ -1,4 +1,4 @@
-"""Finds which arithmetic wrote a lilcom array (docs/lilcom.md).
+"""Finds which arithmetic wrote a lilcom array (docs/internals/lilcom.md).
 
 The wrong one adds an error that grows. Where that dwarfs the values, the array settles the matter
 for itself. Otherwise its audio settles it for the whole file. With no audio it only casts a vote, for the

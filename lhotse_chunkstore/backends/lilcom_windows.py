@@ -1,4 +1,4 @@
-"""Decodes rows of many lilcom arrays together, each in the arithmetic that wrote it (docs/lilcom.md).
+"""Decodes rows of many lilcom arrays together, each in the arithmetic that wrote it (docs/internals/lilcom.md).
 
 Each is first decoded in the arithmetic that its file is known to have, or else in this machine's. That usually
 proves itself, since the wrong one would have blown up. The others are decoded again in the other arithmetic. Only a

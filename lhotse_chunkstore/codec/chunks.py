@@ -1,4 +1,4 @@
-"""A chunk (method, payload, checksum), and consecutive chunks with their index. docs/format.md has the bytes."""
+"""A chunk (method, payload, checksum), and consecutive chunks with their index (docs/internals/format.md)."""
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, IntEnum

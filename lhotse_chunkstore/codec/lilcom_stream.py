@@ -1,6 +1,6 @@
 """A lilcom stream in Python: as a chunk's payload, its header cheaply, and its values slowly, in either arithmetic.
 
-docs/lilcom.md describes the stream, and explains its numbers. Invalid bytes raise ValueError.
+docs/internals/lilcom.md describes the stream, and explains its numbers. Invalid bytes raise ValueError.
 """
 
 import functools

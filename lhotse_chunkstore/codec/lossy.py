@@ -9,7 +9,7 @@ from .rice_numpy import BLOCK_ROWS, MAX_AXIS
 
 #: The number of lilcom chunks that the widest kernel, AVX-512, works on at once.
 LANES = 16
-#: The usual size of a lilcom chunk: 15 frames of 80 bins. docs/lilcom.md says why it is this short.
+#: The usual size of a lilcom chunk: 15 frames of 80 bins. docs/internals/lilcom.md says why it is this short.
 _LILCOM_CHUNK_VALUES = 1200
 #: The most columns that cepstra have. They gain little from our fit, so their lilcom chunks are twice as long where
 #: that still fills the lanes. Otherwise the chunks' headers would make them larger than in ``lilcom_chunky``.

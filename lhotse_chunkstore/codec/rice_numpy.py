@@ -1,4 +1,4 @@
-"""A Rice payload in NumPy, as docs/rice.md gives it. It writes the same bytes as the C kernels, and shares no code.
+"""A Rice payload (docs/internals/rice.md) in NumPy. It writes the same bytes as the C kernels, and shares no code.
 
 Installs with no compiler use it, and so do the tests, as the reference. Invalid bytes raise ValueError.
 """

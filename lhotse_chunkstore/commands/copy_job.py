@@ -182,7 +182,7 @@ class CopyJob(Job):
         if self.corpus.is_tree and not self.options.dry_run:
             notes.append(
                 f"To switch a recipe over, point it at {self.corpus.output} (in icefall, with --manifest-dir). "
-                "If its paths are fixed, see docs/migration.md#a-whole-folder."
+                "If its paths are fixed, see docs/guide/shrinking.md."
             )
 
     def _list_left_behind(self) -> str | None:

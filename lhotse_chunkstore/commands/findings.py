@@ -12,8 +12,8 @@ from ..failures import Failure, Problem, failure_of
 from ..jobs.databases import DiskDict, scratch_database
 from ..manifests.items import Entry, name_line
 
-#: The kind of a finding. These words are public: ``verify`` prints them, and docs/commands.md lists them. All but two
-#: stand for failures:
+#: The kind of a finding. These words are public: ``verify`` prints them, and docs/reference/commands.md lists them. All
+#: but two stand for failures:
 #:
 #: - "architecture" is another backend's lilcom array, which stock Lhotse misreads on this kind of processor.
 #: - "unfinished" is a part of a record at the end of an archive, as a killed writer leaves it. That is not damage.

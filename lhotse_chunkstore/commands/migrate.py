@@ -109,7 +109,7 @@ def migrate(
 
     It runs on ``jobs`` local processes, on the Dask cluster at ``scheduler``, or on ``executor`` (a Dask client or a
     ``concurrent.futures`` executor). After any interruption the same call carries on, and after damage it repairs. A
-    manifest that it did not write is replaced only with ``overwrite``. docs/migration.md has the rest.
+    manifest that it did not write is replaced only with ``overwrite``. docs/reference/migration.md has the rest.
     """
     options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
     if arithmetic not in tuple(_IS_FUSED):

@@ -1,4 +1,4 @@
-"""The evidence of a cut's audio on which of lilcom's two arithmetics wrote its features (docs/lilcom.md)."""
+"""The evidence of a cut's audio on which of lilcom's two arithmetics wrote its features (docs/internals/lilcom.md)."""
 
 import copy
 

@@ -1,7 +1,7 @@
 """The precision at which arrays are stored: the tick of one array, and the codec and the tick of an extraction.
 
-Every command asks ``choose_tick``, and docs/recipes.md gives the reasons. ``migrate`` and ``export`` do too, so this
-module imports neither Lhotse nor torch.
+Every command asks ``choose_tick``, and docs/reference/storage.md gives the reasons. ``migrate`` and ``export`` do too,
+so this module imports neither Lhotse nor torch.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -39,7 +39,7 @@ from .proof import StoredSample
 from .types import feature_type
 
 #: Where a track's features came from, and why. These words are public: they appear in messages, and are the keys of
-#: ``counts()``, in this order. docs/recipes.md says what each means.
+#: ``counts()``, in this order. docs/reference/loading.md says what each means.
 Cause = Literal[
     "stored", "absent", "perturbed", "stale", "missing", "damaged", "overwritten", "mismatched", "unreadable", "dropped"
 ]

@@ -15,7 +15,7 @@ from . import charts, report
 from .results import Result
 
 RESULTS = "docs/results"
-_PAGES = ("README.md", "docs/performance.md")
+_PAGES = ("README.md", "docs/reference/performance.md")
 _BLOCK = re.compile(
     r"(?P<start><!-- generated from \S+/(?P<template>[\w-]+)\.md\.j2 -->).*?(?P<end><!-- end of generated text -->)",
     re.DOTALL,
@@ -27,14 +27,14 @@ def update(root: Path, saved: Mapping[str, Result]) -> None:
     for page in _PAGES:
         (root / page).write_text(_filled(root / page, saved), encoding="utf-8")
     for benchmark in saved.keys() & charts.FILE_NAMES.keys():
-        charts.draw(benchmark, saved[benchmark], root / "docs")
+        charts.draw(benchmark, saved[benchmark], root / RESULTS)
 
 
 def stale_files(root: Path, saved: Mapping[str, Result]) -> list[str]:
     stale = [page for page in _PAGES if (root / page).read_text(encoding="utf-8") != _filled(root / page, saved)]
     for benchmark, file_name in charts.FILE_NAMES.items():
-        if benchmark in saved and not charts.is_drawn_from(saved[benchmark], root / "docs" / file_name):
-            stale.append(f"docs/{file_name}")
+        if benchmark in saved and not charts.is_drawn_from(saved[benchmark], root / RESULTS / file_name):
+            stale.append(f"{RESULTS}/{file_name}")
     return stale
 
 

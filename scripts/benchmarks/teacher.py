@@ -1,4 +1,4 @@
-"""The teacher of docs/fields.md from end to end: extracted, killed, resumed, and fed to the model's upper layers."""
+"""The teacher of docs/guide/fields.md: extracted, killed, resumed, and fed to the model's upper layers."""
 
 import importlib
 import os
@@ -21,7 +21,7 @@ from lhotse_chunkstore import ChunkStoreWriter, LosslessChunkStoreWriter, collat
 from .harness import Bench, announce, bits_per_value, size_of, store
 from .results import Result
 
-GUIDE = Path(__file__).resolve().parents[2] / "docs/fields.md"
+GUIDE = Path(__file__).resolve().parents[2] / "docs/guide/fields.md"
 #: The first run is killed when its folder has this many bytes for each second of all the speech, which is about 40%.
 KILL_AT_BYTES_PER_SECOND = 16_000
 

@@ -1,4 +1,4 @@
-"""Archives with valid checksums over any content, built from docs/format.md and not from our writer."""
+"""Archives with valid checksums over any content, built from docs/internals/format.md and not from our writer."""
 
 import itertools
 import struct

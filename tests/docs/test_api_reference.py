@@ -8,7 +8,7 @@ import lhotse_chunkstore
 
 from ..support.data import ROOT
 
-PAGE = (ROOT / "docs/api.md").read_text()
+PAGE = (ROOT / "docs/reference/api.md").read_text()
 SIGNATURES = re.findall(r"^```text\n(\w+)(\(.*?\))\n```", PAGE, re.DOTALL | re.MULTILINE)
 
 

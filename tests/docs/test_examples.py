@@ -17,7 +17,7 @@ from ..support.cuts import audio_cuts
 from ..support.data import ROOT, shared
 from ..support.processes import run
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, *languages):
@@ -51,7 +51,7 @@ def test_a_pages_code_runs_in_order(tmp_path, page):
     ],
 )
 def test_the_hex_example_is_what_the_writer_writes(tmp_path, kernel, name, codec, rows):
-    page, array = ROOT / "docs" / name, np.float32(rows)
+    page, array = ROOT / "docs/internals" / name, np.float32(rows)
     ((_, listing),) = blocks(page, "hex")
     example = bytes.fromhex("".join(line[:51] for line in listing.splitlines()))
     (tmp_path / "example.lcs").write_bytes(example)
@@ -65,7 +65,7 @@ def test_the_hex_example_is_what_the_writer_writes(tmp_path, kernel, name, codec
 
 @pytest.mark.slow
 def test_icefalls_diff_stops_a_job_whose_archives_are_gone(tmp_path):
-    (_, diff), *_ = blocks(ROOT / "docs/recipes.md", "diff")
+    (_, diff), *_ = blocks(ROOT / "docs/reference/loading.md", "diff")
     definitions, option, _ = diff.split(" ...\n")
     module = {"Fbank": Fbank, "FbankConfig": FbankConfig}  # which the recipe has imported
     exec(re.sub(r"(?m)^\+", "", definitions), module)
@@ -103,7 +103,7 @@ def test_the_demo_and_training_on_real_speech():
     assert "falls back" in done.stderr and "cannot reproduce" not in done.stderr
 
 
-@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/reliability.md", "CONTRIBUTING.md"])
+@pytest.mark.parametrize("page", ["docs/internals/architecture.md", "docs/reference/reliability.md", "CONTRIBUTING.md"])
 def test_the_files_that_a_page_names_are_there(page):
     package = ROOT / "lhotse_chunkstore"
     names = re.findall(r"`([\w/]+(?:\.(?:py|c|h|sh)|/))`", (ROOT / page).read_text())

@@ -44,7 +44,7 @@ def test_a_new_figure_reaches_every_table_and_the_chart(clone):
     benchmark("render", "--check", "--root", clone)
     assert (clone / "README.md").read_text().count("987,654") == 1
     # In the tables of backends, of kernels and of migrated features.
-    assert (clone / "docs/performance.md").read_text().count("987,654") == 3
+    assert (clone / "docs/reference/performance.md").read_text().count("987,654") == 3
 
 
 def test_a_figure_edited_by_hand_is_noticed(clone):
@@ -66,7 +66,7 @@ def test_a_rough_run_prints_what_the_docs_would_show_and_is_labelled(clone, name
     assert "3 utterances" in section
 
     benchmark("render", "--root", clone)
-    assert section in (clone / "docs/performance.md").read_text()
+    assert section in (clone / "docs/reference/performance.md").read_text()
     assert f"{ROUGH}, at 0.001 of the full scale" in (clone / "README.md").read_text()
 
 

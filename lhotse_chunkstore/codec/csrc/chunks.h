@@ -1,4 +1,4 @@
-/* Runs of chunks, as docs/format.md lays them out: their checksums, and giving them to a kernel. Buffer
+/* Runs of chunks, as docs/internals/format.md lays them out: their checksums, and giving them to a kernel. Buffer
  * in, buffer out; nothing here knows of Python or of files. kernel.h defines the words, and what every contract
  * assumes. A `kernel` argument must be one that this processor supports. */
 #ifndef LCS_CHUNKS_H
@@ -6,7 +6,7 @@
 
 #include "kernel.h"
 
-/* Fixed by our format (docs/format.md). The sizes are in bytes. */
+/* Fixed by our format (docs/internals/format.md). The sizes are in bytes. */
 #define INDEX_ENTRY_SIZE 5 /* a little-endian offset */
 #define METHOD_SIZE 1      /* before a chunk's payload */
 #define CHECKSUM_SIZE 4    /* after it */

@@ -2,7 +2,8 @@
  * Every kernel writes the same bytes, and decodes and extracts to the same bits. It also mixes, and there kernels
  * differ in the last bits.
  *
- * The words used in this folder (docs/format.md and docs/lilcom.md have the details, and docs/rice.md has Rice's):
+ * The words used in this folder (docs/internals/format.md and docs/internals/lilcom.md have the details, and
+ * docs/internals/rice.md has Rice's):
  *   chunk     what is stored for some rows: a method byte, a payload and a checksum
  *   run       consecutive chunks with their index
  *   stream    a lilcom payload
@@ -32,7 +33,7 @@
 #error "the C codec needs a little-endian machine"
 #endif
 
-/* Fixed by lilcom's format (docs/lilcom.md). */
+/* Fixed by lilcom's format (docs/internals/lilcom.md). */
 #define STREAM_MARKER 'L'     /* the first byte of a stream; the second is 0 */
 #define STREAM_PREFIX_SIZE 2  /* those two bytes, after which the bits begin */
 #define FIRST_WIDTH_BITS 5    /* the field that opens the bits */
@@ -41,12 +42,12 @@
 #define MAX_TICK_POWER 20     /* the least is its negative */
 #define COEFFICIENT_SCALE 256 /* a coefficient lies in [-1, 1], and is stored in 256ths */
 
-/* Fixed by our format (docs/format.md). A long stream can come with a restart table, which has an entry of
+/* Fixed by our format (docs/internals/format.md). A long stream can come with a restart table, which has an entry of
  * RESTART_ENTRY_SIZE bytes for the reader's state after each segment of SEGMENT_CODES codes. */
 #define SEGMENT_CODES 512
 #define RESTART_ENTRY_SIZE 4
 
-/* Fixed by our format (docs/rice.md): a Rice chunk has at most this many rows, and this many columns. */
+/* Fixed by our format (docs/internals/rice.md): a Rice chunk has at most this many rows, and this many columns. */
 #define MAX_RICE_AXIS UINT16_MAX
 
 /* A float32 is a sign bit, 8 bits of exponent plus the bias, and then the fraction. */

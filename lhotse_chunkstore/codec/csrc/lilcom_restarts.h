@@ -1,4 +1,4 @@
-/* Restart tables (docs/format.md), which let the lanes share one long stream. Compiled into every kernel. */
+/* Restart tables (docs/internals/format.md), which let the lanes share one long stream. Compiled into every kernel. */
 
 /* An entry as it is on disk. */
 typedef struct {

@@ -1,4 +1,4 @@
-/* The numbers of one lilcom stream (docs/lilcom.md), read and written. Compiled into every kernel. */
+/* The numbers of one lilcom stream (docs/internals/lilcom.md), read and written. Compiled into every kernel. */
 
 /* ---- Reading ----
  *

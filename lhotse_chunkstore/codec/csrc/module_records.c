@@ -2,7 +2,7 @@
  * and asks its caller for each range of the file. It keeps no state, so each call starts afresh. */
 #include "module.h"
 
-/* ---- Recognising a key and a record's head (docs/format.md) ----
+/* ---- Recognising a key and a record's head (docs/internals/format.md) ----
  *
  * This says only yes or no. The Python in ../../archive makes the same checks, reads every other record, and names
  * what is wrong. */

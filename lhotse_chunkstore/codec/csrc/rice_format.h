@@ -1,5 +1,5 @@
-/* The layout of a Rice payload. docs/rice.md describes it, and has the words: level, raw bits, repeat, block, residual,
- * number, group, width, low bits and high part. */
+/* The layout of a Rice payload. docs/internals/rice.md describes it, and has the words: level, raw bits, repeat, block,
+ * residual, number, group, width, low bits and high part. */
 
 #define BLOCK_ROWS 16
 /* The vectors that a column of a block fills. */

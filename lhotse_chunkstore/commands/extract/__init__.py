@@ -95,10 +95,11 @@ def extract(
     differ, and that the extractor would drop, are refused unless ``mono`` says to take the first or to mix them.
 
     With ``field``, the result goes into the custom field of that name, and the rest of each cut stays as it is. A field
-    that holds something else is replaced only with ``overwrite``. docs/fields.md has examples.
+    that holds something else is replaced only with ``overwrite``. docs/guide/fields.md has examples.
 
     It runs on ``jobs`` local processes, on the Dask cluster at ``scheduler``, or on ``executor`` (a Dask client or a
-    ``concurrent.futures`` executor). After any interruption the same call carries on. docs/extraction.md has the rest.
+    ``concurrent.futures`` executor). After any interruption the same call carries on. docs/reference/extraction.md has
+    the rest.
     """
     started = time.monotonic()
     manifests = ManifestPair(name_of(input_manifest), os.fspath(output_manifest))

@@ -59,7 +59,7 @@ def test_the_steps_in_the_docs_switch_the_recipe_over(cuts):
     expected = [cut.load_features() for cut in cuts["cuts_train.jsonl.gz"]]
     summary = cli("migrate", "data/fbank/", "data/new").stdout
     assert "2 other files were left behind" in summary and "--manifest-dir" in summary
-    assert "mv " not in summary and "docs/migration.md#a-whole-folder" in summary
+    assert "mv " not in summary and "docs/guide/shrinking.md" in summary
     os.rename("data/fbank", "data/fbank.old")
     os.symlink("new", "data/fbank")
     shutil.rmtree("data/fbank.old")
