@@ -42,6 +42,7 @@ __all__ = [
     "Fbank",
     "FeaturesUnavailableError",
     "HandleStats",
+    "K2SpeechRecognitionDataset",
     "LosslessChunkStoreWriter",
     "ManifestError",
     "MigrationError",
@@ -70,6 +71,7 @@ if _TYPE_CHECKING:
     from .commands.extract import ExtractionReport, extract
     from .commands.migrate import MigrationReport, migrate
     from .features.fbank import Fbank
+    from .loader.dataset import K2SpeechRecognitionDataset
     from .loader.fields import collate_custom_field
     from .loader.strategy import PrecomputedWithFallback
     from .plugin import ChunkStoreReader, ChunkStoreWriter, LosslessChunkStoreWriter, RiceChunkStoreWriter
@@ -83,6 +85,7 @@ else:
         "ExtractionReport": ".commands.extract",
         "Fbank": ".features.fbank",
         "HandleStats": ".storage.pool",
+        "K2SpeechRecognitionDataset": ".loader.dataset",
         "LosslessChunkStoreWriter": ".plugin",
         "MigrationReport": ".commands.migrate",
         "PrecomputedWithFallback": ".loader.strategy",

@@ -6,10 +6,12 @@ source "$(dirname "$0")/environment.sh"
 set_up dev
 [ $# -gt 0 ] || set -- tests/{storage,plugin,loader,features} tests/commands/extract/test_agreement_with_lhotse.py
 
-# Lhotse alone goes into a folder that comes before .venv on the import path, so .venv does not change.
+# Lhotse goes into a folder that comes before .venv on the import path, so .venv does not change. Its checkpointed
+# loaders need torchdata.
 overlay=$(mktemp -d)
 trap 'rm -rf "$overlay"' EXIT
 pip install --quiet --no-compile --pre --no-deps --target "$overlay" "lhotse==2.*"
+pip install --quiet --no-compile --no-deps --target "$overlay" torchdata
 export PYTHONPATH="$overlay${PYTHONPATH:+:$PYTHONPATH}"
 pip check # fails if this Lhotse needs something that .venv lacks
 

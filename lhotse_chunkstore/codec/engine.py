@@ -132,6 +132,9 @@ class Kernel(Protocol):
         What a term has past the end is left out. ``out`` may be the powers of a term whose offset is 0.
         """
 
+    def stretch(self, values: Array, cols: int, out: Array, /) -> None:
+        """Resamples float32 rows of ``cols`` values to fill the rows of ``out``, which is other memory."""
+
     def fbank(self, samples: Array, bank: FilterBank, frames: int, out: Array, /) -> bool:
         """Fills float32 ``out`` with the first ``frames`` frames of log-mel features for float32 ``samples``.
 

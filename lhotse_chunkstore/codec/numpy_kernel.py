@@ -10,7 +10,7 @@ import lilcom
 import lilcom_extension
 import numpy as np
 
-from . import lilcom_stream, powers, rice_numpy
+from . import lilcom_stream, powers, rice_numpy, stretching
 from .chunks import (
     CHECKSUM_SIZE,
     CHUNK_OVERHEAD,
@@ -35,6 +35,7 @@ _MIN_WEIGHTED_COLS = 12
 stream_header = lilcom_stream.read_header
 exponentiate = powers.exponentiate
 log_of_sum = powers.log_of_sum
+stretch = stretching.stretch
 
 
 def crc32c(data: Bytes) -> int:

@@ -1,4 +1,6 @@
-"""Batches for recipes: the input strategy, with its fallback to the audio, and ``collate_custom_field``.
+"""Batches for recipes: the dataset, the input strategy with its fallback to the audio, and ``collate_custom_field``.
+
+``dataset`` puts the strategy and ``spec_augment`` in the place of Lhotse's.
 
 ``strategy`` plans a batch, and has ``batch`` fill its slots, in an array from ``memory``. ``mix`` mixes log-mel tracks,
 and ``monitor`` counts where each track came from. ``fields`` makes a batch of a custom field, of which ``field_reads``

@@ -3,7 +3,9 @@
 import math
 
 import numpy as np
+import torch
 from numpy.typing import DTypeLike
+from torch.utils.data import get_worker_info
 
 from ..codec.layout import Array
 
@@ -23,3 +25,19 @@ def empty_batch(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 def empty_features(*shape: int) -> Array:
     """Returns such an array of float32, for a batch of features or for a track of a mix."""
     return empty_batch(shape, np.float32)
+
+
+def empty_tensor(*shape: int) -> torch.Tensor:
+    """Returns such an array of float32 as a tensor."""
+    return torch.from_numpy(empty_features(*shape))
+
+
+def empty_result(*shape: int) -> torch.Tensor:
+    """Returns a tensor for a dataset to return. In a DataLoader worker, it is in the shared memory that it is sent in.
+
+    Torch has no public way to allocate there without copying. This is the one that its ``default_collate`` takes.
+    """
+    if get_worker_info() is None or not math.prod(shape):
+        return empty_tensor(*shape)
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * 4)  # type: ignore[no-untyped-call]
+    return torch.empty(0, dtype=torch.float32, device="cpu").set_(storage).view(shape)

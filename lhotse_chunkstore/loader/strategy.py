@@ -7,11 +7,12 @@
 5. The monitor counts where each track came from.
 """
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, cast
+from typing import NamedTuple, Protocol, cast
 
 import lhotse.cut
 import torch
@@ -29,11 +30,15 @@ from ..features.saved_settings import SettingsFinder, usual_settings
 from ..features.stored import read_samples
 from ..storage.outages import OutageBudget
 from .batch import ExecutorType, NoFeaturesOrAudio, SlotFiller, SlotResult, fallback_refused, fill_slots
-from .memory import empty_features
+from .memory import empty_tensor
 from .monitor import Monitor, TrackOutcome
 
 #: The sampling rate of Lhotse's ``FbankConfig()``.
 _DEFAULT_RATE = 16000
+
+
+class _Allocator(Protocol):
+    def __call__(self, *shape: int) -> torch.Tensor: ...
 
 
 class _BatchCut(NamedTuple):
@@ -102,6 +107,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         self.strict = strict
         self.recompute_stale = recompute_stale
         self._pool_type = executor_type
+        self._allocate: _Allocator = empty_tensor
         self._extractors = Extractors(extractor)
         self._settings_finder = SettingsFinder() if extractor is None else None
         self._planner = _Planner(self._extractors)
@@ -218,10 +224,10 @@ class PrecomputedWithFallback(PrecomputedFeatures):
                     f"{cut.planned.num_features}. Batch them apart."
                 )
         longest = max(cut.num_frames for cut in batch_cuts)
-        features = empty_features(len(batch_cuts), longest, width)
+        features = self._allocate(len(batch_cuts), longest, width)
         planned = [(cut.planned, cut.num_frames) for cut in batch_cuts]
-        results = fill_slots(filler, planned, features, self.num_workers, self._pool_type)
-        return torch.from_numpy(features), results
+        results = fill_slots(filler, planned, features.numpy(), self.num_workers, self._pool_type)
+        return features, results
 
     def _check_computed(self, results: list[SlotResult], stored: TracksByGroup) -> list[TrackOutcome]:
         """Returns the outcomes. Raises if any track was computed by an extractor that cannot be trusted for it."""
@@ -262,6 +268,13 @@ class PrecomputedWithFallback(PrecomputedFeatures):
         if not self.fault_tolerant:
             raise FeaturesUnavailableError(str(error)) from error.__cause__
         return TrackOutcome("dropped", cut.id, str(error))
+
+
+def allocating_with(strategy: PrecomputedWithFallback, allocate: _Allocator) -> PrecomputedWithFallback:
+    """Returns a strategy that gets its batches' memory from ``allocate``, and shares all else with this one."""
+    other = copy.copy(strategy)
+    other._allocate = allocate
+    return other
 
 
 class _Planner:

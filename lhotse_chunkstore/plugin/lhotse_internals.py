@@ -11,6 +11,7 @@ import math
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from types import ModuleType
 from typing import Protocol, TypeVar
 
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 from lhotse.augmentation import torchaudio as lhotse_resampling
 from lhotse.cut import PaddingCut
+from lhotse.dataset import signal_transforms
 from lhotse.features.base import FEATURE_EXTRACTORS
 from lhotse.features.kaldi import extractors as kaldi_extractors
 from lhotse.features.kaldi import layers as kaldi_layers
@@ -44,6 +46,17 @@ _MOST_RESAMPLER_BYTES = 1 << 25
 _SHIFT_MARGIN = 1e-12
 #: The smallest float32 that has all its precision.
 _SMALLEST_NORMAL = 2.0**-126
+#: The settings of a ``SpecAugment``, and the flag that every torch module has.
+_SPEC_AUGMENT_ATTRIBUTES = {
+    "time_warp_factor",
+    "num_feature_masks",
+    "features_mask_size",
+    "num_frame_masks",
+    "frames_mask_size",
+    "max_frames_mask_fraction",
+    "p",
+    "training",
+}
 #: The sampling rates from which and to which a resampler converts.
 _Rates = tuple[int, int]
 
@@ -258,6 +271,29 @@ def snr_reference_track(tracks: Sequence[_Track]) -> _Track | None:
     return None
 
 
+# The dataset
+
+
+def executor_type_of(strategy: object) -> type[Executor]:
+    """Returns the ``executor_type`` that one of Lhotse's input strategies was given."""
+    executor_type: type[Executor] = vars(strategy)["_executor_type"]
+    return executor_type
+
+
+def is_plain_spec_augment(transform: object) -> bool:
+    """Returns whether a transform is exactly Lhotse's ``SpecAugment``: its code, the known settings, and no hooks."""
+    if type(transform) is not signal_transforms.SpecAugment or _has_hooks(transform):
+        return False
+    return (
+        {name for name in vars(transform) if not name.startswith("_")} == _SPEC_AUGMENT_ATTRIBUTES
+        and _has_methods_of(signal_transforms, transform, "forward", "_forward_single")
+        and all(
+            getattr(getattr(signal_transforms, name, None), "__globals__", None) is vars(signal_transforms)
+            for name in ("time_warp", "mask_along_axis_optimized")
+        )
+    )
+
+
 # Extractors
 
 
@@ -379,8 +415,11 @@ def _is_plain_layer(layer: object, layer_class: type) -> bool:
     """Returns whether a layer is of this class of Lhotse's, with that class's own methods and no hooks."""
     if type(layer) is not layer_class:
         return False
-    has_hooks = vars(layer)["_forward_hooks"] or vars(layer)["_forward_pre_hooks"]
-    return not has_hooks and _has_methods_of(kaldi_layers, layer, "forward", "_forward_strided")
+    return not _has_hooks(layer) and _has_methods_of(kaldi_layers, layer, "forward", "_forward_strided")
+
+
+def _has_hooks(layer: object) -> bool:
+    return bool(vars(layer)["_forward_hooks"] or vars(layer)["_forward_pre_hooks"])
 
 
 def _has_methods_of(module: ModuleType, holder: object, *names: str) -> bool:

@@ -1,6 +1,6 @@
-"""What a trainer waits for: batches from each input strategy, a whole loader, and both on slow storage.
+"""What a trainer waits for: batches from each input strategy and dataset, a whole loader, and slow storage.
 
-An entrant is named "STRATEGY, BACKEND".
+An entrant is named "STRATEGY, BACKEND" or "DATASET, BACKEND".
 """
 
 import contextlib
@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import lhotse.dataset
 from lhotse import CutSet, MonoCut, SupervisionSegment, load_manifest_lazy
 from lhotse.cut import MixedCut
-from lhotse.dataset import CutMix, DynamicBucketingSampler, K2SpeechRecognitionDataset, PrecomputedFeatures, SpecAugment
+from lhotse.dataset import CutMix, DynamicBucketingSampler, PrecomputedFeatures, SpecAugment
 from lhotse.utils import fastcopy
 from torch.utils.data import DataLoader
 
-from lhotse_chunkstore import PrecomputedWithFallback
+from lhotse_chunkstore import K2SpeechRecognitionDataset, PrecomputedWithFallback
 
 from .harness import BATCH_SIZE, Bench, Trial, announce, batching, buckets, forget_files, race, store, windows
 from .results import Result
@@ -29,6 +30,13 @@ STRATEGIES: dict[str, Callable[[], Any]] = {
     "ours": PrecomputedWithFallback,
     "ours with 2 threads": lambda: PrecomputedWithFallback(num_workers=2),
 }
+DATASETS: dict[str, Callable[..., Any]] = {
+    "Lhotse": lhotse.dataset.K2SpeechRecognitionDataset,
+    "Lhotse with our strategy": lambda **options: DATASETS["Lhotse"](
+        input_strategy=PrecomputedWithFallback(), **options
+    ),
+    "ours": K2SpeechRecognitionDataset,
+}
 OLD_BACKENDS = ["lilcom_chunky", "lilcom_files", "lilcom_hdf5", "numpy_files"]
 BACKENDS = ["chunkstore_rice", "chunkstore", *OLD_BACKENDS]
 BATCH_ENTRANTS = [
@@ -37,8 +45,9 @@ BATCH_ENTRANTS = [
     ("ours", "chunkstore_rice"),
     ("ours with 2 threads", "chunkstore_rice"),
 ]
-LOADER_ENTRANTS = [
+DATASET_ENTRANTS = [
     ("Lhotse", "lilcom_chunky"),
+    ("Lhotse with our strategy", "lilcom_chunky"),
     ("ours", "lilcom_chunky"),
     ("ours", "chunkstore"),
     ("ours", "chunkstore_rice"),
@@ -62,7 +71,7 @@ def run(bench: Bench) -> Result:
     stored = {name: store(bench.folder / name, name, arrays) for name in BACKENDS}
     corpus = {
         name: store(bench.folder / f"corpus-{name}", name, arrays * max(BUCKETS, bench.scaled(COPIES)))
-        for _, name in LOADER_ENTRANTS[1:]
+        for name in dict.fromkeys(backend for _, backend in DATASET_ENTRANTS)
     }
     mixed = [cut for batch in mixed_buckets(stored["chunkstore"]) for cut in batch]
     return {
@@ -70,6 +79,7 @@ def run(bench: Bench) -> Result:
         "batch_size": BATCH_SIZE,
         "mixed_cuts": [sum(isinstance(cut, MixedCut) for cut in mixed), len(mixed)],
         "batches": batches(bench, stored, rounds["batches"]),
+        "dataset": datasets(stored, rounds["batches"]),
         "loader": whole_loader(bench, corpus, stored, rounds["loader"]),
         "slow_storage": slow_storage(corpus, rounds["slow storage"]),
     }
@@ -106,11 +116,27 @@ def batches(bench: Bench, stored: dict[str, list[MonoCut]], rounds: int) -> Resu
     return {kind: race(trials, rounds) for kind, trials in races.items()}
 
 
-def loading_an_epoch(manifest: Path, noise: list[MonoCut], strategy: Any) -> Trial:
+def icefalls_dataset(name: str, noise: list[MonoCut]) -> Any:
     augment = SpecAugment(time_warp_factor=80, num_frame_masks=10, features_mask_size=27, frames_mask_size=100)
-    dataset = K2SpeechRecognitionDataset(
-        input_strategy=strategy, cut_transforms=[cut_mix(noise)], input_transforms=[augment]
-    )
+    return DATASETS[name](cut_transforms=[cut_mix(noise)], input_transforms=[augment], return_cuts=True)
+
+
+def supervised(cuts: list[MonoCut]) -> list[MonoCut]:
+    return [fastcopy(cut, supervisions=[SupervisionSegment(cut.id, cut.id, 0, cut.duration, text="A")]) for cut in cuts]
+
+
+def datasets(stored: dict[str, list[MonoCut]], rounds: int) -> Result:
+    announce("datasets")
+    trials = {
+        f"{name}, {backend}": batching(
+            icefalls_dataset(name, stored[backend]).__getitem__, buckets(supervised(stored[backend])) * MIXINGS
+        )
+        for name, backend in DATASET_ENTRANTS
+    }
+    return race(trials, rounds)
+
+
+def loading_an_epoch(manifest: Path, dataset: Any) -> Trial:
     sampler = DynamicBucketingSampler(
         load_manifest_lazy(manifest), max_duration=BATCH_SECONDS, num_buckets=BUCKETS, shuffle=True
     )
@@ -129,16 +155,12 @@ def whole_loader(
 ) -> Result:
     announce("a whole loader")
     for backend, cuts in corpus.items():
-        supervised = (
-            fastcopy(cut, supervisions=[SupervisionSegment(cut.id, cut.id, 0, cut.duration, text="TEXT")])
-            for cut in cuts
-        )
-        CutSet.from_cuts(supervised).to_file(bench.folder / f"{backend}.jsonl.gz")
+        CutSet.from_cuts(supervised(cuts)).to_file(bench.folder / f"{backend}.jsonl.gz")
     trials = {
-        f"{strategy}, {backend}": loading_an_epoch(
-            bench.folder / f"{backend}.jsonl.gz", noise[backend], STRATEGIES[strategy]()
+        f"{name}, {backend}": loading_an_epoch(
+            bench.folder / f"{backend}.jsonl.gz", icefalls_dataset(name, noise[backend])
         )
-        for strategy, backend in LOADER_ENTRANTS
+        for name, backend in DATASET_ENTRANTS
     }
     return {
         "workers": WORKERS,

@@ -20,6 +20,7 @@ enum {
     LOG_OF_SUM = 10,
     PEAK = 11,
     FBANK = 12,
+    STRETCH = 13,
 };
 
 enum {
@@ -197,6 +198,12 @@ static void serve(const lcs_kernel *kernel, const request *in, uint8_t *data, co
         size = in->rows * sizeof(float);
         out = allocate(size);
         mix(kernel, in, (const float *)data, (const term_entry *)index, (float *)out);
+        break;
+    case STRETCH:
+        size = in->rows * in->cols * sizeof(float);
+        out = allocate(size);
+        kernel->stretch((const float *)data, in->data_size / sizeof(float) / in->cols, in->cols, (float *)out,
+                        in->rows);
         break;
     case FBANK:
         size = in->rows * in->cols * sizeof(float);

@@ -105,6 +105,9 @@ class EmulatedCodec:
         data = struct.pack("<f", least) + b"".join(each.powers.tobytes() for each in terms)
         out.flat = np.frombuffer(self._ask(10, data, index, shape=(out.size, 0, 0))[1], "f4")
 
+    def stretch(self, values, cols, out):
+        out.flat = np.frombuffer(self._ask(13, values.tobytes(), shape=(len(out), cols, 0))[1], "f4")
+
     def fbank(self, samples, bank, frames, out):
         sizes = len(bank.window), bank.fft_size, bank.shift, bank.lead
         index = struct.pack("<5Q2f", *sizes, bank.removes_mean, bank.preemphasis, bank.least)

@@ -320,6 +320,22 @@ static void fuzz_mixing(const fuzz_case *test, const float *values) {
     free(out);
 }
 
+/* Reads rows * cols values, and stretches them to fewer rows or more. Every kernel must give the
+ * same values. */
+static void fuzz_stretching(const fuzz_case *test, const float *values) {
+    size_t rows = test->shape.rows, cols = test->shape.cols, out_rows = MAX(1, test->stop + test->start);
+    float *expected = malloc(out_rows * cols * sizeof(float)), *out = malloc(out_rows * cols * sizeof(float));
+    lcs_portable.stretch(values, rows, cols, expected, out_rows);
+    for (const lcs_kernel *const *each = lcs_kernels; *each != &lcs_portable; each++) {
+        if (!(*each)->supported()) continue;
+        (*each)->stretch(values, rows, cols, out, out_rows);
+        for (size_t i = 0; i < out_rows * cols; i++)
+            assert(out[i] == expected[i] || (isnan(out[i]) && isnan(expected[i])));
+    }
+    free(expected);
+    free(out);
+}
+
 /* Reads rows * cols values, and takes them as samples, a window and filters, with the content as the other settings.
  * Every kernel must give the same bits, and no infinity. */
 static void fuzz_fbank(const fuzz_case *test, const float *values) {
@@ -387,6 +403,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     fuzz_any_stream(&test);
     fuzz_loose_streams(&test, values);
     fuzz_mixing(&test, values);
+    fuzz_stretching(&test, values);
     fuzz_fbank(&test, values);
     fuzz_rice(test, values);
     free(values);

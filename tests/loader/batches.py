@@ -1,5 +1,8 @@
 import os
+import random
 
+import numpy as np
+import torch
 from lhotse import CutSet
 from lhotse.utils import fastcopy
 
@@ -23,3 +26,15 @@ def lost(cut):
     """Its features are in a file that is not there, and is a neighbour of its own."""
     stem, suffix = os.path.splitext(cut.features.storage_path)
     return fastcopy(cut, features=fastcopy(cut.features, storage_path=f"{stem}-404{suffix}"))
+
+
+def seed_all(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def generators():
+    """The states of the three generators, in a form that compares."""
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), keys.tobytes(), rest, torch.get_rng_state().numpy().tobytes()

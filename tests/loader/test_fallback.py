@@ -22,7 +22,7 @@ from lhotse_chunkstore import (
     UnsupportedFormatError,
 )
 from lhotse_chunkstore.codec.chunks import make_chunk
-from lhotse_chunkstore.loader import strategy as strategy_module
+from lhotse_chunkstore.loader import memory as memory_module
 from lhotse_chunkstore.storage.pool import POOL
 
 from ..archive.forgery import descriptor, forge
@@ -145,14 +145,14 @@ def test_a_wrong_setting_is_not_taken_for_damage(extract, monkeypatch, backend):
 @pytest.mark.parametrize("spoil", [lost, lambda cut: fastcopy(cut, features=fastcopy(cut.features, storage_key="0,9"))])
 def test_a_failed_read_does_not_keep_its_batch_until_the_garbage_collector_runs(extract, monkeypatch, backend, spoil):
     a, b = extract(count=2, writer=lhotse_io.get_writer(backend))
-    memory, empty_features = [], strategy_module.empty_features
+    memory, empty_features = [], memory_module.empty_features
 
     def watched(*shape):
         features = empty_features(*shape)
         memory.append(weakref.ref(features.base))
         return features
 
-    monkeypatch.setattr(strategy_module, "empty_features", watched)
+    monkeypatch.setattr(memory_module, "empty_features", watched)
     strategy = PrecomputedWithFallback()
     gc.disable()
     try:

@@ -212,6 +212,10 @@ typedef struct {
      * be the powers of a term whose offset is 0. */
     void (*log_of_sum)(const mix_term *terms, size_t term_count, float least, float *out, size_t count);
 
+    /* Resamples `rows` rows of `cols` floats, by cubic interpolation, to the `out_rows` rows of `out`. Neither number
+     * of rows is 0, the two arrays do not overlap, and they need no slack. */
+    void (*stretch)(const float *values, size_t rows, size_t cols, float *out, size_t out_rows);
+
     /* Reads the job's samples, window and filters, with no slack, and writes job->out. Its scratch memory does not grow
      * with the audio. On LCS_NO_MEMORY it has written nothing. */
     lcs_status (*fbank)(const fbank_job *job);

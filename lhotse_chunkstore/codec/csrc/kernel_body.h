@@ -19,6 +19,7 @@
 #endif
 
 #include "mixing.h"
+#include "stretching.h"
 
 #ifdef SHORT_LANES
 #include "rice_format.h"
@@ -73,6 +74,7 @@ FUNCTION float find_peak(const float *values, size_t count) {
 }
 
 /* The initialiser of this file's lcs_kernel. */
-#define KERNEL(name, lanes, decode_lanes, encode_lanes)                                                           \
-    {name,        supported, crc_chains,   read_header, decode_scalar, encode_scalar, find_restarts, rice_decode, \
-     rice_encode, find_peak, exponentiate, log_of_sum,  fbank,         lanes,         decode_lanes,  encode_lanes}
+#define KERNEL(name, lanes, decode_lanes, encode_lanes)                                   \
+    {name,          supported,   crc_chains,  read_header,  decode_scalar, encode_scalar, \
+     find_restarts, rice_decode, rice_encode, find_peak,    exponentiate,  log_of_sum,    \
+     stretch,       fbank,       lanes,       decode_lanes, encode_lanes}

@@ -417,6 +417,32 @@ static PyObject *py_log_of_sum(PyObject *Py_UNUSED(self), PyObject *args) {
     return parsed ? Py_NewRef(Py_None) : NULL;
 }
 
+/* ---- SpecAugment ---- */
+
+/* Sets *rows. Raises and returns false unless the buffer, which it does not read, is one or more rows of floats. */
+static bool count_rows(const Py_buffer *buffer, Py_ssize_t cols, size_t *rows) {
+    *rows = cols > 0 ? (size_t)buffer->len / sizeof(float) / (size_t)cols : 0;
+    return require(*rows > 0, "there are no rows") && require_array(buffer, *rows, (size_t)cols, sizeof(float));
+}
+
+/* Reads `values`, and writes `out`. Both must be whole rows of aligned floats. */
+static PyObject *py_stretch(PyObject *Py_UNUSED(self), PyObject *args) {
+    Py_buffer values, out;
+    Py_ssize_t cols;
+    if (!PyArg_ParseTuple(args, "y*nw*", &values, &cols, &out)) return NULL;
+    size_t rows, out_rows;
+    bool parsed = count_rows(&values, cols, &rows) && count_rows(&out, cols, &out_rows);
+    if (parsed) {
+        const lcs_kernel *kernel = kernel_in_use;
+        Py_BEGIN_ALLOW_THREADS
+            kernel->stretch(values.buf, rows, (size_t)cols, out.buf, out_rows);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&values);
+    PyBuffer_Release(&out);
+    return parsed ? Py_NewRef(Py_None) : NULL;
+}
+
 /* ---- Fbank ---- */
 
 /* Raises and returns false unless the job's numbers are as fbank_job requires. A negative one has become huge. */
@@ -518,6 +544,7 @@ static PyMethodDef methods[] = {
     {"peak", py_peak, METH_VARARGS, NULL},
     {"exponentiate", py_exponentiate, METH_VARARGS, NULL},
     {"log_of_sum", py_log_of_sum, METH_VARARGS, NULL},
+    {"stretch", py_stretch, METH_VARARGS, NULL},
     {"fbank", py_fbank, METH_VARARGS, NULL},
     {"crc32c", py_crc32c, METH_O, NULL},
     {"kernels", py_kernels, METH_NOARGS, NULL},
