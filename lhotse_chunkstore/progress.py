@@ -23,7 +23,11 @@ def progress_bar(
     label: str, unit: str, show: bool, total: int | None = None, delay: float = 2
 ) -> AbstractContextManager[ProgressBar]:
     """Returns a bar that counts in ``unit``, and appears after ``delay`` seconds if ``show`` is set."""
-    return _bar(label, show, total, delay=delay, unit=unit, unit_scale=unit == "B")
+    if unit == "B":
+        return _bar(label, show, total, delay=delay, unit=unit, unit_scale=True)
+    # tqdm's own layouts would say "1 cuts" and "2.5s/ cuts".
+    done = "{l_bar}{bar}| {n:,}/{total:,} [{elapsed}<{remaining}" if total else "{desc}: {n:,} so far [{elapsed}"
+    return _bar(label, show, total, delay=delay, unit=unit, bar_format=done + ", {rate_noinv_fmt}]")
 
 
 def hours_bar(label: str, show: bool, total: int, per_hour: int) -> AbstractContextManager[ProgressBar]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..codec.layout import Array, Layout
 from ..errors import ChunkStoreWarning, CorruptArchiveError, StaleKeyError, UpgradeNeededError
+from ..plurals import counted
 from ..redaction import redact
 from ..storage.locations import FileByPath, StrPath, open_for_reading, path_to_read
 from . import format
@@ -81,7 +82,7 @@ class Archive:
             elif isinstance(item, LaterRecord):
                 raise item.error
             elif not item.unfinished:
-                problem = format.Malformed(f"{item.size} bytes were passed over")
+                problem = format.Malformed(counted(item.size, "byte[s] [was|were] passed over"))
                 damage = bad_record(self.path, item.offset, problem)
                 warnings.warn(str(damage), ChunkStoreWarning, stacklevel=2)
 

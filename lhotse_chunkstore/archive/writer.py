@@ -22,6 +22,7 @@ from ..codec.chunks import INDEX_ENTRY, Bytes, Slab, build_index
 from ..codec.engine import ENGINE
 from ..codec.layout import Array, Layout
 from ..errors import ArchiveIOError, ChunkStoreError, UnsupportedArrayError, UnsupportedFormatError
+from ..plurals import counted
 from ..redaction import LOG, redact
 from ..storage.disk_table import DiskTable
 from ..storage.files import ReadableFile, restate
@@ -259,7 +260,7 @@ class StagedArray:
             sizes.extend(slab.sizes)
             self._hold(slab)
         if len(sizes) != self.layout.chunks:
-            raise ValueError(f"{len(sizes)} chunks were given for an array of {self.layout.chunks}")
+            raise ValueError(f"{counted(len(sizes), 'chunk[s] [was|were]')} given for an array of {self.layout.chunks}")
         self.index = build_index(sizes)
         hasher.update(self.index)
         self.digest = hasher.intdigest()
@@ -346,7 +347,7 @@ def _resume_point(archive: ReadableFile, size: int) -> int:
         return size
     (last,) = deque(scan(archive), maxlen=1)
     if isinstance(last, Gap) and last.unfinished:
-        LOG.info("%s: dropping an unfinished record of %d bytes at its end.", archive.path, last.size)
+        LOG.info("%s: dropping an unfinished record of %s at its end.", archive.path, counted(last.size, "byte[s]"))
         return last.offset
     return size
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..codec.layout import Array, move_axis
 from ..errors import ChunkStoreError
+from ..plurals import counted
 
 #: The bytes that are held in memory. A larger array goes to an unnamed temporary file.
 _MEMORY_LIMIT = 1 << 23
@@ -54,5 +55,5 @@ class Transposed:
         except OSError as error:  # as an OSError, it would count against the array
             raise ChunkStoreError(
                 f"{tempfile.gettempdir()}: cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder "
-                f"with room for an array of {self._dtype} with {math.prod(self._shape):,} values."
+                f"with room for an array of {self._dtype} with {counted(math.prod(self._shape), 'value[s]')}."
             ) from error

@@ -15,6 +15,7 @@ from ..commands.copy_job import CopyReport
 from ..commands.export import export
 from ..commands.migrate import migrate
 from ..manifests.formats import format_of
+from ..plurals import counted
 from . import options
 from .output import ExitStatus, complain, say, size_text
 
@@ -240,7 +241,10 @@ def _finish(report: "ExtractionReport | CopyReport", summary: Iterable[str], arg
         say(line)
     if not arguments["dry_run"]:
         if report.skipped:
-            say(f"{report.skipped:,} cuts were left out, and are listed in {report.skipped_list}.")
+            say(
+                counted(report.skipped, "cut[s] [was|were] left out, and [is|are] listed in ")
+                + f"{report.skipped_list}."
+            )
         say(f"Wrote {arguments['output_manifest']}.")
     if report.skipped:
         raise SystemExit(ExitStatus.FOUND_PROBLEMS)
@@ -249,9 +253,9 @@ def _finish(report: "ExtractionReport | CopyReport", summary: Iterable[str], arg
 def _extraction_summary(report: "ExtractionReport", dry_run: bool, missing_only: bool) -> Iterator[str]:
     """Yields the lines that sum up ``extract``."""
     extracted = "to extract" if dry_run else "extracted"
-    kept = f"{report.kept:,} kept as they were, " if missing_only else ""
+    kept = counted(report.kept, "kept as [it was|they were], ") if missing_only else ""
     yield (
-        f"{report.cuts:,} cuts, {report.arrays:,} arrays: {report.extracted:,} {extracted}, "
+        f"{counted(report.cuts, 'cut[s]')}, {counted(report.arrays, 'array[s]')}: {report.extracted:,} {extracted}, "
         f"{report.reused:,} already there, {kept}{report.failed:,} failed."
     )
     audio = f"{report.hours:,.1f} hours" if report.hours >= 1 else f"{report.hours * 60:.1f} minutes"
@@ -262,23 +266,23 @@ def _extraction_summary(report: "ExtractionReport", dry_run: bool, missing_only:
         yield f"{audio} of audio became {size} in {report.seconds:.1f} s."
     yield from report.notes
     if dry_run and report.skipped:
-        yield f"{report.skipped:,} cuts cannot be extracted."
+        yield counted(report.skipped, "cut[s] cannot be extracted.")
 
 
 def _copy_summary(report: CopyReport, made: int, verbs: _Verbs, arguments: dict[str, Any]) -> Iterator[str]:
     """Yields the lines that sum up ``migrate`` or ``export``, which had these ``arguments`` and ``made`` arrays."""
     dry_run = arguments["dry_run"]
     is_tree = not format_of(arguments["output_manifest"])
-    manifests = f"{report.manifests:,} manifests, " if is_tree else ""
+    manifests = counted(report.manifests, "manifest[s], ") if is_tree else ""
     copied = f"to {verbs.plain}" if dry_run else verbs.done
     unreadable = "missing" if dry_run else "unreadable"
     yield (
-        f"{manifests}{report.cuts:,} cuts, {report.arrays:,} arrays: {made:,} {copied}, "
+        f"{manifests}{counted(report.cuts, 'cut[s]')}, {counted(report.arrays, 'array[s]')}: {made:,} {copied}, "
         f"{report.reused:,} already there, {report.unreadable:,} {unreadable}."
     )
     yield from _dry_sizes(report, verbs) if dry_run else _sizes(report)
     if report.left_behind:
-        yield f"{report.left_behind_count:,} other files {'would be' if dry_run else 'were'} left behind:"
+        yield counted(report.left_behind_count, f"other file[s] {'would be' if dry_run else '[was|were]'} left behind:")
         for path in report.left_behind:
             yield f"  {path}"
         if report.left_behind_count > len(report.left_behind):
@@ -299,4 +303,4 @@ def _dry_sizes(report: CopyReport, verbs: _Verbs) -> Iterator[str]:
         saving = f"saves {size_text(before - after)} ({1 - after / before:.0%})" if after < before else "saves nothing"
         yield f"Trimmed, they would take about {size_text(after)}, which {saving}."
     if report.skipped:
-        yield f"{report.skipped:,} cuts cannot be {verbs.of_cuts}."
+        yield counted(report.skipped, f"cut[s] cannot be {verbs.of_cuts}.")

@@ -17,6 +17,7 @@ from ..commands.relocate import Move, Moves, relocate
 from ..commands.show import BadOutputName, show
 from ..commands.survey import Summary
 from ..commands.verify import NothingToSplit, Verification, VerifyReport
+from ..plurals import counted
 from . import options
 from .output import ExitStatus, complain, json_list, json_text, printable, say, size_text
 
@@ -93,15 +94,17 @@ def _finish_json(report: VerifyReport) -> None:
 
 def _print_totals(report: VerifyReport) -> None:
     totals = report.totals
-    cuts = f"; {totals.bad_cuts:,} of {totals.cuts:,} cuts affected" if totals.cuts else ""
-    say(f"Checked {totals.arrays:,} arrays: {totals.problems:,} problems, {totals.unfinished:,} unfinished{cuts}.")
+    cuts = f"; {totals.bad_cuts:,} of {counted(totals.cuts, 'cut[s]')} affected" if totals.cuts else ""
+    arrays, problems = counted(totals.arrays, "array[s]"), counted(totals.problems, "problem[s]")
+    say(f"Checked {arrays}: {problems}, {totals.unfinished:,} unfinished{cuts}.")
     if totals.unchecked_arrays:
         say(
-            f"{totals.unchecked_arrays:,} arrays in other backends were not checked, so {totals.unchecked_cuts:,} cuts "
-            "count as neither sound nor bad."
+            counted(totals.unchecked_arrays, "array[s] in [another backend was|other backends were] not checked, so ")
+            + counted(totals.unchecked_cuts, "cut[s] [counts|count] as neither sound nor bad.")
         )
     if totals.too_new_cuts:
-        say(f"{totals.too_new_cuts:,} cuts need a later release to be checked, and count as neither sound nor bad.")
+        too_new = "cut[s] [needs|need] a later release to be checked, and [counts|count] as neither sound nor bad."
+        say(counted(totals.too_new_cuts, too_new))
     for note in report.notes:
         say(note)
 
@@ -149,17 +152,17 @@ def _summary_lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]
     yield "bits per value", f"{summary.bits_per_value:.2f}" if summary.values else "-"
     for (codec, tick, dtype), count in summary.codecs.most_common():
         precision = "exact" if tick is None else f"tick_power {tick}, within {_largest_error(tick)}"
-        yield "codec", f"{codec}, {dtype}, {precision}: {count:,} arrays"
+        yield "codec", f"{codec}, {dtype}, {precision}: {counted(count, 'array[s]')}"
     for label, size in [("damaged", summary.damaged_bytes), ("unfinished", summary.unfinished_bytes)]:
         if size:
             yield label, f"{size_text(size)}; run `lhotse-chunkstore verify`"
     if summary.too_new_bytes:
         yield "too new", f"{size_text(summary.too_new_bytes)}; upgrade lhotse-chunkstore"
     if summary.other_arrays:
-        yield "not counted", f"{summary.other_arrays:,} arrays in other backends"
+        yield "not counted", counted(summary.other_arrays, "array[s] in [another backend|other backends]")
     if summary.arrays_elsewhere:
-        elsewhere = f"{summary.arrays_elsewhere:,} arrays that are not in the folder"
-        yield "not counted", f"{elsewhere}; name their manifest to count them"
+        elsewhere = "array[s] that [is|are] not in the folder; name [its|their] manifest to count [it|them]"
+        yield "not counted", counted(summary.arrays_elsewhere, elsewhere)
     yield "kernel", ENGINE.kernel_name
 
 
@@ -167,11 +170,14 @@ def _usage_lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]]:
     if summary.bytes_in_use is None or not summary.bytes:
         return
     share = summary.bytes_in_use / summary.bytes
-    yield "in use", f"{size_text(summary.bytes_in_use)} ({share:.0%}), by {summary.manifests:,} manifests"
+    yield "in use", f"{size_text(summary.bytes_in_use)} ({share:.0%}), by {counted(summary.manifests, 'manifest[s]')}"
     if unused := summary.unreferenced_archives:
         size = size_text(sum(each["bytes"] for each in unused))
         doubt = "Manifests elsewhere may" if complete else "Those that could not be read may, or others elsewhere"
-        yield "unreferenced", f"{len(unused):,} archives, {size}. No manifest here refers to them. {doubt}."
+        yield (
+            "unreferenced",
+            counted(len(unused), f"archive[s], {size}. No manifest here refers to [it|them]. {doubt}."),
+        )
         for archive in unused:
             yield "", f"{archive['path']}  {size_text(archive['bytes'])}"
 
@@ -279,12 +285,13 @@ def relocate_command(
     counts, other_files = relocate(input_path, output, moves, not no_check, overwrite, jobs, not quiet)
     changes = []
     if moves.arrays:
-        changes.append(f"{counts.moved_arrays:,} of {counts.arrays:,} storage paths")
+        changes.append(f"{counts.moved_arrays:,} of {counted(counts.arrays, 'storage path[s]')}")
     if moves.audio:
-        changes.append(f"{counts.moved_audio:,} of {counts.audio:,} audio paths")
+        changes.append(f"{counts.moved_audio:,} of {counted(counts.audio, 'audio path[s]')}")
     say(f"Wrote {output}: {' and '.join(changes)} changed.")
     if other_files is not None:
-        say(f"It has the {counts.manifests:,} manifests. The {other_files:,} other files stay in {input_path}.")
+        others = counted(other_files, "other file[s] [stays|stay]")
+        say(f"It has {counted(counts.manifests, 'manifest[s]')}. {others} in {input_path}.")
 
 
 def _move(old: str | None, new: str | None) -> Move | None:

@@ -26,6 +26,7 @@ from ..manifests.items import Item
 from ..manifests.reader import Packed
 from ..manifests.references import Address, Reference, array_references
 from ..manifests.writer import file_identity, replacing
+from ..plurals import counted
 from ..storage.locations import StrPath, locate
 
 _Report = TypeVar("_Report", bound="CopyReport")
@@ -172,7 +173,9 @@ class CopyJob(Job):
     def finish(self, totals: Totals) -> None:
         notes = totals.notes
         if totals.unwritten_manifests:
-            notes.append(f"{totals.unwritten_manifests:,} manifests have no cut left, and were not written.")
+            notes.append(
+                counted(totals.unwritten_manifests, "manifest[s] [has|have] no cut left, and [was|were] not written.")
+            )
         if totals.incomplete_manifests > 1:
             notes.append(f"{totals.incomplete_manifests:,} manifests lost cuts. Each has a .skipped.txt beside it.")
         if self.corpus.shar_fields:

@@ -45,6 +45,7 @@ from ..manifests.formats import without_ending
 from ..manifests.items import Entry, Item, digest
 from ..manifests.references import Address, Reference, array_references
 from ..manifests.timing import MOST_FRAMES_MENDED, every_use_of, uses_in
+from ..plurals import counted
 from ..storage.files import restate
 from ..storage.local import sync_folder
 from ..storage.locations import StrPath, locate
@@ -58,8 +59,8 @@ _LONGEST_NAME = 48
 _PLAIN_START = re.compile(r"/|[\w.][^:/]*(/|$)")
 
 _DOUBTFUL = (
-    "{count} arrays read differently in lilcom's two arithmetics, and neither values nor audio show which "
-    "wrote them. If any came from the other architecture (x86 or ARM), first migrate those with --arithmetic."
+    "array[s] [reads|read] differently in lilcom's two arithmetics, and neither values nor audio show which wrote "
+    "[it|them]. If [it|any] came from the other architecture (x86 or ARM), first migrate [it|those] with --arithmetic."
 )
 
 
@@ -236,7 +237,8 @@ class _Export(CopyJob):
         participle="exported",
         activity="Exporting",
         busy="another export is writing here. Wait, or use another folder.",
-        repaired="{count} arrays were exported again, because their earlier copies were damaged or lost.",
+        repaired="array[s] [was|were] exported again, because [its|their] earlier [copy was|copies were] "
+        "damaged or lost.",
     )
     files = FileNames(journal=".export.sqlite", lock=".export.lock", mark="exported-")
 
@@ -308,16 +310,17 @@ class _Export(CopyJob):
         else:
             yield "No error was added: every value is as it was."
         for stand_in, count in sorted(self._stand_in_counts.items()):
-            yield f"{count:,} arrays that {self._backend.storage_type} cannot hold exactly went to {stand_in}."
+            yield counted(count, f"array[s] that {self._backend.storage_type} cannot hold exactly went to {stand_in}.")
         lines = self._script_lines
         if lines and lines.written:
             one = _script_path(self.corpus.output, self.folder)
             where = f"the .scp files in {self.folder}" if self.corpus.is_tree else one
             yield f"Kaldi finds each cut's frames under its id, in {where}."
         if lines and lines.left_out:
-            yield (
-                f"{lines.left_out:,} cuts have no line in a .scp file: a mix has no matrix of its own, Kaldi takes "
-                "only float32 matrices, and its ids can neither repeat nor hold spaces."
+            yield counted(
+                lines.left_out,
+                "cut[s] [has|have] no line in a .scp file: a mix has no matrix of its own, Kaldi takes "
+                "only float32 matrices, and its ids can neither repeat nor hold spaces.",
             )
 
 

@@ -11,6 +11,7 @@ from ..errors import ChunkStoreError, UpgradeNeededError
 from ..failures import Failure, Problem, failure_of
 from ..jobs.databases import DiskDict, scratch_database
 from ..manifests.items import Entry, name_line
+from ..plurals import counted
 
 #: The kind of a finding. These words are public: ``verify`` prints them, and docs/reference/commands.md lists them. All
 #: but two stand for failures:
@@ -153,6 +154,5 @@ class _FindingGroup:
         text = f"{', '.join(self.kinds)}: {named}{first.message}"
         if self.kinds.total() > 1 or (first.archive and first.manifest):
             for noun, tally in self.affected.items():
-                plural = "s" if tally.count > 1 else ""
-                text += f" {tally.count:,} {noun}{plural} affected: {tally}."
+                text += f" {counted(tally.count, noun + '[s]')} affected: {tally}."
         return text

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ..archive.contents import Archive, LaterRecord, Record, records_and_gaps
 from ..manifests.formats import format_of
+from ..plurals import counted
 from .findings import grouped_findings
 from .inputs import Input, Inputs
 from .survey import OnRecord, survey
@@ -38,15 +39,15 @@ class Listing:
             else:
                 complete &= stretch.unfinished
                 state = "an unfinished record" if stretch.unfinished else "damaged"
-                self._complain(
-                    f"{self._path}: {stretch.size} bytes at byte {stretch.offset} are {state}. "
-                    "Run `lhotse-chunkstore verify`."
-                )
+                problem = counted(stretch.size, f"byte[s] at byte {stretch.offset} [is|are] {state}")
+                self._complain(f"{self._path}: {problem}. Run `lhotse-chunkstore verify`.")
         return complete
 
     def _list_manifest(self, on_record: OnRecord) -> bool:
         with grouped_findings(self._complain) as on_finding:
             summary, complete = survey(Inputs(manifests=[Input(self._path)]), on_record, on_finding)
         if summary.other_arrays:
-            self._complain(f"{summary.other_arrays:,} arrays in other backends were not listed.")
+            self._complain(
+                counted(summary.other_arrays, "array[s] in [another backend was|other backends were] not listed.")
+            )
         return complete

@@ -49,21 +49,23 @@ _LONGEST_MARGIN = 1_000_000
 
 # The report's notes on arrays.
 _NOT_THIS_MACHINES = (
-    "which is not this machine's. Stock Lhotse misreads them here; their copies read right on any machine. "
-    "--arithmetic overrides this."
+    "which is not this machine's. Stock Lhotse misreads [it|them] here; [its copy reads|their copies read] right on "
+    "any machine. --arithmetic overrides this."
 )
-_FROM_ARM = "{count} arrays were written with lilcom's fused arithmetic, as on ARM, " + _NOT_THIS_MACHINES
-_FROM_X86 = "{count} arrays were written with lilcom's plain arithmetic, as on x86, " + _NOT_THIS_MACHINES
+_FROM_ARM = "array[s] [was|were] written with lilcom's fused arithmetic, as on ARM, " + _NOT_THIS_MACHINES
+_FROM_X86 = "array[s] [was|were] written with lilcom's plain arithmetic, as on x86, " + _NOT_THIS_MACHINES
 _DOUBTFUL = (
-    "{count} arrays read differently in lilcom's two arithmetics, and neither values nor audio show which "
-    "wrote them. If any came from the other architecture (x86 or ARM), migrate those with --arithmetic."
+    "array[s] [reads|read] differently in lilcom's two arithmetics, and neither values nor audio show which wrote "
+    "[it|them]. If [it|any] came from the other architecture (x86 or ARM), migrate [it|those] with --arithmetic."
 )
-_GREW = "{count} compressed Kaldi matrices grew, as an exact copy of them must. --recompress makes them small."
+_GREW = (
+    "compressed Kaldi [matrix|matrices] grew, as an exact copy of [it|them] must. --recompress makes [it|them] small."
+)
 _GREW_FOR_TIME = (
-    "{count} rounded arrays have time on another axis, so their exact copies are lossless, which is larger. "
-    "--recompress makes them small."
+    "rounded array[s] [has|have] time on another axis, so [its exact copy is|their exact copies are] lossless, which "
+    "is larger. --recompress makes [it|them] small."
 )
-_EXACT = "{count} arrays are stored exactly: custom arrays that were exact, and those that no tick suits."
+_EXACT = "array[s] [is|are] stored exactly: custom arrays that were exact, and those that no tick suits."
 
 
 @dataclass
@@ -156,7 +158,7 @@ class _CopyOptions(NamedTuple):
     def recompressed_note(self) -> str:
         """Returns the note on the arrays that were rounded to a tick."""
         error = 2.0 ** (DEFAULT_TICK_POWER if self.tick_power is None else self.tick_power) / 2
-        return f"{{count}} arrays were encoded again, which adds an error of at most {error:.6g} to each value."
+        return f"array[s] [was|were] encoded again, which adds an error of at most {error:.6g} to each value."
 
 
 @dataclass
@@ -213,8 +215,8 @@ class _Migration(CopyJob):
         participle="migrated",
         activity="Copying",
         busy="another migration is writing here. Wait, or use another folder.",
-        repaired="{count} arrays were copied again, because their earlier copies were damaged or lost. Run the command "
-        "of any other manifest that shares them again too.",
+        repaired="array[s] [was|were] copied again, because [its|their] earlier [copy was|copies were] damaged or "
+        "lost. Run the command of any other manifest that shares [it|them] again too.",
     )
     #: The names that every release has used.
     files = FileNames(journal=".migration.sqlite", lock=".migration.lock", mark="migrated-")

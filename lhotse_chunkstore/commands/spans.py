@@ -14,6 +14,7 @@ from ..jobs.arrays import NO_STOP, WHOLE, Span
 from ..manifests.items import Item
 from ..manifests.references import Address, Reference, array_references
 from ..manifests.timing import ArrayUse, uses_in
+from ..plurals import counted
 
 _SCHEMA = """
 CREATE TABLE uses (type TEXT, path TEXT, key TEXT, start INTEGER, stop INTEGER, row_count INTEGER, size INTEGER);
@@ -92,16 +93,20 @@ class UsedSpans:
         if self._values:
             yield f"Trimming keeps {self._kept_values / self._values:.1%} of the values."
         if self._unclear:
-            yield f"{self._unclear:,} cuts keep their features whole: their times are not numbers."
+            yield counted(
+                self._unclear, "cut[s] [keeps its|keep their] features whole: [its|their] times are not numbers."
+            )
         if self._also_whole:
-            yield (
-                f"{self._also_whole:,} arrays that cuts use parts of stay whole, since a feature set or an untrimmed "
-                "cut refers to them too. Leave such manifests out to trim them."
+            yield counted(
+                self._also_whole,
+                "array[s] that cuts use parts of [stays|stay] whole, since a feature set or an untrimmed "
+                "cut refers to [it|them] too. Leave such manifests out to trim [it|them].",
             )
         if self._uncuttable:
-            yield (
-                f"{self._uncuttable:,} arrays are one lilcom chunk each, so an exact copy keeps them whole. "
-                "--recompress trims them."
+            yield counted(
+                self._uncuttable,
+                "array[s] [is|are] one lilcom chunk[ each], so an exact copy keeps [it|them] whole. "
+                "--recompress trims [it|them].",
             )
 
     def loses_context(self, use: ArrayUse) -> bool:

@@ -37,6 +37,7 @@ from ..manifests.reader import read_manifest
 from ..manifests.references import Address, Reference, array_references
 from ..manifests.shar import Shards
 from ..manifests.writer import OutputGuard, check_outputs, could_come_from, write_manifest
+from ..plurals import counted
 from ..progress import ProgressBar, progress_bar
 from ..storage.locations import FileByPath, open_for_reading
 from ..storage.outages import OutageBudget
@@ -49,20 +50,23 @@ _T = TypeVar("_T")
 #: The arrays that a worker is sent at a time. They are enough that sending them costs little beside decoding them.
 _TASK_ARRAYS = 128
 
-# The notes. Each is about something that is no problem, and that the user should know. Examples follow its text.
-_PASSED_OVER = "{count} files are not manifests, and were passed over"
+# The notes. Each is about something that is no problem, and that the user should know. Its text comes after a count
+# and before examples.
+_PASSED_OVER = "file[s] [is not a manifest|are not manifests], and [was|were] passed over"
 _COPIED = (
-    "{count} files were looked for in the folder, and not at the paths that its manifests give, which "
+    "file[s] [was|were] looked for in the folder, and not at the paths that its manifests give, which "
     "`lhotse-chunkstore relocate` can change"
 )
-_MAPPED = "{count} files were looked for where LHOTSE_CHUNKSTORE_PATH_MAP leads"
+_MAPPED = "file[s] [was|were] looked for where LHOTSE_CHUNKSTORE_PATH_MAP leads"
 _OTHER_AXIS = (
-    "{count} cuts have an array that Lhotse would cut along another axis than its time. `migrate` makes their windows "
-    "right"
+    "cut[s] [has|have] an array that Lhotse would cut along another axis than its time. `migrate` makes [its|their] "
+    "windows right"
 )
-_DOUBTFUL = "{count} cuts may come from the other architecture (x86 or ARM), and neither values nor audio show it"
-_CUTS_NOT_FINITE = "{count} cuts use arrays with NaN or infinite values, which is no damage, but can stop a training"
-_RECORDS_NOT_FINITE = "{count} records hold NaN or infinite values, as they were written"
+_DOUBTFUL = "cut[s] may come from the other architecture (x86 or ARM), and neither values nor audio show it"
+_CUTS_NOT_FINITE = (
+    "cut[s] [uses an array|use arrays] with NaN or infinite values, which is no damage, but can stop a training"
+)
+_RECORDS_NOT_FINITE = "record[s] [holds|hold] NaN or infinite values, as [it was|they were] written"
 
 #: The ledger's table. An array from the scan of an archive has only its file, its key and its verdict.
 _SCHEMA = """
@@ -253,7 +257,7 @@ class _Verifier(Inspection):
 
     def notes(self) -> list[str]:
         """Returns a line for each note that applies."""
-        return [note.format(count=f"{tally.count:,}") + f": {tally}." for note, tally in self._notes.items()]
+        return [counted(tally.count, note) + f": {tally}." for note, tally in self._notes.items()]
 
     def report(self, finding: Finding) -> None:
         if finding.kind == "unfinished":
@@ -526,11 +530,14 @@ def _check_stretch(path: str, stretch: Stretch) -> _Verdict:
     if isinstance(stretch, LaterRecord):
         return _Verdict(None, finding_for(stretch.error, path, stretch.offset))
     if not stretch.unfinished:
-        error = bad_record(path, stretch.offset, Malformed(f"{stretch.size} bytes hold no sound header"))
+        error = bad_record(
+            path, stretch.offset, Malformed(counted(stretch.size, "byte[s] [holds|hold] no sound header"))
+        )
         return _Verdict(None, finding_for(error, path, stretch.offset))
     message = (
-        f"{path}: it ends unfinished, {stretch.size} bytes after byte {stretch.offset}. A writer that is running or "
-        "was killed leaves this, and mode='a' removes it. So does a copy that stopped early: verify the manifest."
+        f"{path}: it ends unfinished, {counted(stretch.size, 'byte[s]')} after byte {stretch.offset}. A writer that is "
+        "running or was killed leaves this, and mode='a' removes it. So does a copy that stopped early: "
+        "verify the manifest."
     )
     return _Verdict(None, Finding("unfinished", message, path, stretch.offset))
 

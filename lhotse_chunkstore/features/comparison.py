@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..codec.layout import Array
+from ..plurals import counted
 
 #: The frames that are left out at each end, because batch extraction pads a cut's audio, which changes them.
 _EDGE_FRAMES = 3
@@ -129,4 +130,4 @@ def _describe(errors: Array, bins: int) -> str:
         how = f"{abs(bias):.3g} {'higher' if bias > 0 else 'lower'} than"
     else:
         how = f"{distance:.3g} away from"
-    return f"in {errors.shape[1]} of {bins} bins its values are typically {how} the stored ones"
+    return f"in {errors.shape[1]} of {counted(bins, 'bin[s]')} its values are typically {how} the stored ones"

@@ -89,7 +89,7 @@ class MadeArray(NamedTuple):
     #: The bytes that were added to the folder, or None if it held the array already.
     written_bytes: int | None = None
     source_bytes: int = 0
-    #: The notes that apply to it. In each, ``{count}`` stands for the number of such arrays.
+    #: The notes that apply to it. Each is a text for ``counted``, to follow the number of such arrays.
     notes: frozenset[str] = frozenset()
 
     def kept(self) -> tuple[Any, ...]:

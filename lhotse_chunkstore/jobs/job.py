@@ -86,7 +86,7 @@ class Wording(NamedTuple):
     #: The notes on arrays that were made again, and on those that were reused with their sources gone.
     repaired: str
     reused_without_source: str = (
-        "{count} arrays were reused on the manifest's word, because their source files are gone."
+        "array[s] [was|were] reused on the manifest's word, because [its source file is|their source files are] gone."
     )
 
 

@@ -119,8 +119,9 @@ def _write_output(
             cuts += len(page.texts) + len(page.skipped)
             bar.update(len(page.texts) + len(page.skipped))
         if cuts and not kept and len(run.manifests) == 1:
+            none_can = "its only cut cannot" if cuts == 1 else f"none of its {cuts:,} cuts can"
             raise JobError(
-                f"{manifests.input}: none of its {cuts:,} cuts can be {run.job.wording.participle}, so "
+                f"{manifests.input}: {none_can} be {run.job.wording.participle}, so "
                 f"{manifests.output} was not written. The first: {first_message}"
             )
     if kept < cuts:

@@ -21,6 +21,7 @@ from collections.abc import Iterator, Sequence
 from ..errors import ChunkStoreError
 from ..manifests.corpus import ManifestPair
 from ..manifests.writer import check_outputs
+from ..plurals import counted
 from ..storage.locations import locate
 from .arrays import Step
 from .dispatch import make_arrays
@@ -105,7 +106,7 @@ def _notes(run: Run) -> list[str]:
     counts = dict.fromkeys(run.job.note_order(), 0) | run.totals.note_counts
     counts[run.job.wording.reused_without_source] = run.work.count_without_source()
     counts[run.job.wording.repaired] = run.totals.repaired
-    return [note.format(count=f"{count:,}") for note, count in counts.items() if count]
+    return [counted(count, note) for note, count in counts.items() if count]
 
 
 @contextlib.contextmanager

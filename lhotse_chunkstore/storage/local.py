@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Sequence
 
 from ..errors import ArchiveIOError, ArchiveLockedError, ChunkStoreError
+from ..plurals import counted
 from .files import Buffer, ReadableFile, restate
 from .pool import POOL, Handle
 
@@ -170,7 +171,7 @@ class LocalWritableFile(_LocalFile):
         try:
             os.ftruncate(self.descriptor, size)
         except OSError as error:
-            raise restate(error, f"cut it to {size} bytes", self.path) from error
+            raise restate(error, f"cut it to {counted(size, 'byte[s]')}", self.path) from error
         self.end = size
 
     def sync(self) -> None:

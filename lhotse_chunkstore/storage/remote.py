@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ..errors import ArchiveIOError, MissingArchiveError, UnsupportedFormatError
+from ..plurals import counted
 from ..redaction import safe_cause
 from .files import MOST_IN_FLIGHT, Buffer, ReadableFile, restate
 from .outages import current_budget
@@ -238,7 +239,7 @@ class _RemoteFile:
             raise
         stops_early = len(data) < count and offset + len(data) < self._size()
         if stops_early or len(data) > count:
-            raise OSError(errno.EIO, f"the store sent {len(data)} bytes for a range of {count}")
+            raise OSError(errno.EIO, f"the store sent {counted(len(data), 'byte[s]')} for a range of {count}")
         return data
 
     def _ask(self, method: str, count: int, **options: Any) -> Any:

@@ -100,7 +100,7 @@ def test_info_and_ls(cuts):
         "arrays": 4,
     }
     text = cli("info", "data").stdout
-    assert "lossless, int64, exact: 1 arrays" in text and f"bits per value  {info['bits_per_value']:.2f}\n" in text
+    assert "lossless, int64, exact: 1 array\n" in text and f"bits per value  {info['bits_per_value']:.2f}\n" in text
     listed = json.loads(cli("ls", "data/a.lcs", "--json").stdout)
     assert [(each["name"], each["key"], each["shape"]) for each in listed] == [
         (cut.id, cut.features.storage_key, [cut.num_frames, 80]) for cut in cuts

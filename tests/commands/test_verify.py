@@ -145,7 +145,7 @@ def test_info_and_ls_give_what_a_manifest_refers_to(tmp_path, cuts):
     assert json.loads(cli("info", "some.jsonl", "data", "--json").stdout)["arrays"] == 4
     listed = json.loads(cli("ls", "some.jsonl", "--json").stdout)
     assert [(each["cut"], each["key"]) for each in listed] == [("a-2", records[2].key), ("a-0", records[0].key)]
-    assert "1 arrays in other backends" in cli("ls", "some.jsonl").stderr
+    assert "1 array in another backend" in cli("ls", "some.jsonl").stderr
 
 
 @pytest.mark.parametrize("new", [{"kind": 2}, {"method": 77}])
@@ -164,7 +164,7 @@ def test_a_record_from_a_later_release_is_reported_and_passed_over(tmp_path, cut
             list(Archive("later.lcs"))
     cuts[0].features = fastcopy(cuts[0].features, storage_path="later.lcs", storage_key=key)
     result = cli("verify", save("cuts.jsonl", cuts), "--sound", "sound.jsonl", "--bad", "bad.jsonl", status=1)
-    assert "1 cuts need a later release" in result.stdout
+    assert "1 cut needs a later release" in result.stdout
     assert (len(lines(tmp_path / "sound.jsonl")), len(lines(tmp_path / "bad.jsonl"))) == (3, 0)
 
 

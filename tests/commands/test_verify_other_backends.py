@@ -123,7 +123,7 @@ def test_values_that_are_not_finite_are_damage_in_log_mel_and_a_note_elsewhere(b
     (note,) = findings(manifest, status=0)["notes"]
     assert "NaN or infinite" in note and note.endswith(": 'cut-1'.")
     if backend.startswith("chunkstore"):
-        assert "1 records hold NaN" in cli("verify", "feats.lcs").stdout
+        assert "1 record holds NaN" in cli("verify", "feats.lcs").stdout
 
 
 def test_a_backend_with_no_reader_is_not_called_damage():

@@ -53,7 +53,7 @@ class Scaling(Job):
         participle="scaled",
         activity="Scaling",
         busy="another scaling is writing here.",
-        repaired="{count} arrays were scaled again.",
+        repaired="array[s] [was|were] scaled again.",
     )
     files = FileNames(journal=".scaling.sqlite", lock=".scaling.lock", mark="scaled-")
 

@@ -129,7 +129,7 @@ def test_it_appears_at_close_and_cannot_be_appended_to(server, bucket):
     with pytest.raises(UnsupportedFormatError, match="cannot be appended to"):
         ChunkStoreWriter(f"{bucket}/a", mode="a")
     assert Archive(f"{bucket}/a.lcs").read("name").tolist() == [0, 1, 2]
-    assert "Checked 1 arrays: 0 problems" in cli("verify", f"{bucket}/a.lcs").stdout
+    assert "Checked 1 array: 0 problems" in cli("verify", f"{bucket}/a.lcs").stdout
 
 
 def test_an_upload_in_several_parts(server, bucket):

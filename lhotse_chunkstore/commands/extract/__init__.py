@@ -31,6 +31,7 @@ from ...jobs.report import JobReport
 from ...jobs.runner import check_paths, run_job
 from ...manifests.corpus import ManifestPair
 from ...manifests.writer import check_outputs
+from ...plurals import counted
 from ...storage.locations import StrPath
 from .clips import ExtractionOptions
 from .cuts import MixPolicy
@@ -143,7 +144,8 @@ def extract(
     else:
         notes = [f"The {spec.settings.fields()['feature_type']} features are stored {how_stored}."]
     if cuts.unattached_supervisions:
-        notes.append(f"{cuts.unattached_supervisions:,} supervisions were left out: their recordings are not listed.")
+        left_out = "supervision[s] [was|were] left out: [its recording is|their recordings are] not listed."
+        notes.append(counted(cuts.unattached_supervisions, left_out))
     return totals.report(
         ExtractionReport,
         extracted=totals.made,

@@ -31,6 +31,7 @@ from ...manifests.items import Item
 from ...manifests.references import audio_sources
 from ...plugin.lhotse_audio import is_about_length, mirrored_samples
 from ...plugin.lhotse_internals import copy_frames
+from ...plurals import counted
 from .audio import load
 from .audio.sources import TaskSources
 from .cuts import CutTiming
@@ -211,7 +212,8 @@ def _load(clip: Clip, mono: str | None, sources: TaskSources) -> _LoadedClip | S
     samples = audio.samples
     expected = compute_num_samples(clip.timing.duration, clip.timing.sampling_rate)
     if audio.first_frame is None and samples.shape[-1] != expected:
-        return _error_for(clip, f"the audio has {samples.shape[-1]} samples instead of {expected}. Mend the cut")
+        found = counted(samples.shape[-1], "sample[s]")
+        return _error_for(clip, f"the audio has {found} instead of {expected:,}. Mend the cut")
     follows_its_mark = mono == "mix" and "features" in clip.cut  # as lost features do
     if len(samples) > 1 and mono and not follows_its_mark:
         samples = samples[:1] if mono == "first" else samples.mean(axis=0, keepdims=True)
@@ -347,9 +349,9 @@ class _Runner(NamedTuple):
             return f"{duration:g} s is too short for one frame. Filter such cuts out"
         if values.ndim != 2 or len(values) != frames or not values.size:
             return (
-                f"the extractor gave shape {values.shape}, and {duration:g} s need a matrix of {frames} frames. Use "
-                "one channel or --mono, and an extractor that keeps Lhotse's frame count (snip_edges=False), or give "
-                "--field"
+                f"the extractor gave shape {values.shape}, and {duration:g} s need a matrix of "
+                f"{counted(frames, 'frame[s]')}. Use one channel or --mono, and an extractor that keeps Lhotse's "
+                "frame count (snip_edges=False), or give --field"
             )
         return None
 

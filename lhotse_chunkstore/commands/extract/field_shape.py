@@ -14,6 +14,7 @@ from ...features.computation import shape_for_noise
 from ...features.lhotse_types import Extractor
 from ...jobs.job import JobError
 from ...manifests.items import Item
+from ...plurals import counted
 
 #: The seconds of the shorter noise. The other has a second more, or two frames if those are longer.
 _SHORT_SECONDS = 2
@@ -58,8 +59,8 @@ class FieldShape(NamedTuple):
         expected = seconds_to_frames(seconds, self.frame_shift)
         if abs(shape[self.time_axis] - expected) * self.frame_shift > slack(self.frame_shift):
             return (
-                f"{gave}, which have {expected} frames at its frame_shift of {self.frame_shift:g} s. Mend that, or "
-                "have it leave out its padding"
+                f"{gave}, which have {counted(expected, 'frame[s]')} at its frame_shift of {self.frame_shift:g} s. "
+                "Mend that, or have it leave out its padding"
             )
         return None
 

@@ -58,10 +58,10 @@ class Extraction(Job):
             participle="extracted",
             activity="Repairing" if missing_only else "Extracting",
             busy=f"another extraction is making {folder.output}. Wait for it, or name another output.",
-            repaired="{count} arrays were extracted again, because their records were damaged or lost, or the "
-            "extractor now gives other values.",
-            reused_without_source="{count} arrays were reused on the manifest's word, because their audio files "
-            "are gone.",
+            repaired="array[s] [was|were] extracted again, because [its record was|their records were] damaged or "
+            "lost, or the extractor now gives other values.",
+            reused_without_source="array[s] [was|were] reused on the manifest's word, because [its|their] audio "
+            "[file is|files are] gone.",
         )
         self.files = folder.file_names(options.spec.settings)
         # A batch's length moves no value by more than its cuts' order does, so it can be lowered between runs.

@@ -34,10 +34,10 @@ from .cuts import CutFields, CutTiming, to_lhotse
 from .repair import FeatureChecker, readable_features
 from .stored_fields import StoredField
 
-_NOT_FINITE = "{count} arrays have NaN or infinite values, which are stored as they are. Check their audio."
+_NOT_FINITE = "array[s] [has|have] NaN or infinite values, which are stored as they are. Check [its|their] audio."
 _PADDED = (
-    "{count} cuts are longer than their audio, so Lhotse padded it, by mirroring its end. Check the durations in the "
-    "manifest."
+    "cut[s] [is|are] longer than [its|their] audio, so Lhotse padded it, by mirroring its end. Check the duration[s] "
+    "in the manifest."
 )
 #: The most arrays of one archive that a task computes again, in search of one that is not silence.
 _MOST_SAMPLES = 3

@@ -130,7 +130,7 @@ def test_recordings_with_supervisions_in_another_order(tmp_path, cuts, arguments
     stray = audio_cuts(tmp_path / "other", 1, seed=1)[0].supervisions
     SupervisionSet.from_segments(supervisions + stray).to_file(tmp_path / "labels.jsonl.gz")
     printed = cli(*arguments, "--supervisions", tmp_path / "labels.jsonl.gz", "--codec", "lossless").output
-    assert "1 supervisions were left out" in printed
+    assert "1 supervision was left out" in printed
     assert_as_lhotse(CutSet.from_manifests(recordings, SupervisionSet.from_segments(supervisions)), tmp_path)
 
 

@@ -105,7 +105,7 @@ def test_a_source_that_was_deleted_after_its_copy_is_no_loss(tmp_path, run):
     with pytest.raises(MigrationError, match="No such file"):
         run([longer])
     report = run(cuts)
-    assert report.reused == 1 and "source files are gone" in report.notes[0]
+    assert report.reused == 1 and "source file is gone" in report.notes[0]
     assert_same_bits(CutSet.from_file(tmp_path / "out.jsonl")[0].load_features(), expected)
 
 

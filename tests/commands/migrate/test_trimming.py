@@ -113,7 +113,7 @@ def test_recompress_trims_to_the_frame(tmp_path, run, backend):
 def test_an_array_of_one_chunk_is_kept_once_and_the_summary_says_so(tmp_path, run):
     cuts = parts(recording(tmp_path, "lilcom_hdf5"), (10, 2), (50, 2))
     report = run(cuts, trim=True)
-    assert report.copied == 1 and "--recompress trims them" in report.notes[-1]
+    assert report.copied == 1 and "--recompress trims it" in report.notes[-1]
     assert_migrated(cuts, tmp_path / "out.jsonl")
 
 

@@ -41,7 +41,7 @@ def test_files_from_x86_and_from_arm_in_one_source(tmp_path, run, kernel, sample
         cuts_of_files(folder, [f"written-on-{each}.llc" for each in machines], frames_in(folder)),
         recompress=recompress,
     )
-    assert report.notes[0].startswith("1 arrays were written with lilcom's")
+    assert report.notes[0].startswith("1 array was written with lilcom's")
     for machine, cut in zip(machines, CutSet.from_file(tmp_path / "out.jsonl"), strict=True):
         check = assert_within_half_tick if recompress else assert_same_bits
         check(cut.load_features(), np.load(folder / f"written-on-{machine}.npy"))
