@@ -368,7 +368,9 @@ class _Verifier(Inspection):
         if not all(verdict.is_finite or verdict.finding for verdict in verdicts):
             self._notes[_CUTS_NOT_FINITE].add(repr(entry.label))
         read = zip(references, verdicts, strict=False)  # an entry with a problem has one verdict, with no contents
-        if any(each.contents and each.contents.time_axis != (reference.time_axis or 0) for reference, each in read):
+        if any(
+            verdict.contents and reference.time_axis and reference.is_in_other_backend for reference, verdict in read
+        ):
             self._notes[_OTHER_AXIS].add(repr(entry.label))
         if any(verdict.doubtful for verdict in verdicts):
             self._notes[_DOUBTFUL].add(repr(entry.label))

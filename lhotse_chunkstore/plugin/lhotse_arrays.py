@@ -5,6 +5,7 @@ classes when the program runs, and are declared for mypy as those in ``features/
 """
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -39,6 +40,18 @@ __all__ = ["ArrayManifest", "TemporalArray"]
 DEFAULT_PADDING: int = DEFAULT_PADDING_VALUE
 #: The most seconds by which Lhotse lets a cut start before its temporal array.
 _START_TOLERANCE = 1e-5
+
+
+def manifest_being_loaded() -> TemporalArray | None:
+    """Returns the manifest whose ``load`` has called the reader's method that asks, or None if anything else has.
+
+    Lhotse gives a reader two offsets along the manifest's ``temporal_dim``, and does not say which axis that is.
+    """
+    caller = sys._getframe(1).f_back
+    if caller is None or caller.f_code.co_name != "load" or caller.f_globals.get("__name__") != "lhotse.array":
+        return None
+    manifest = caller.f_locals.get("self")
+    return manifest if isinstance(manifest, TemporalArray) else None
 
 
 def frames_loaded(manifest: TemporalArray, start: float, duration: float) -> range | None:

@@ -73,7 +73,7 @@ def test_migrate_gives_an_exact_copy_that_is_cut_by_time(storage_type, array, ax
     findings("--all-backends", "in.jsonl", status=0)
     report = migrate("in.jsonl", "out.jsonl", "new", trim=trim)
     assert_loads("out.jsonl", whole, windows, axis)
-    assert any("exact copies are lossless" in note for note in report.notes) == (array.dtype.kind == "f")
+    assert any("lossless, which is larger" in note for note in report.notes) == (array.dtype.kind == "f")
     assert sum(cut.tokens.num_frames for cut in CutSet.from_file("out.jsonl")) == (416 if trim else 15000)
     findings("out.jsonl", "new", status=0)
     assert migrate("in.jsonl", "out.jsonl", "new", trim=trim).copied == 0
@@ -201,9 +201,23 @@ def test_show_saves_a_window_in_the_users_order():
         assert_same_bits(np.load("a.npy"), TOKENS[:, start:stop])
 
 
-@pytest.mark.parametrize("storage_type", ["chunkstore", "numpy_hdf5"])
-def test_verify_names_the_cuts_that_need_migrating(storage_type):
-    save(stored(storage_type, TOKENS)[0])
+@pytest.mark.parametrize(("array", "axis"), [(TOKENS, 1), (TOKENS.reshape(2, 4, 3000), -1), (FLOATS, 1)])
+def test_lhotse_loads_the_right_window_of_a_record_that_lacks_the_axis(array, axis):
+    manifest, whole = stored("chunkstore", array, axis)
+    windows = [*WINDOWS, (1, 3), (0, 8)]
+    save(manifest, windows)
+    assert_loads("in.jsonl", whole, windows, axis)
+    assert "another axis" not in cli("verify", "in.jsonl").output
+
+
+def test_the_manifests_axis_holds_against_the_records():
+    manifest, whole = stored("chunkstore", TOKENS, tell_the_writer=True)
+    save(replace(manifest, temporal_dim=0), [(2, 5)])
+    assert_loads("in.jsonl", whole, [(2, 5)], axis=0)
+
+
+def test_verify_names_the_cuts_that_need_migrating():
+    save(stored("numpy_hdf5", TOKENS)[0])
     assert "5 cuts have an array that Lhotse would cut along another axis" in cli("verify", "in.jsonl").output
     migrate("in.jsonl", "out.jsonl", "new")
     assert "another axis" not in cli("verify", "out.jsonl").output
