@@ -86,6 +86,10 @@ class ArchiveWriter:
         """Returns the size of what the path holds before ``begin``, or None if the store does not say."""
         return self._output.earlier_size()
 
+    def keep_others(self) -> None:
+        """Has ``close`` fail, and not replace an object that another writer has stored under the path meanwhile."""
+        self._output.keep_others()
+
     def begin(self, keep: bool, find_repeats: bool = False) -> None:
         """Empties the archive, or with ``keep`` goes on after its last whole record. Only the first call counts.
 

@@ -249,6 +249,7 @@ class ChunkStoreWriter(FeaturesWriter):
                     f"{archive.path}: {state}, and an object in a store cannot be appended to. Write to a new path, "
                     "or if no manifest needs this one any more, replace it with mode='w'."
                 )
+            archive.keep_others()
         archive.begin(keep=True, find_repeats=find_repeats)
 
 

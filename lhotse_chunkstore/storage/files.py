@@ -55,6 +55,9 @@ class WritableFile(Protocol):
     def read_back(self) -> ReadableFile | None:
         """Returns the bytes up to ``end`` as a file, or None if they cannot be read before ``close``."""
 
+    def keep_others(self) -> None:
+        """Has ``close`` fail, and not replace what another writer has stored under the path meanwhile."""
+
     def append(self, parts: Sequence[Buffer]) -> None: ...
 
     def truncate(self, size: int) -> None:

@@ -147,6 +147,9 @@ class LocalWritableFile(_LocalFile):
     def read_back(self) -> ReadableFile:
         return self
 
+    def keep_others(self) -> None:
+        """Does nothing, since the lock keeps other writers out, and without one each write looks for them."""
+
     def append(self, parts: Sequence[Buffer]) -> None:
         data = memoryview(b"".join(parts))
         try:

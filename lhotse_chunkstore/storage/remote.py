@@ -41,6 +41,9 @@ PARTS_PER_STAGE = 1000
 _LARGEST_PART = 1 << 30
 _LARGEST_S3_OBJECT = 5 << 40
 
+#: The bytes at an object's start that tell it from another writer's. They reach past an archive's first tag.
+_START_SIZE = 256
+
 #: The clients and uploads that a forked child inherited. It keeps them, since their finalisers would close or commit
 #: the parent's connections.
 _INHERITED: list[object] = []
@@ -77,7 +80,8 @@ class RemoteWritableFile:
         self._discard_upload: weakref.finalize[Any, Any] | None = None
         #: Where each stage starts, and the size of its parts.
         self._stages: list[tuple[int, int]] = []
-        self._given_up = False
+        self._given_up = self._keeps_others = False
+        self._start = b""
 
     def earlier_size(self) -> int | None:
         try:
@@ -91,6 +95,9 @@ class RemoteWritableFile:
     def read_back(self) -> None:
         return None
 
+    def keep_others(self) -> None:
+        self._keeps_others = True
+
     def append(self, parts: Sequence[Buffer]) -> None:
         data = b"".join(parts)
         with self._uploading():
@@ -100,6 +107,7 @@ class RemoteWritableFile:
                 self._upload.blocksize = self._stages.pop(0)[1]
             self._upload.write(data)
         self.end += len(data)
+        self._start += data[: _START_SIZE - len(self._start)]
 
     def truncate(self, size: int) -> None:
         if size != self.end:
@@ -115,6 +123,12 @@ class RemoteWritableFile:
         if failed:
             self.discard()
             return
+        if self._keeps_others and self._is_taken():
+            self.discard()
+            raise ArchiveIOError(
+                f"{self.path}: another writer stored it while this one had it open, so none of this one's arrays is "
+                "stored. Give each job a path of its own, and write them again."
+            )
         with self._uploading():
             self._upload.close()
             if hasattr(self._upload, "commit"):
@@ -131,6 +145,12 @@ class RemoteWritableFile:
     def abandon(self) -> None:
         _INHERITED.append((self._upload, self._filesystem))
         self._let_go()
+
+    def _is_taken(self) -> bool:
+        """Returns whether the store shows another writer's object. One that writes in place shows this one's."""
+        with contextlib.suppress(ArchiveIOError), open_remote(self.path) as there:
+            return not self._start.startswith(there.read(0, _START_SIZE))
+        return False
 
     def _let_go(self) -> None:
         if self._discard_upload:

@@ -132,6 +132,19 @@ def test_it_appears_at_close_and_cannot_be_appended_to(server, bucket):
     assert "Checked 1 array: 0 problems" in cli("verify", f"{bucket}/a.lcs").stdout
 
 
+@pytest.mark.parametrize("mode", [None, "w"])
+def test_the_later_of_two_writers_replaces_the_object_only_if_asked_to(bucket, mode):
+    later = ChunkStoreWriter(f"{bucket}/a", mode=mode)
+    later.write("later", np.arange(3))
+    stored(f"{bucket}/a", logmel(50))
+    if mode:
+        later.close()
+    else:
+        with pytest.raises(ArchiveIOError, match="a.lcs: another writer stored it.*path of its own"):
+            later.close()
+    assert [record.name for record in Archive(f"{bucket}/a.lcs")] == ["later" if mode else "cut"]
+
+
 def test_an_upload_in_several_parts(server, bucket):
     noise = [np.frombuffer(np.random.default_rng(i).bytes(32 << 20), "u8") for i in range(2)]
     with ChunkStoreWriter(f"{bucket}/a") as writer:
