@@ -2,7 +2,6 @@
 
 import operator
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..codec.layout import Array, Layout
-from ..errors import ChunkStoreWarning, CorruptArchiveError, StaleKeyError, UpgradeNeededError
+from ..errors import CorruptArchiveError, StaleKeyError, UpgradeNeededError
 from ..plurals import counted
 from ..redaction import redact
 from ..storage.locations import FileByPath, StrPath, open_for_reading, path_to_read
@@ -64,8 +63,9 @@ class Archive:
     """An archive to list and read, with no manifest, Lhotse or torch.
 
     It is a sequence of records in the order written. It holds no index and no open file, so ``len``,
-    a position and a name each walk the headers, and a key goes straight to its array. A walk warns
-    of damage and goes on after it.
+    a position and a name each walk the headers, and a key goes straight to its array. Iterating gives
+    every record that has an intact header, and then raises CorruptArchiveError if any has not. So do ``len`` and a
+    position that lies past the damage.
     """
 
     def __init__(self, path: StrPath) -> None:
@@ -76,20 +76,12 @@ class Archive:
         return f"Archive({redact(self.path)!r})"
 
     def __iter__(self) -> Iterator[Record]:
-        for item in records_and_gaps(self.path):
-            if isinstance(item, Record):
-                yield item
-            elif isinstance(item, LaterRecord):
-                raise item.error
-            elif not item.unfinished:
-                problem = format.Malformed(counted(item.size, "byte[s] [was|were] passed over"))
-                damage = bad_record(self.path, item.offset, problem)
-                warnings.warn(str(damage), ChunkStoreWarning, stacklevel=2)
+        return _records(self.path, past_damage=True)
 
     def __reversed__(self) -> Iterator[Record]:
         """Walks the headers twice: once to mark out groups of records, and once more for each group."""
         groups: list[list[int]] = []  # the offset of each group, and its number of records
-        for position, record in enumerate(self):
+        for position, record in enumerate(_records(self.path, past_damage=False)):
             if position % _REVERSED_GROUP == 0:
                 groups.append([record.offset, 0])
             groups[-1][1] += 1
@@ -103,7 +95,8 @@ class Archive:
     def __getitem__(self, position: int) -> Record:
         position = operator.index(position)
         from_start = position + len(self) if position < 0 else position
-        record = next(islice(self, from_start, None), None) if from_start >= 0 else None
+        records = _records(self.path, past_damage=False)
+        record = next(islice(records, from_start, None), None) if from_start >= 0 else None
         if record is None:
             raise IndexError(f"{self.path} has no record at position {position}.")
         return record
@@ -117,13 +110,36 @@ def key_for(archive: Archive, key_or_name: str) -> str:
     """Returns a key as it is, and for a name the key of the one record that has it."""
     if parse_key(key_or_name):
         return key_or_name
-    named = list(islice((record for record in archive if record.name == key_or_name), 2))
+    named: list[Record] = []
+    try:
+        for record in islice((record for record in archive if record.name == key_or_name), 2):
+            named.append(record)  # one at a time, since the walk can end in an error
+    except CorruptArchiveError:
+        if not named:  # the damaged record may be the one
+            raise
     if len(named) == 1:
         return named[0].key
     raise StaleKeyError(
         f"{archive.path}: {'several records are' if named else 'no record is'} named {key_or_name!r}. "
         "Use a key; `lhotse-chunkstore ls` lists them."
     )
+
+
+def _records(path: str, past_damage: bool) -> Iterator[Record]:
+    """Yields the records. Damage raises CorruptArchiveError: at once, or with ``past_damage`` after the last record."""
+    damage = None
+    for item in records_and_gaps(path):
+        if isinstance(item, Record):
+            yield item
+        elif isinstance(item, LaterRecord):
+            raise item.error
+        elif not item.unfinished:
+            problem = format.Malformed(counted(item.size, "byte[s] cannot be listed"))
+            damage = damage or bad_record(path, item.offset, problem)
+            if not past_damage:
+                break
+    if damage:
+        raise damage
 
 
 def records_and_gaps(path: str, start: int = 0) -> Iterator[Stretch]:

@@ -8,7 +8,8 @@ from hypothesis.extra import numpy as hnp
 
 from lhotse_chunkstore import (
     Archive,
-    ChunkStoreWarning,
+    ChunkStoreWriter,
+    CorruptArchiveError,
     MissingArchiveError,
     StaleKeyError,
     UnsupportedFormatError,
@@ -113,11 +114,30 @@ def test_an_archive_is_a_sequence_of_records(tmp_path):
             archive.read(name)
 
 
-def test_listing_warns_of_damage_and_goes_on(tmp_path):
+def keys_before_the_error(path):
+    keys = []
+    with pytest.raises(CorruptArchiveError, match="a.lcs: the record at byte .* is damaged"):
+        for record in Archive(path):
+            keys.append(record.key)
+    return keys
+
+
+def test_damage_moves_no_position_and_hides_no_other_record(tmp_path):
+    with ChunkStoreWriter(tmp_path / "a.lcs") as writer:
+        keys = [writer.write(name, np.arange(n + 1)) for n, name in enumerate(["before", "lost", "after"])]
+    flip(tmp_path / "a.lcs", parse_key(keys[1]).offset + 20)
+    archive = Archive(tmp_path / "a.lcs")
+    assert archive[0].key == keys[0]
+    assert archive.read("after").tolist() == [0, 1, 2]
+    for ask in (len, list, lambda a: a[1], lambda a: a[-1], lambda a: next(reversed(a)), lambda a: a.read("lost")):
+        with pytest.raises(CorruptArchiveError, match=f"byte {parse_key(keys[1]).offset} is damaged"):
+            ask(archive)
+
+
+def test_listing_goes_on_past_damage_and_then_raises(tmp_path):
     keys = store(tmp_path / "a.lcs", [logmel(20, seed=i) for i in range(3)])
     flip(tmp_path / "a.lcs", parse_key(keys[1]).offset + 20)
-    with pytest.warns(ChunkStoreWarning, match="passed over"):
-        assert [record.key for record in Archive(tmp_path / "a.lcs")] == [keys[0], keys[2]]
+    assert keys_before_the_error(tmp_path / "a.lcs") == [keys[0], keys[2]]
 
 
 def test_an_archive_stored_inside_an_array_is_not_mistaken_for_records(tmp_path):
@@ -127,8 +147,7 @@ def test_an_archive_stored_inside_an_array_is_not_mistaken_for_records(tmp_path)
     keys = store(tmp_path / "a.lcs", [inner, np.arange(3)])
     assert inner.tobytes() in (tmp_path / "a.lcs").read_bytes()
     flip(tmp_path / "a.lcs", 16)
-    with pytest.warns(ChunkStoreWarning):
-        assert [record.key for record in Archive(tmp_path / "a.lcs")] == keys[1:]
+    assert keys_before_the_error(tmp_path / "a.lcs") == keys[1:]
 
 
 def test_what_is_not_an_archive_is_named(tmp_path):
@@ -151,12 +170,10 @@ print(Archive(sys.argv[1])[0].read().shape, {"lhotse", "torch"} & set(sys.module
     assert python(code, tmp_path / "a.lcs").stdout == "(20, 80) set()\n"
 
 
-def test_reversed_reads_each_header_twice_and_passes_over_damage(tmp_path, monkeypatch, tune):
+def test_reversed_reads_each_header_twice(tmp_path, monkeypatch, tune):
     tune(reversed_group=16)
     keys = store(tmp_path / "a.lcs", [np.arange(i) for i in range(100)])
-    flip(tmp_path / "a.lcs", parse_key(keys.pop(32)).offset)
     reads, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda *given: reads.append(1) or pread(*given))
-    with pytest.warns(ChunkStoreWarning, match="passed over"):
-        assert [record.key for record in reversed(Archive(tmp_path / "a.lcs"))] == keys[::-1]
+    assert [record.key for record in reversed(Archive(tmp_path / "a.lcs"))] == keys[::-1]
     assert len(reads) < 220
