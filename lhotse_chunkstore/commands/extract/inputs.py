@@ -139,6 +139,11 @@ class InputCuts:
             if not cut.problem:
                 cut.item["supervisions"] = self._supervisions_of(entry.item["id"])
             yield pack(cut)
+        if self._supervision_count and not self._attached_count:
+            raise ManifestError(
+                f"{self.name}: none of the supervisions is of one of its recordings. Give the supervisions that go "
+                "with them, or leave them out."
+            )
 
     def _save_supervisions(self, supervisions: Manifest, progress: bool) -> None:
         """Saves the supervisions by recording, so that the two manifests need not be in one order."""

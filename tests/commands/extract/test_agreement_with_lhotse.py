@@ -134,6 +134,13 @@ def test_recordings_with_supervisions_in_another_order(tmp_path, cuts, arguments
     assert_as_lhotse(CutSet.from_manifests(recordings, SupervisionSet.from_segments(supervisions)), tmp_path)
 
 
+def test_the_supervisions_of_other_recordings_are_refused_before_any_work(tmp_path, run, cuts):
+    RecordingSet.from_recordings([cuts[0].recording]).to_file(tmp_path / "in.jsonl")
+    with pytest.raises(ManifestError, match="in.jsonl: none of the supervisions is of one of its recordings"):
+        run(supervisions=SupervisionSet.from_segments(cuts[1].supervisions))
+    assert not (tmp_path / "out.jsonl").exists() and not list(tmp_path.glob("new/*.lcs"))
+
+
 def test_supervisions_do_not_go_with_cuts(tmp_path, run, cuts):
     with pytest.raises(ManifestError, match="line 1.*supervisions go with a manifest of recordings"):
         run(supervisions=SupervisionSet.from_segments(cuts[0].supervisions))
