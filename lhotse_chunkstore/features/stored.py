@@ -38,6 +38,8 @@ from .lhotse_types import Cut, DataCut, Features, fastcopy
 from .proof import StoredSample
 from .types import feature_type
 
+#: The transforms that move a recording's times. Lhotse keeps a cut's custom arrays through them, as they were.
+_CHANGES_OF_TIME = ("Speed", "Tempo")
 #: Where a track's features came from, and why. These words are public: they appear in messages, and are the keys of
 #: ``counts()``, in this order. docs/reference/loading.md says what each means.
 Cause = Literal[
@@ -138,6 +140,28 @@ def freshness_mark(transforms: Sequence[object] | None) -> str:
         return ""
     objects = (AudioTransform.from_dict(each) if isinstance(each, dict) else each for each in doubtful)
     return f"after-{digest(list(map(AudioTransform.to_dict, objects)))} "
+
+
+def is_out_of_step(storage_type: str, path: str, key: str, transforms: Sequence[object] | None) -> bool:
+    """Returns whether ``extract`` computed a field's array for audio at another speed than these transforms give.
+
+    It starts the record's name with a ``timing_mark``. Nothing tells at what speed any other array was computed.
+    """
+    if not (mark := timing_mark(transforms)):
+        return False
+    backend, path = backend_for(storage_type), path_to_read(path)
+    name = backend.stored_name(path, key) if backend.settings_id(path) else None
+    return name is not None and not name.startswith(mark)
+
+
+def timing_mark(transforms: Sequence[object] | None) -> str:
+    """Returns a digest of the changes of speed, or "" if there are none. Archives store it, so it must never change."""
+    changes = [
+        each if isinstance(each, dict) else AudioTransform.to_dict(each)
+        for each in transforms or []
+        if (each.get("name") if isinstance(each, dict) else type(each).__name__) in _CHANGES_OF_TIME
+    ]
+    return f"timed-{digest(changes)} " if changes else ""
 
 
 class TrackRead:

@@ -14,7 +14,7 @@ from ..errors import FeaturesUnavailableError
 from ..failures import Damage, Failure, Problem
 from ..features.kinds import NOTHING_STORED
 from ..features.lhotse_types import DataCut
-from ..features.stored import FailedRead, decode, fetch, name_in_message, quote, start_read
+from ..features.stored import FailedRead, decode, fetch, is_out_of_step, name_in_message, quote, start_read
 from ..manifests.references import as_shape
 from ..plugin.lhotse_arrays import ArrayManifest, TemporalArray, frames_loaded, may_be_a_segment, read_rows
 from ..redaction import safe_cause
@@ -56,6 +56,7 @@ class FieldRead:
         self.is_staged = False
         self._loaded: Array | None = None
         if isinstance(manifest, TemporalArray):
+            self._check_speed()
             self._find_frames(manifest)
             if may_be_a_segment(self._array):
                 self._load_segment()
@@ -86,6 +87,16 @@ class FieldRead:
     def refuse(self, reason: str) -> NoReturn:
         """Raises an error that says "The field of the cut", and then the reason."""
         raise FeaturesUnavailableError(f"{self._name()} {reason}")
+
+    def _check_speed(self) -> None:
+        array, recording = self._array, self._track.recording
+        transforms = recording.transforms if recording is not None else None
+        if transforms and is_out_of_step(array.storage_type, str(array.storage_path), array.storage_key, transforms):
+            self.refuse(
+                f"in {self._file()} was computed before a change of speed or tempo, so its frames are out of step with "
+                f"the audio. Save the perturbed cuts, and run `lhotse-chunkstore extract --field {self._field}` on "
+                "them, with its --extractor."
+            )
 
     def _find_frames(self, manifest: TemporalArray) -> None:
         axes, axis = len(self._declared), manifest.temporal_dim

@@ -4,6 +4,9 @@
 2. The extractor is the given one, or else is built from the saved settings. None is guessed.
 3. Unless it is Lhotse's own with the saved settings, it is tried on each group's sample. If a group contradicts it, or
    it is unproven where it has to be, the job stops at the first array that has to be computed.
+
+A vector does not say what audio it is of, and a window keeps that of the cut that it was taken from. So where cuts are
+parts of their recordings, an intact vector has to prove even a given extractor.
 """
 
 import contextlib
@@ -41,7 +44,14 @@ from .stored_fields import StoredField
 
 #: The most intact arrays of a group on which the extractor is tried. One that agrees is enough.
 _MOST_TRIES = 3
+_NOTHING_TO_TRY = "no cut has both an intact array and audio to try it on"
 _VECTOR_OF_A_WINDOW = ". A vector is computed from its cut's own audio, so repair cuts before you truncate them"
+_VECTORS_UNPROVEN = (
+    "the lost vectors: they may be those of longer cuts that these were taken from, and no intact one shows otherwise"
+)
+_EXTRACT_VECTORS = "Extract the field from the cuts that it was made for, without --missing-only."
+#: The seconds by which rounding can make a recording's duration differ from that of a cut of all of it.
+_ROUNDING = 1e-3
 _SCHEMA = (
     "CREATE TABLE samples (neighbours BLOB, place INTEGER, seconds REAL, cut BLOB, PRIMARY KEY (neighbours, place))"
 )
@@ -59,7 +69,7 @@ def prepare_field_repair(
     progress: bool,
 ) -> RepairSetup:
     """Finds the extractor for a repair of a field, and tries it. Raises JobError if there is none."""
-    _survey(cuts, field, scratch, progress)
+    may_be_windows = _survey(cuts, field, scratch, progress)
     rows = scratch.execute("SELECT cut FROM samples ORDER BY place, rowid LIMIT ?", (TRACKS_ASKED,))
     addresses = [stored.reference.address for _, stored in _samples_in(rows, field)]
     try:
@@ -73,14 +83,23 @@ def prepare_field_repair(
     torch.set_num_threads(1)  # the workers are yet to be forked
     refusals = Refusals(scratch, cuts.name, f"a new {field!r}")
     with undisturbed_randomness():
-        objection = _objection(ExtractionOptions(spec, EXACT, None, mono, field), given is not None, scratch)
-    refusals.for_absent = objection and f"the others: {objection}"
+        is_proven, objection = _try_extractor(ExtractionOptions(spec, EXACT, None, mono, field), scratch)
+    if objection:
+        refusals.for_absent = f"the others: {objection}"
+    elif may_be_windows and not is_proven:
+        refusals.for_absent, refusals.remedy = _VECTORS_UNPROVEN, _EXTRACT_VECTORS
+    elif not (given or is_proven):
+        refusals.for_absent = f"the others: the extractor is unproven, since {_NOTHING_TO_TRY}"
     return RepairSetup(spec, precision_of(addresses), refusals)
 
 
-def _survey(cuts: InputCuts, field: str, scratch: sqlite3.Connection, progress: bool) -> None:
-    """Keeps a sample of each group's cuts. Their ids decide their places, and those that cannot be tried share one."""
+def _survey(cuts: InputCuts, field: str, scratch: sqlite3.Connection, progress: bool) -> bool:
+    """Keeps a sample of each group's cuts. Their ids decide their places, and those that cannot be tried share one.
+
+    Returns whether any cut has a vector, and is only a part of its recording.
+    """
     scratch.execute(_SCHEMA)
+    may_be_windows = False
     with progress_bar("Surveying", " cuts", progress) as bar:
         for entry in cuts:
             with contextlib.suppress(*MALFORMED):  # which the listing reports
@@ -91,7 +110,10 @@ def _survey(cuts: InputCuts, field: str, scratch: sqlite3.Connection, progress: 
                         group = as_blob(neighbours_of(stored.reference.path_text))
                         row = group, place if can_be_tried else SAMPLES_PER_FILE, cut.fields["duration"]
                         scratch.execute("INSERT OR IGNORE INTO samples VALUES (?, ?, ?, ?)", (*row, pickle.dumps(cut)))
+                        if cut.has_audio and not stored.is_temporal:
+                            may_be_windows |= cut.fields["duration"] + _ROUNDING < cut.fields["recording"]["duration"]
             bar.update()
+    return may_be_windows
 
 
 def _samples_in(rows: Iterator[tuple[bytes, ...]], field: str) -> Iterator[_Sample]:
@@ -112,8 +134,8 @@ def _saved_spec(archives: list[str], device: str | None) -> ExtractorSpec:
     raise WrongExtractor("no settings are saved beside the arrays" if archives else "no cut has an array there")
 
 
-def _objection(options: ExtractionOptions, is_given: bool, scratch: sqlite3.Connection) -> str | None:
-    """Returns why the extractor may not stand in for the sampled arrays, or None if it may."""
+def _try_extractor(options: ExtractionOptions, scratch: sqlite3.Connection) -> tuple[bool, str | None]:
+    """Returns whether the sampled arrays prove the extractor, and what speaks against it, if anything does."""
     assert options.field
     own = options.spec.settings
     #: Whether the extractor has agreed with an array of each id of saved settings, or of "" for those that have none.
@@ -129,14 +151,14 @@ def _objection(options: ExtractionOptions, is_given: bool, scratch: sqlite3.Conn
             own_ids.add(settings_id)
         agrees, difference = (True, None) if are_its_own and own.are_complete else _try_group(options, samples)
         if difference:
-            return difference
+            return False, difference
         is_proven[settings_id] = is_proven.get(settings_id, False) or agrees
 
-    nothing_to_try = "no cut has both an intact array and audio to try it on"
     for settings_id, proven in is_proven.items():
         if not (proven or settings_id in own_ids):
-            return f"the extractor is not that of {settings_file_name(settings_id)}, and of those {nothing_to_try}"
-    return None if is_given or any(is_proven.values()) else f"the extractor is unproven, since {nothing_to_try}"
+            settings = settings_file_name(settings_id)
+            return False, f"the extractor is not that of {settings}, and of those {_NOTHING_TO_TRY}"
+    return any(is_proven.values()), None
 
 
 def _are_saved_for(settings: ExtractorSettings, archive: str) -> bool:

@@ -15,6 +15,7 @@ from lhotse.utils import compute_num_samples
 from ...archive.format import pack_name
 from ...archive.names import settings_id_in
 from ...archive.reader import checked_key
+from ...features.stored import timing_mark
 from ...jobs.arrays import MadeArray, Need
 from ...jobs.job import JobError, SourceError
 from ...manifests import marks
@@ -24,7 +25,7 @@ from .cuts import CutFields, CutTiming, MixPolicy
 from .editor import CutEditor, audio_need
 from .field_shape import FieldShape, slack
 from .folder import JobFolder
-from .stored_fields import StoredField, timing_mark
+from .stored_fields import StoredField
 
 _CUT_CLASSES = MonoCut, MultiCut, MixedCut, PaddingCut
 #: The names that Lhotse gives a meaning beside its cuts' attributes: in a manifest, and in what its loaders add.

@@ -67,6 +67,7 @@ class Refusals:
         self._by_file: DiskDict[str] = DiskDict(scratch)
         #: The reason for cuts that have no features, or None if they may get some. A field has only this one.
         self.for_absent: str | None = None
+        self.remedy = _REMEDY
 
     def add(self, kind: FeatureKind, file: str, reason: str) -> None:
         self._by_file[kind, file] = f"its {kind}: {reason}"
@@ -82,7 +83,7 @@ class Refusals:
             group = FeatureGroup.of(features)
             if group.files is not None:
                 reason = self._by_file.get((group.kind, file_of(features)))
-        return reason and f"{self._manifest}: {self._noun} for cut {name!r} may not match {reason}. {_REMEDY}"
+        return reason and f"{self._manifest}: {self._noun} for cut {name!r} may not match {reason}. {self.remedy}"
 
 
 class RepairSetup(NamedTuple):

@@ -1,18 +1,15 @@
 """An array that a cut has in a custom field already, and whether a repair may keep it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...backends.table import backend_for
 from ...features.kinds import NOTHING_STORED
-from ...manifests.items import Item, digest
+from ...features.stored import is_out_of_step
+from ...manifests.items import Item
 from ...manifests.references import Reference
-from ...storage.locations import path_to_read
 from .field_shape import FieldShape, slack
 
-#: The transforms that move a recording's times. Lhotse keeps a cut's custom arrays through them, as they were.
-_CHANGES_OF_TIME = ("Speed", "Tempo")
 #: The seconds by which Lhotse lets a cut start before its temporal array.
 _START_TOLERANCE = 1e-5
 
@@ -60,14 +57,10 @@ class StoredField(NamedTuple):
         except (LookupError, TypeError):
             return False
 
-    def is_stale(self, transforms: Iterable[Item]) -> bool:
+    def is_stale(self, transforms: Sequence[Item]) -> bool:
         """Returns whether ``extract`` computed it for audio at another speed than these transforms give."""
-        if not (mark := timing_mark(transforms)):
-            return False
         storage_type, path, key = self.reference.address
-        backend, path = backend_for(storage_type), path_to_read(str(path))
-        name = backend.stored_name(path, key) if backend.settings_id(path) else None
-        return name is not None and not name.startswith(mark)
+        return is_out_of_step(storage_type, str(path), key, transforms)
 
     def differs_from(self, shape: FieldShape) -> str | None:
         """Returns how its manifest shows that it is no result of this shape, or None if it may be."""
@@ -78,12 +71,6 @@ class StoredField(NamedTuple):
             return None
         new = _describe(shape.example, shape.time_axis, shape.frame_shift)
         return f"they have {_describe(declared, axis, shift)}, and the extractor gives {new}"
-
-
-def timing_mark(transforms: Iterable[Item]) -> str:
-    """Returns the start of the name of a field's record: a digest of the changes of speed, or "" if there are none."""
-    changes = [each for each in transforms if each.get("name") in _CHANGES_OF_TIME]
-    return f"timed-{digest(changes)} " if changes else ""
 
 
 def _describe(shape: tuple[int, ...], time_axis: int | None, frame_shift: float) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from lhotse import Fbank, FbankConfig, NumpyHdf5Writer
 
-from lhotse_chunkstore import ExtractionError, extract
+from lhotse_chunkstore import ExtractionError, FeaturesUnavailableError, collate_custom_field, extract
 
 from ...support.audio import write
 from ...support.data import assert_same_bits
@@ -208,3 +208,39 @@ def test_the_vectors_of_windows_are_refused_with_the_cause(tmp_path, run, store)
     lose(tmp_path / "lost")
     with pytest.raises(ExtractionError, match="repair cuts before you truncate them"):
         run(windows, field="x", missing_only=True)
+
+
+def test_with_every_vector_lost_only_those_of_whole_recordings_are_computed(tmp_path, run, store):
+    cuts = store(model("vector"))
+    expected = [cut.load_x() for cut in cuts]
+    lose(tmp_path / "kept")
+    lose(tmp_path / "lost")
+    options = {"field": "x", "missing_only": True, "extractor": model("vector")}
+    with pytest.raises(ExtractionError, match=r"may be those of longer cuts.*\. Extract the field from the cuts that"):
+        run([cut.truncate(duration=1) for cut in cuts], **options)
+    run(cuts, **options)
+    for cut, vector in zip(output(tmp_path), expected, strict=True):
+        assert_same_bits(cut.load_x(), vector)
+
+
+def test_an_intact_vector_proves_that_segments_have_their_own(tmp_path, run, store):
+    wholes = [write(tmp_path / f"{n}.wav", 3, seed=n).to_cut() for n in range(4)]
+    cuts = store(model("vector"), [cut.truncate(offset=1) for cut in wholes])
+    expected = cuts[3].load_x()
+    lose(tmp_path / "lost")
+    run(cuts, field="x", missing_only=True)
+    assert_same_bits(output(tmp_path)[3].load_x(), expected)
+
+
+@pytest.mark.parametrize("factor", [0.9, 1.1])
+def test_frames_from_before_a_change_of_speed_are_not_collated_until_they_are_extracted_again(
+    tmp_path, run, store, factor
+):
+    cuts = store(model())
+    collate_custom_field([cut.perturb_volume(2) for cut in cuts], "x", 0.0)
+    perturbed = [cut.perturb_speed(factor) for cut in cuts]
+    with pytest.raises(FeaturesUnavailableError, match=r"c0.*'x' in .*kept.*change of speed.*extract --field x`"):
+        collate_custom_field(perturbed, "x", 0.0)
+    run(perturbed, field="x", extractor=model())
+    batch, lengths = collate_custom_field(output(tmp_path), "x", 0.0)
+    assert_same_bits(batch[0, : lengths[0]].numpy(), result_of(model(), perturbed[0])[: lengths[0]])
