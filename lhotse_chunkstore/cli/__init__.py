@@ -9,7 +9,7 @@ import click
 
 from ..errors import ChunkStoreError
 from ..redaction import redact
-from . import jobs, tools
+from . import info, jobs, tools
 from .output import ExitStatus, complain
 
 
@@ -56,7 +56,7 @@ main.add_command(jobs.extract_command)
 main.add_command(jobs.migrate_command)
 main.add_command(jobs.export_command)
 main.add_command(tools.verify_command)
-main.add_command(tools.info_command)
+main.add_command(info.info_command)
 main.add_command(tools.ls_command)
 main.add_command(tools.show_command)
 main.add_command(tools.relocate_command)

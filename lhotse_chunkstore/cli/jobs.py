@@ -17,7 +17,7 @@ from ..commands.migrate import migrate
 from ..manifests.formats import format_of
 from ..plurals import counted
 from . import options
-from .output import ExitStatus, complain, say, size_text
+from .output import ExitStatus, complain, saving_text, say, size_text
 
 if TYPE_CHECKING:
     from ..commands.extract import ExtractionReport
@@ -280,7 +280,7 @@ def _copy_summary(report: CopyReport, made: int, verbs: _Verbs, arguments: dict[
         f"{manifests}{counted(report.cuts, 'cut[s]')}, {counted(report.arrays, 'array[s]')}: {made:,} {copied}, "
         f"{report.reused:,} already there, {report.unreadable:,} {unreadable}."
     )
-    yield from _dry_sizes(report, verbs) if dry_run else _sizes(report)
+    yield from _dry_sizes(report, verbs, arguments) if dry_run else _sizes(report)
     if report.left_behind:
         yield counted(report.left_behind_count, f"other file[s] {'would be' if dry_run else '[was|were]'} left behind:")
         for path in report.left_behind:
@@ -296,11 +296,14 @@ def _sizes(report: CopyReport) -> Iterator[str]:
         yield f"{size_text(before)} became {size_text(after)} ({after / before:.2f}x) in {report.seconds:.1f} s."
 
 
-def _dry_sizes(report: CopyReport, verbs: _Verbs) -> Iterator[str]:
+def _dry_sizes(report: CopyReport, verbs: _Verbs, arguments: dict[str, Any]) -> Iterator[str]:
     before, after = report.source_bytes, report.stored_bytes
     yield f"The sources to {verbs.plain} take {size_text(before)}. Nothing was written."
     if after:
-        saving = f"saves {size_text(before - after)} ({1 - after / before:.0%})" if after < before else "saves nothing"
-        yield f"Trimmed, they would take about {size_text(after)}, which {saving}."
+        steps = ["trimmed"] if arguments.get("trim") else []
+        if arguments.get("recompress"):
+            steps.append(f"encoded with the {arguments.get('codec', 'lilcom')} codec")
+        how = " and ".join(steps).capitalize()
+        yield f"{how}, they would take about {size_text(after)}{saving_text(before, after)}."
     if report.skipped:
         yield counted(report.skipped, f"cut[s] cannot be {verbs.of_cuts}.")

@@ -21,7 +21,7 @@ def _import_all(context: click.Context, option: click.Parameter, modules: tuple[
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run_of_a_copy = click.option(
-    "--dry-run", is_flag=True, help="Write nothing; report counts, size and missing sources."
+    "--dry-run", is_flag=True, help="Write nothing; report counts, sizes and missing sources."
 )
 jobs = click.option("-j", "--jobs", type=click.IntRange(1), default=1, show_default=True, help="Local processes.")
 modules = click.option(

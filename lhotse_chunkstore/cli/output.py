@@ -55,6 +55,15 @@ def size_text(size: float) -> str:
     return f"{size:.2f} TB"
 
 
+def saving_text(before: int, after: int) -> str:
+    """Returns the end of a sentence on a new size, such as ", which saves 2 MB (20%)". No ``before`` gives none."""
+    if not before:
+        return ""
+    if after >= before:
+        return ", which saves nothing"
+    return f", which saves {size_text(before - after)} ({1 - after / before:.0%})"
+
+
 @contextlib.contextmanager
 def json_list() -> Iterator[Callable[[object], None]]:
     """Gives a function that prints a JSON list as it grows, an item to a line. No newline follows the list."""

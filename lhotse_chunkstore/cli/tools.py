@@ -1,4 +1,4 @@
-"""The options and printing of ``verify``, ``info``, ``ls``, ``show`` and ``relocate``.
+"""The options and printing of ``verify``, ``ls``, ``show`` and ``relocate``.
 
 Each command is followed by the functions that print for it.
 """
@@ -9,17 +9,14 @@ from collections.abc import Iterator
 import click
 
 from ..archive.contents import Record
-from ..codec.engine import ENGINE
 from ..commands.findings import OnFinding, grouped_findings
-from ..commands.info import info
 from ..commands.ls import Listing
 from ..commands.relocate import Move, Moves, relocate
 from ..commands.show import BadOutputName, show
-from ..commands.survey import Summary
 from ..commands.verify import NothingToSplit, Verification, VerifyReport
 from ..plurals import counted
 from . import options
-from .output import ExitStatus, complain, json_list, json_text, printable, say, size_text
+from .output import ExitStatus, complain, json_list, json_text, printable, say
 
 #: The message for prefixes that ``relocate`` cannot pair.
 _PREFIXES_IN_PAIRS = "Give --from with --to, or --audio-from with --audio-to, or all four."
@@ -107,87 +104,6 @@ def _print_totals(report: VerifyReport) -> None:
         say(counted(totals.too_new_cuts, too_new))
     for note in report.notes:
         say(note)
-
-
-@click.command("info")
-@click.argument("paths", nargs=-1, required=True)
-@options.as_json
-@options.quiet
-def info_command(paths: tuple[str, ...], as_json: bool, quiet: bool) -> None:
-    """Sum up arrays: hours, size, codecs and precision.
-
-    PATHS are archives, manifests, or folders of either. A manifest stands for the arrays that it
-    refers to. For a folder with manifests, it also gives the bytes in use, and the archives that no
-    manifest there refers to. It deletes nothing. Only headers are read; `verify` checks the values.
-    """
-    with grouped_findings(complain) as on_finding:
-        summary, complete = info(paths, not quiet, on_finding)
-    if as_json:
-        click.echo(json_text(_summary_as_json(summary), indent=2))
-    else:
-        for label, text in _summary_lines(summary, complete):
-            say(f"{label:<15} {text}")
-    if summary.damaged_bytes or not complete:
-        raise SystemExit(ExitStatus.FOUND_PROBLEMS)
-
-
-def _summary_as_json(summary: Summary) -> dict[str, object]:
-    codecs = [
-        {"codec": codec, "dtype": dtype, "tick_power": tick, "max_error": _largest_error(tick), "arrays": count}
-        for (codec, tick, dtype), count in summary.codecs.most_common()
-    ]
-    return vars(summary) | {"codecs": codecs, "bits_per_value": summary.bits_per_value, "kernel": ENGINE.kernel_name}
-
-
-def _summary_lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]]:
-    """Yields the label and the text of each line of ``info``."""
-    if summary.manifests:
-        yield "cuts", f"{summary.cuts:,}"
-        yield "hours", f"{_hours_text(summary.hours)} in cuts, {_hours_text(summary.stored_hours)} of stored features"
-    yield "archives", f"{summary.archives:,}"
-    yield "arrays", f"{summary.arrays:,}"
-    yield "frames", f"{summary.frames:,}"
-    yield "size", size_text(summary.bytes)
-    yield from _usage_lines(summary, complete)
-    yield "bits per value", f"{summary.bits_per_value:.2f}" if summary.values else "-"
-    for (codec, tick, dtype), count in summary.codecs.most_common():
-        precision = "exact" if tick is None else f"tick_power {tick}, within {_largest_error(tick)}"
-        yield "codec", f"{codec}, {dtype}, {precision}: {counted(count, 'array[s]')}"
-    for label, size in [("damaged", summary.damaged_bytes), ("unfinished", summary.unfinished_bytes)]:
-        if size:
-            yield label, f"{size_text(size)}; run `lhotse-chunkstore verify`"
-    if summary.too_new_bytes:
-        yield "too new", f"{size_text(summary.too_new_bytes)}; upgrade lhotse-chunkstore"
-    if summary.other_arrays:
-        yield "not counted", counted(summary.other_arrays, "array[s] in [another backend|other backends]")
-    if summary.arrays_elsewhere:
-        elsewhere = "array[s] that [is|are] not in the folder; name [its|their] manifest to count [it|them]"
-        yield "not counted", counted(summary.arrays_elsewhere, elsewhere)
-    yield "kernel", ENGINE.kernel_name
-
-
-def _usage_lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]]:
-    if summary.bytes_in_use is None or not summary.bytes:
-        return
-    share = summary.bytes_in_use / summary.bytes
-    yield "in use", f"{size_text(summary.bytes_in_use)} ({share:.0%}), by {counted(summary.manifests, 'manifest[s]')}"
-    if unused := summary.unreferenced_archives:
-        size = size_text(sum(each["bytes"] for each in unused))
-        doubt = "Manifests elsewhere may" if complete else "Those that could not be read may, or others elsewhere"
-        yield (
-            "unreferenced",
-            counted(len(unused), f"archive[s], {size}. No manifest here refers to [it|them]. {doubt}."),
-        )
-        for archive in unused:
-            yield "", f"{archive['path']}  {size_text(archive['bytes'])}"
-
-
-def _largest_error(tick_power: int | None) -> float:
-    return 0 if tick_power is None else 2.0**tick_power / 2
-
-
-def _hours_text(hours: float) -> str:
-    return f"{hours:,.1f}" if hours >= 10 else f"{hours:.3g}"
 
 
 @click.command("ls")

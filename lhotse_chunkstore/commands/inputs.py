@@ -13,6 +13,9 @@ from ..manifests.formats import format_of
 from ..manifests.shar import Shards
 from ..storage.locations import locate
 
+#: The endings that Lhotse's own backends give their files.
+OTHER_ENDINGS = (".lca", ".h5", ".hdf5", ".llc", ".npy", ".ark")
+
 
 class Input(NamedTuple):
     """An archive, or a file that is named as a manifest."""
@@ -32,6 +35,8 @@ class Inputs:
     folders: list[str] = field(default_factory=list)
     #: The links that lead nowhere, and so may hide archives or manifests.
     dead_links: list[str] = field(default_factory=list)
+    #: The files of other backends that were named.
+    other_files: list[str] = field(default_factory=list)
 
     @property
     def names_a_manifest(self) -> bool:
@@ -39,10 +44,10 @@ class Inputs:
         return not all(manifest.folder for manifest in self.manifests)
 
 
-def find_inputs(paths: Iterable[str]) -> Inputs:
+def find_inputs(paths: Iterable[str], other_files_too: bool = False) -> Inputs:
     """Returns the files that the paths stand for. A folder stands for those at any depth, and through links.
 
-    Raises MissingArchiveError for a folder that has none.
+    Raises MissingArchiveError for a folder that has none. With ``other_files_too``, a file of another backend will do.
     """
     inputs, seen = Inputs(), set()
 
@@ -54,6 +59,9 @@ def find_inputs(paths: Iterable[str]) -> Inputs:
             group.append(found)
 
     for path in paths:
+        if other_files_too and path.endswith(OTHER_ENDINGS) and os.path.isfile(path):
+            inputs.other_files.append(path)
+            continue
         if not os.path.isdir(path):
             add(Input(path if format_of(path) else existing_archive(path)))
             continue
@@ -67,7 +75,7 @@ def find_inputs(paths: Iterable[str]) -> Inputs:
             else:
                 add(Input(file, path))
             has_files |= role != "lost shard"
-        if not has_files:
+        if not (has_files or (other_files_too and any(file.endswith(OTHER_ENDINGS) for file in walk(path)))):
             raise nothing_in(path)
     return inputs
 

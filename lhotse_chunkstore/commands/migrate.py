@@ -2,7 +2,7 @@
 
 1. ``migrate`` checks its arguments, and runs a ``_Migration``.
 2. That job needs every array that a cut refers to, or with trimming the span of it that ``spans.py`` finds.
-3. On a worker, a ``_Copier`` opens each source with time first, and ``_encode`` takes its chunks as they are, or
+3. On a worker, a ``_Copier`` opens each source with time first, and ``encode_copy`` takes its chunks as they are, or
    encodes its values.
 4. A ``_Repointer`` points each cut at its copy.
 """
@@ -11,24 +11,20 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from ..archive.format import pack_name
 from ..archive.names import LARGEST_SETTINGS_FILE, settings_file_name
 from ..archive.reader import checked_key
 from ..backends.arrays import ChunkedArray, OpenArray
 from ..backends.base import ArrayReader, SourceArray
-from ..backends.check import Declared
 from ..backends.file_state import FileState
-from ..codec.chunks import INDEX_ENTRY, Slab
-from ..codec.encoding import encode_array
-from ..codec.layout import DEFAULT_TICK_POWER, CodecId, Layout, check_tick_power, is_lossy_dtype, move_axis
-from ..codec.table import CODECS, LOSSLESS, codec_named, plan
+from ..codec.layout import Layout, check_tick_power
+from ..codec.table import CODECS, codec_named
 from ..errors import ChunkStoreError, MigrationError
 from ..failures import Problem
-from ..features.precision import choose_tick
-from ..jobs.arrays import WHOLE, ListedItem, MadeArray, ManifestLine, Need, Span, WorkItem
+from ..jobs.arrays import WHOLE, ListedItem, MadeArray, ManifestLine, Need, Span, Step, WorkItem
 from ..jobs.job import FileNames, JobSettings, Maker, Options, Wording, restated_as
 from ..jobs.report import Totals
 from ..jobs.worker import RunArchives, TaskArchive, blamed, blaming
@@ -41,7 +37,9 @@ from ..manifests.timing import ArrayUse, uses_in
 from ..manifests.writer import replacing
 from ..progress import progress_bar
 from ..storage.locations import FileByPath, StrPath, locate
+from .copy_encoding import CopyOptions, encode_copy
 from .copy_job import CopyEditor, CopyJob, CopyReport, TaskSources, corpus_and_folder
+from .estimate import ArrayToCopy, SizeEstimator
 from .spans import UsedSpans, source_for, time_axis_of, values_in
 
 _IS_FUSED = {"auto": None, "plain": False, "fused": True}
@@ -75,8 +73,9 @@ class MigrationReport(CopyReport):
     ``arrays`` counts distinct arrays: those ``copied`` now, ``reused`` from the folder, and ``unreadable``.
 
     In a dry run, ``copied`` and ``source_bytes`` tell what a real run would copy, and ``skipped``
-    how many cuts it could not. ``problems`` holds the first 100 reasons, and ``skipped_list`` is
-    the file with all of them. ``left_behind`` holds the first 100 other files of an input folder.
+    how many cuts it could not. With ``recompress`` or ``trim``, its ``stored_bytes`` is an estimate
+    from a sample of the arrays, or 0 if they cannot be read. ``problems`` holds the first 100 reasons, and
+    ``skipped_list`` is the file with all of them. ``left_behind`` holds the first 100 other files of an input folder.
     """
 
     copied: int = 0
@@ -122,43 +121,13 @@ def migrate(
     tick_power = None if tick_power is None else check_tick_power(tick_power)
     if margin and not (trim and 0 <= margin <= _LONGEST_MARGIN):
         raise ValueError(f"margin goes with trim=True, and is from 0 to {_LONGEST_MARGIN:,} seconds, not {margin!r}.")
-    copy = _CopyOptions(new_codec.id if recompress else None, tick_power, _IS_FUSED[arithmetic])
+    copy = CopyOptions(new_codec.id if recompress else None, tick_power, _IS_FUSED[arithmetic])
 
     corpus, folder = corpus_and_folder(input_manifest, output_manifest, storage_dir)
     job = _Migration(corpus, folder, options, copy, trim, margin)
     with restated_as(MigrationError):
         totals = job.run()
     return job.report(totals, MigrationReport, copied=totals.made)
-
-
-class _CopyOptions(NamedTuple):
-    """How every array of a migration is stored."""
-
-    #: The codec in which to encode floats again. None copies exactly.
-    recompress: CodecId | None
-    #: The tick power for that. None chooses one for each array.
-    tick_power: int | None
-    #: Whether the lilcom sources have the fused arithmetic. None finds that out for each.
-    fused: bool | None
-
-    def text(self) -> str:
-        """Returns the options as journals store them, so it must never change for the same options."""
-        precisions = {
-            None: "exact",
-            CodecId.LILCOM: f"tick {self.tick_power}",
-            CodecId.RICE: f"rice tick {self.tick_power}",
-            CodecId.LOSSLESS: "lossless",
-        }
-        arithmetics = {None: "", False: " plain", True: " fused"}
-        return precisions[self.recompress] + arithmetics[self.fused]
-
-    def encodes_again(self, array: OpenArray) -> bool:
-        return self.recompress is not None and is_lossy_dtype(array.dtype)
-
-    def recompressed_note(self) -> str:
-        """Returns the note on the arrays that were rounded to a tick."""
-        error = 2.0 ** (DEFAULT_TICK_POWER if self.tick_power is None else self.tick_power) / 2
-        return f"array[s] [was|were] encoded again, which adds an error of at most {error:.6g} to each value."
 
 
 @dataclass
@@ -222,7 +191,7 @@ class _Migration(CopyJob):
     files = FileNames(journal=".migration.sqlite", lock=".migration.lock", mark="migrated-")
 
     def __init__(
-        self, corpus: Corpus, folder: str, options: Options, copy: _CopyOptions, trim: bool, margin: float | None
+        self, corpus: Corpus, folder: str, options: Options, copy: CopyOptions, trim: bool, margin: float | None
     ) -> None:
         super().__init__(corpus, folder, options)
         self.settings = JobSettings("migrate", copy.text())
@@ -231,6 +200,7 @@ class _Migration(CopyJob):
         self._trim, self._margin = trim, margin
         self._spans: UsedSpans | None = None
         self._kept_longer = False
+        self._estimate_warning: str | None = None
         self._carry_settings = functools.lru_cache(256)(self._copy_settings)
 
     def begin(self, work: WorkList) -> None:
@@ -261,21 +231,17 @@ class _Migration(CopyJob):
         return state, payload
 
     def estimate_bytes(self, sample: list[ListedItem], values: int) -> int:
-        """Estimates a trimmed copy, by encoding the start of each array of the sample."""
-        if self._spans is None:
+        """Estimates a copy that is trimmed or encoded again. It draws its own sample, by the arrays' sizes."""
+        if self._spans is None and self._copy.recompress is None:
             return 0
-        task = self.sources_of(sample)
-        sources = [task.source_of(item.unpacked()) for item in sample]
-        sample_bytes = sample_values = 0
-        with ArrayReader(sources, task.largest_keys, fused=self._copy.fused) as reader:
-            for item, source in zip(sample, sources, strict=True):
-                with contextlib.suppress(Exception):  # the real run reports it
-                    array = reader.open(source).along(time_axis_of(item.source))
-                    layout, slabs, _ = _encode(array, item.span, source.declared, self._copy)
-                    slab = next(slabs)
-                    sample_bytes += len(slab.data) + INDEX_ENTRY * len(slab.sizes)
-                    sample_values += min(layout.rows, len(slab.sizes) * layout.chunk_rows) * layout.cols
-        return round(values * sample_bytes / sample_values) if sample_values else 0
+        estimator = SizeEstimator()
+        for item in self.work.listed(Step.MAKE):
+            sources = TaskSources({item.storage_type: self.finder.backend(item.storage_type)}, {})
+            source = sources.source_of(item.unpacked())
+            estimator.add(ArrayToCopy(source, time_axis_of(item.source), item.values, item.span))
+        estimate = estimator.estimate(self._copy)
+        self._estimate_warning = estimate.warning
+        return estimate.bytes or 0
 
     def record_name(self, item: WorkItem) -> str:
         """Returns the name that the source has, if its backend stores one. That is not worth a request to a store."""
@@ -297,6 +263,8 @@ class _Migration(CopyJob):
         return *warnings, _GREW, _GREW_FOR_TIME, self._copy.recompressed_note(), _EXACT
 
     def finish(self, totals: Totals) -> None:
+        if self._estimate_warning:
+            totals.notes.append(self._estimate_warning)
         if self._spans:
             totals.notes += self._spans.notes()
         if self._kept_longer:
@@ -325,7 +293,7 @@ class _Migration(CopyJob):
 class _Copier(Maker):
     """The worker's side, for one task."""
 
-    options: _CopyOptions
+    options: CopyOptions
     archives: RunArchives
     sources: TaskSources
     #: The ids of the items whose sources have their size counted with another span.
@@ -367,7 +335,7 @@ class _Copier(Maker):
                 array.contents()  # reads it through
                 array.raise_if_damaged(source.declared)
                 return MadeArray(array.layout.codec.storage_type, os.path.basename(source.path), source.key)
-            layout, slabs, span = _encode(array, item.span, source.declared, self.options)
+            layout, slabs, span = encode_copy(array, item.span, source.declared, self.options)
 
         made = archive.store(item, array.name or "", layout, blamed(source, slabs))
         with blaming(source):
@@ -376,42 +344,7 @@ class _Copier(Maker):
         return made._replace(span=span, links=array.links, source_bytes=source_bytes, notes=notes)
 
 
-def _encode(
-    array: OpenArray, span: Span, declared: Declared, options: _CopyOptions
-) -> tuple[Layout, Iterator[Slab], Span]:
-    """Returns the layout and the chunks of an array's copy, and the rows that it holds, which include ``span``.
-
-    The array is read, and checked, as the chunks are taken.
-    """
-    every_row = range(array.rows)
-    rows = every_row[span.start : span.stop] or every_row  # a manifest can declare rows that are not there
-
-    # A part of a lossless record is encoded again, exactly, so that it can start at any row.
-    is_whole = len(rows) == array.rows
-    if isinstance(array, ChunkedArray) and (array.layout.codec.lossy or is_whole) and not options.encodes_again(array):
-        chunks, chunk_rows = array.chunks_with(rows.start, rows.stop), array.layout.chunk_rows
-        rows = every_row[chunks.start * chunk_rows : chunks.stop * chunk_rows] or rows
-        layout = replace(array.layout, shape=_shape_of(array, rows))
-        slabs = array.slabs(chunks)
-    else:
-        codec = LOSSLESS if options.recompress is None else CODECS[options.recompress]
-        tick_power = None
-        if codec.lossy and options.encodes_again(array):
-            blocks = functools.partial(array.blocks, rows=rows)
-            tick_power = choose_tick(options.tick_power, declared.type, blocks, array.tick_power)
-        users_shape = move_axis(_shape_of(array, rows), 0, array.time_axis)
-        layout = plan(array.dtype, users_shape, codec, tick_power, array.time_axis)
-        slabs = encode_array(layout, array.row_reader(rows.start, rows.stop))
-
-    held = Span(rows.start, None if rows.stop == array.rows else rows.stop)
-    return layout, array.checked(slabs, declared), held
-
-
-def _shape_of(array: OpenArray, rows: range) -> tuple[int, ...]:
-    return (len(rows), *array.shape[1:]) if array.shape else ()
-
-
-def _notes_on(array: OpenArray, layout: Layout, options: _CopyOptions) -> Iterator[str]:
+def _notes_on(array: OpenArray, layout: Layout, options: CopyOptions) -> Iterator[str]:
     """Yields the notes that apply to an array whose copy has this layout."""
     if arithmetic := array.arithmetic:
         if arithmetic.doubtful:

@@ -2,7 +2,8 @@
 
 It counts a cut or an array once, also when a combined manifest repeats its splits. An archive brings all its records,
 and a manifest that was named itself brings those that it refers to. A folder's manifest brings none, since the folder's
-archives are counted whole: it shows which of their bytes are in use.
+archives are counted whole: it shows which of their bytes are in use. ``other_backends.py`` sizes the arrays that
+are not ours.
 """
 
 import math
@@ -24,6 +25,7 @@ from ..storage.outages import OutageBudget
 from .findings import Finding, OnFinding, finding_for
 from .inputs import Input, Inputs
 from .inspection import Inspection, KnownFile, KnownFiles
+from .other_backends import OtherBackends, OtherSummary
 
 #: The number of cuts that share one wait for an object store that is down.
 _CUTS_PER_GROUP = 1000
@@ -57,10 +59,16 @@ class Summary:
     bytes_in_use: int | None = None
     #: The path and the size of each of those archives that no manifest refers to.
     unreferenced_archives: list[dict[str, Any]] = field(default_factory=list)
-    #: The arrays of ours that the folders' manifests refer to, and their archives do not hold.
+    #: The arrays that the folders' manifests refer to, and the folders do not hold.
     arrays_elsewhere: int = 0
     #: The number of arrays with each codec, tick power and dtype.
     codecs: Counter[tuple[str, int | None, str]] = field(default_factory=Counter)
+    #: What is in other backends. The archives, arrays, frames, values and bytes above are only ours.
+    other_backends: OtherSummary = field(default_factory=OtherSummary)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.bytes + self.other_backends.bytes + self.other_backends.unreferenced_bytes
 
     @property
     def bits_per_value(self) -> float | None:
@@ -89,23 +97,32 @@ class SurveyReport(NamedTuple):
     complete: bool
 
 
-def survey(inputs: Inputs, on_record: OnRecord, on_finding: OnFinding) -> SurveyReport:
-    """Reads the headers of the inputs' records, and returns what they and the manifests come to."""
+def survey(inputs: Inputs, on_record: OnRecord, on_finding: OnFinding, size_others: bool = False) -> SurveyReport:
+    """Reads the headers of the inputs' records, and returns what they and the manifests come to.
+
+    With ``size_others`` it also looks at the files of other backends, and reads a sample of their arrays.
+    """
     with scratch_database() as database:
-        surveyor = _Surveyor(inputs, database, on_record, on_finding)
+        surveyor = _Surveyor(inputs, database, on_record, on_finding, size_others)
         surveyor.run()
         return surveyor.sum_up()
 
 
 class _Surveyor(Inspection):
     def __init__(
-        self, inputs: Inputs, database: sqlite3.Connection, on_record: OnRecord, on_finding: OnFinding
+        self,
+        inputs: Inputs,
+        database: sqlite3.Connection,
+        on_record: OnRecord,
+        on_finding: OnFinding,
+        size_others: bool,
     ) -> None:
         super().__init__(inputs)
         self._on_record, self._on_finding = on_record, on_finding
         self._summary, self._complete = Summary(), True
         self._cut_seconds = self._stored_seconds = 0.0
         self._files = KnownFiles(database)
+        self._others = OtherBackends(database, self.finder) if size_others else None
         #: The archives, cuts and arrays that have been counted, and the records whose bytes count as in use.
         self._counted: DiskDict[None] = DiskDict(database)
         #: The records that have been looked at, by archive and key. Each has its finding, or an empty list.
@@ -153,6 +170,8 @@ class _Surveyor(Inspection):
                     summary.bytes_in_use += min(FILE_HEADER_SIZE + used, size)
                 else:
                     summary.unreferenced_archives.append({"path": archive.path, "bytes": size})
+        if self._others:
+            summary.other_backends = self._others.sum_up(self.inputs.folders, self.inputs.other_files)
         return SurveyReport(summary, self._complete)
 
     def _take_entry(self, manifest: Input, entry: Entry) -> list[Finding]:
@@ -179,21 +198,42 @@ class _Surveyor(Inspection):
             self._stored_seconds += _as_seconds(reference.description.get("duration"))
         if reference.is_in_other_backend:
             self._summary.other_arrays += is_new
-            return []
+            return self._take_other(self._others, manifest, reference, is_new) if self._others else []
         if problem := reference.problem:
             return [Finding.of(problem)]
 
         given = reference.address
-        _, path, key = self.address_to_read(manifest, given) or given
+        _, path, key = address = self.address_to_read(manifest, given) or given
         archive = self._files.archive(path)
         self._count_as_used(archive, key)
         if manifest.folder:
-            self._summary.arrays_elsewhere += is_new and (archive.number, key) not in self._records
-            return []
-        findings = self._records.get((archive.number, key))
+            if not is_new:
+                return []
+            if (archive.number, key) not in self._records:
+                self._summary.arrays_elsewhere += 1
+                return []
+            findings: list[Finding] | None = []
+        else:
+            findings = self._records.get((archive.number, key))
         if findings is None:
             findings = self._records[archive.number, key] = self._take_record(archive, path, key, cut_id)
+        if self._others and is_new and not findings:
+            self._others.sample(reference, address)
         return findings
+
+    def _take_other(self, others: OtherBackends, manifest: Input, reference: Reference, is_new: bool) -> list[Finding]:
+        """Counts an array of another backend, and returns what is wrong with its file."""
+        if reference.is_in_shar:
+            others.take_unsized()
+            return []
+        if problem := reference.problem:
+            return [Finding.of(problem)]
+        address = self.address_to_read(manifest, reference.address)
+        if address is None:
+            self._summary.arrays_elsewhere += is_new
+            return []
+        problem = others.take(manifest, reference, address, is_new)
+        return [Finding.of(problem, address.path, address.key)] if problem else []
 
     def _take_record(self, archive: KnownFile, path: str, key: str, cut_id: str) -> list[Finding]:
         """Reads the header of a record that a cut refers to, and counts it. ``path`` is the cut's spelling."""

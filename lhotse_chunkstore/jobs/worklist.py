@@ -113,6 +113,10 @@ class WorkList:
         query = f"{_SELECT} WHERE step = ? ORDER BY manifest, lot, place, items.id"
         return starmap(ListedItem, self.database.execute(query, (int(step),)))
 
+    def listed(self, step: Step) -> Iterator[ListedItem]:
+        """Yields a step's items in the order in which the manifests first need them."""
+        return starmap(ListedItem, self.database.execute(f"{_SELECT} WHERE +step = ? ORDER BY items.id", (int(step),)))
+
     def amount(self, step: Step, least_per_array: int = 0) -> Amount:
         """Returns how much ``pending`` gives."""
         query = "SELECT count(*), total(max(size, ?)) FROM items WHERE step = ?"
