@@ -172,7 +172,9 @@ def show_command(path: str, name: str, output: str, start: int | None, stop: int
 @click.option("--audio-to", metavar="PREFIX", help="Its new folder or URL.")
 @click.option("--no-check", is_flag=True, help="Do not look for the files, as when they are on another machine.")
 @options.jobs
-@options.overwrite
+@click.option(
+    "--overwrite", is_flag=True, help="Allow OUTPUT to be INPUT, or to replace what this command did not write."
+)
 @options.quiet
 def relocate_command(
     input_path: str,
@@ -191,20 +193,29 @@ def relocate_command(
     INPUT and OUTPUT are manifests, or folders of them. A manifest is written only if each moved
     array and audio file is found at its new path. No other file is copied or moved.
 
+    With --overwrite, OUTPUT can be INPUT. Each manifest is then replaced whole, or not at all. After
+    an interruption, run the same command again and it carries on.
+
     \b
-    Example:
+    Examples:
       lhotse-chunkstore relocate cuts.jsonl.gz moved.jsonl.gz --from data/fbank --to /ssd/fbank
+      lhotse-chunkstore relocate data/fbank data/fbank --from /old/fbank --to /ssd/fbank --overwrite
     """
     moves = Moves(_move(old, new), _move(audio_from, audio_to))
     if not any(moves):
         raise click.UsageError(_PREFIXES_IN_PAIRS)
-    counts, other_files = relocate(input_path, output, moves, not no_check, overwrite, jobs, not quiet)
+    counts, other_files, in_place = relocate(input_path, output, moves, not no_check, overwrite, jobs, not quiet)
     changes = []
     if moves.arrays:
         changes.append(f"{counts.moved_arrays:,} of {counted(counts.arrays, 'storage path[s]')}")
     if moves.audio:
         changes.append(f"{counts.moved_audio:,} of {counted(counts.audio, 'audio path[s]')}")
-    say(f"Wrote {output}: {' and '.join(changes)} changed.")
+    if not in_place:
+        say(f"Wrote {output}: {' and '.join(changes)} changed.")
+    elif counts.rewritten:
+        say(f"Rewrote {counted(counts.rewritten, 'manifest[s]')} in place: {' and '.join(changes)} changed.")
+    if in_place and (unchanged := counts.manifests - counts.rewritten):
+        say(counted(unchanged, "manifest[s] had no path left to move, and [was|were] not changed."))
     if other_files is not None:
         others = counted(other_files, "other file[s] [stays|stay]")
         say(f"It has {counted(counts.manifests, 'manifest[s]')}. {others} in {input_path}.")

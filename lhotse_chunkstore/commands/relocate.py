@@ -4,15 +4,16 @@
 2. Give each path its new prefix, also inside the shell commands that give audio.
 3. Look for each moved array and audio file at its new path, without reading it.
 
-A manifest with any error has no output.
+A manifest with any error has no output. In place, each is replaced whole or not at all, as ``in_place.py`` describes.
 """
 
+import contextlib
 import functools
 import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from ..manifests.references import Address, all_references, audio_sources
 from ..manifests.writer import OutputGuard, check_outputs, could_come_from, write_manifest
 from ..progress import ProgressBar, progress_bar
 from ..storage.locations import locate, with_new_prefix
+from .in_place import InPlaceGuard, Manifest, distinct_manifests
 
 #: A word of a shell command, which may be in quotes. An option that names a format counts as one, with its value.
 _WORD = re.compile(
@@ -60,6 +62,8 @@ class Relocated:
     """The numbers of manifests and of paths, and of the paths that changed."""
 
     manifests: int = 0
+    #: Those of the manifests that were changed in place.
+    rewritten: int = 0
     moved_arrays: int = 0
     arrays: int = 0
     moved_audio: int = 0
@@ -70,34 +74,53 @@ class RelocateReport(NamedTuple):
     """The result of ``relocate``."""
 
     counts: Relocated
-    #: The number of other files, which stay in the input folder. None if the output is one manifest.
+    #: The number of other files, which stay in the input folder. None if the output is one manifest, or is the input.
     other_files: int | None
+    in_place: bool
 
 
 def relocate(
     input_path: str, output_path: str, moves: Moves, check: bool, overwrite: bool, jobs: int, progress: bool
 ) -> RelocateReport:
-    """Writes a manifest, or a folder of them, with the paths moved. With ``check``, the files must be there."""
-    corpus = Corpus(input_path, output_path)
-    pairs = corpus.pairs
-    check_outputs((pair.output for pair in pairs), (pair.input for pair in pairs))
-    for pair in pairs:
-        _guard(pair, overwrite).check_before(functools.partial(_has_the_same_ids, pair))
-    _check_prefixes(corpus, moves)
+    """Writes a manifest, or a folder of them, with the paths moved. With ``check``, the files must be there.
 
-    relocate_manifest = functools.partial(_relocate_manifest, moves, check, overwrite)
-    if len(pairs) == 1:
-        with progress_bar("Relocating", " cuts", progress) as bar:
-            counts = relocate_manifest(pairs[0], bar)
+    With ``overwrite`` the output can be the input. The same call then finishes one that was interrupted.
+    """
+    in_place = os.path.exists(input_path) and os.path.realpath(input_path) == os.path.realpath(output_path)
+    if in_place and not overwrite:
+        raise ManifestError(
+            f"{output_path}: it is the input too. Give --overwrite to rewrite it in place, or name another output."
+        )
+    corpus = Corpus(input_path, input_path if in_place else output_path, in_place=in_place)
+    pairs = corpus.pairs
+    if not in_place:
+        check_outputs((pair.output for pair in pairs), (pair.input for pair in pairs))
+        for pair in pairs:
+            _guard(pair, overwrite).check_before(functools.partial(_has_the_same_ids, pair))
+    _check_prefixes(corpus, moves, in_place)
+
+    if in_place:
+        manifests = distinct_manifests(pair.input for pair in pairs)
+        counts = _for_each(functools.partial(_relocate_in_place, moves, check), manifests, jobs, progress)
     else:
-        totals: Counter[str] = Counter()
-        with progress_bar("Relocating", " manifests", progress) as bar, open_workers(jobs) as workers:
-            for of_one in workers.map(relocate_manifest, pairs, ordered=False):
-                totals.update(vars(of_one))
-                bar.update()
-        counts = Relocated(**totals)
-    other_files = sum(1 for _ in corpus.other_files()) if corpus.is_tree else None
-    return RelocateReport(counts, other_files)
+        counts = _for_each(functools.partial(_relocate_manifest, moves, check, overwrite), pairs, jobs, progress)
+    other_files = sum(1 for _ in corpus.other_files()) if corpus.is_tree and not in_place else None
+    return RelocateReport(counts, other_files, in_place)
+
+
+def _for_each(
+    relocate_one: Callable[..., Relocated], manifests: Sequence[object], jobs: int, progress: bool
+) -> Relocated:
+    """Returns the sum of the counts of all the manifests."""
+    if len(manifests) == 1:
+        with progress_bar("Relocating", " cuts", progress) as bar:
+            return relocate_one(manifests[0], bar)
+    totals: Counter[str] = Counter()
+    with progress_bar("Relocating", " manifests", progress) as bar, open_workers(jobs) as workers:
+        for of_one in workers.map(relocate_one, manifests, ordered=False):
+            totals.update(vars(of_one))
+            bar.update()
+    return Relocated(**totals)
 
 
 # 1. Before the work
@@ -111,8 +134,11 @@ def _has_the_same_ids(manifests: ManifestPair) -> bool:
     return could_come_from(manifests.output, read_manifest(manifests.input), False, lambda old, new: True)
 
 
-def _check_prefixes(corpus: Corpus, moves: Moves) -> None:
-    """Raises ManifestError for a prefix that matches no path, which is a slip. It reads only up to the first match."""
+def _check_prefixes(corpus: Corpus, moves: Moves, in_place: bool) -> None:
+    """Raises ManifestError for a prefix that matches no path, which is a slip. It reads only up to the first match.
+
+    In place, a path with the new prefix will do, since an earlier run may have moved them all.
+    """
 
     def items() -> Iterator[Item]:
         return (_checked(pair.input, entry) for pair in corpus.pairs for entry in read_manifest(pair.input))
@@ -123,9 +149,15 @@ def _check_prefixes(corpus: Corpus, moves: Moves) -> None:
     def audio() -> Iterator[Item]:
         return (source for item in items() for source in _audio_in(item))
 
-    if moves.arrays and not any(with_new_prefix(path, *moves.arrays) for path in storage_paths()):
+    def matches(path: str, move: Move) -> bool:
+        return bool(with_new_prefix(path, *move) or (in_place and with_new_prefix(path, move.new, move.new)))
+
+    def audio_matches(source: Item, move: Move) -> bool:
+        return bool(_moved_audio(source, move)[1]) or (in_place and move.new.rstrip("/") in source["source"])
+
+    if moves.arrays and not any(matches(path, moves.arrays) for path in storage_paths()):
         raise _no_match(corpus, "storage", moves.arrays, next(storage_paths(), None))
-    if moves.audio and not any(_moved_audio(source, moves.audio)[1] for source in audio()):
+    if moves.audio and not any(audio_matches(source, moves.audio) for source in audio()):
         raise _no_match(corpus, "audio", moves.audio, next((source["source"] for source in audio()), None))
 
 
@@ -149,21 +181,68 @@ def _relocate_manifest(
     moves: Moves, check: bool, overwrite: bool, manifests: ManifestPair, bar: ProgressBar | None = None
 ) -> Relocated:
     counts = Relocated(manifests=1)
-    finder, look_at_audio = Finder(), functools.lru_cache(256)(look_at)
     with write_manifest(_guard(manifests, overwrite)) as add:
-        for entry in read_manifest(manifests.input):
-            item = _checked(manifests.input, entry)
-            addresses = _move_arrays(item, moves.arrays, counts)
-            audio_paths = _move_audio(item, moves.audio, counts) if moves.audio else []
-            if check and (problem := _look_for(addresses, finder) or _look_for_audio(audio_paths, look_at_audio)):
-                raise ManifestError(
-                    f"{name_line(manifests.input, entry.line, entry.label)}: the new path does not resolve. "
-                    f"{problem}. {manifests.output} was not written; --no-check writes it regardless."
-                )
+        for item, _ in _moved_items(manifests, moves, check, counts, bar):
             add(item)
-            if bar is not None:
-                bar.update()
     return counts
+
+
+class _NothingMoved(Exception):
+    """The exception that leaves ``write_manifest`` early, so that the manifest stays as it is."""
+
+
+def _relocate_in_place(moves: Moves, check: bool, manifest: Manifest, bar: ProgressBar | None = None) -> Relocated:
+    """Rewrites a manifest, unless it has no path to move, or an earlier run has moved them."""
+    counts = Relocated(manifests=1)
+    guard = InPlaceGuard(manifest, [move and [_plain(prefix) for prefix in move] for move in moves])
+    if guard.is_done():
+        return counts
+    all_look_moved = True
+    with contextlib.suppress(_NothingMoved), write_manifest(guard) as add:
+        for item, moved in _moved_items(ManifestPair(manifest.path, manifest.path), moves, check, counts, bar):
+            add(item)
+            for path, move in moved:
+                guard.needs_a_receipt |= with_new_prefix(path, *move) is not None
+                all_look_moved &= _looks_moved_twice(path, move)
+        if not counts.moved_arrays + counts.moved_audio:
+            raise _NothingMoved
+        if all_look_moved and not check:  # so its receipt may have been lost, and no file can show that
+            raise ManifestError(
+                f"{manifest.path}: its paths start with the new prefix already, so it was not changed. To move them "
+                "once more, leave out --no-check, or name another output."
+            )
+        counts.rewritten = 1
+    return counts
+
+
+def _plain(prefix: str) -> str:
+    return locate(prefix).normalised().rstrip("/")
+
+
+def _looks_moved_twice(new_path: str, move: Move) -> bool:
+    """Returns whether a path starts as ``data/v2/v2`` does, after a move from ``data`` to ``data/v2``."""
+    twice = with_new_prefix(move.new, *move)
+    return bool(twice and _plain(move.old) != _plain(move.new) and with_new_prefix(new_path, twice, twice))
+
+
+def _moved_items(
+    manifests: ManifestPair, moves: Moves, check: bool, counts: Relocated, bar: ProgressBar | None
+) -> Iterator[tuple[Item, list[tuple[str, Move]]]]:
+    """Yields each item of the input with its paths moved, and those new paths, each with its move."""
+    finder, look_at_audio = Finder(), functools.lru_cache(256)(look_at)
+    for entry in read_manifest(manifests.input):
+        item = _checked(manifests.input, entry)
+        addresses = _move_arrays(item, moves.arrays, counts)
+        audio_paths = _move_audio(item, moves.audio, counts) if moves.audio else []
+        if check and (problem := _look_for(addresses, finder) or _look_for_audio(audio_paths, look_at_audio)):
+            raise ManifestError(
+                f"{name_line(manifests.input, entry.line, entry.label)}: the new path does not resolve. "
+                f"{problem}. {manifests.output} was not written; --no-check writes it regardless."
+            )
+        moved = [(address.path, moves.arrays) for address in addresses if moves.arrays]
+        yield item, moved + [(path, moves.audio) for path in audio_paths if moves.audio]
+        if bar is not None:
+            bar.update()
 
 
 def _move_arrays(item: Item, move: Move | None, counts: Relocated) -> list[Address]:

@@ -20,8 +20,10 @@ from .shar import Shards
 _OTHER_COMPRESSION = re.compile(r"(?i)\.(jsonl?|ya?ml)\.(bz2|xz|zst)$")
 #: The endings of files that hold no manifest. Any other name, such as "train.sp" or "v1.0", may be a folder's.
 _FILE_EXTENSION = re.compile(r"(?i)\.(wav|flac|ogg|opus|mp[34]|m4a|sph|txt|md|log|done|py|pt|npy|llc|lca|h5|ark|scp)$")
-#: The names of the journal and the lock of any job.
-_BOOKKEEPING = re.compile(r"\..*\.(sqlite|sqlite-journal|lock)")
+#: The ending of the hidden file which shows that a manifest has been rewritten in place.
+RECEIPT_ENDING = ".receipt"
+#: The names of those, and of the journal and the lock of any job.
+_BOOKKEEPING = re.compile(rf"\..*(\.sqlite|\.sqlite-journal|\.lock|{re.escape(RECEIPT_ENDING)})")
 #: The most bytes in a manifest's label. With what a job adds, a file's name stays within 255.
 _LONGEST_LABEL = 120
 
@@ -40,12 +42,14 @@ class ManifestPair(NamedTuple):
 class Corpus:
     """The manifests under a command's input, each paired with its output.
 
-    ``storage`` is the folder for arrays. Its manifests are a part of the input if it lies there. Raises ManifestError
-    if the input and the output do not fit together, or a manifest could be passed over.
+    ``storage`` is the folder for arrays. Its manifests are a part of the input if it lies there. The output can be
+    the input only ``in_place``. Raises ManifestError if the two do not fit together, or a manifest could be passed
+    over.
     """
 
-    def __init__(self, source: str, output: str, storage: str | None = None) -> None:
+    def __init__(self, source: str, output: str, storage: str | None = None, in_place: bool = False) -> None:
         self.source, self.output = source, output
+        self._in_place = in_place
         self._shards = Shards()
         self._left_out = [os.path.realpath(path) for path in (output, storage) if path]
         self._is_folder = os.path.isdir(source)
@@ -103,7 +107,7 @@ class Corpus:
     def _pairs_of_tree(self) -> list[ManifestPair]:
         if not self.output or os.path.isfile(self.output):
             raise ManifestError(f"{self.output!r} cannot be a folder, which the output must be. Name another.")
-        if os.path.realpath(self.source) == os.path.realpath(self.output):
+        if not self._in_place and os.path.realpath(self.source) == os.path.realpath(self.output):
             raise ManifestError(f"{self.output}: it is the input folder. Name a new one for the output.")
         manifests = self._find_manifests()
         self._note_fields(manifests)
@@ -114,7 +118,8 @@ class Corpus:
             for path in manifests
             if path not in self.shar_fields
         ]
-        self._check_none_is_passed_over(pairs)
+        if not self._in_place:
+            self._check_none_is_passed_over(pairs)
         return pairs
 
     def _find_manifests(self) -> list[str]:

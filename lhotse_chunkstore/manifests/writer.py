@@ -11,9 +11,11 @@ import filecmp
 import gzip
 import json
 import os
+import re
 import secrets
 import stat
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
@@ -27,6 +29,9 @@ from .reader import read_manifest
 
 #: The extended attribute in which a file says which job wrote it. Without one, as on some filesystems, it cannot tell.
 _ORIGIN = "user.chunkstore.origin"
+#: The characters of its name that a partial file takes over. At 4 bytes each, the whole stays within a name's 255.
+_SHORT_NAME = 50
+_PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{8}\.partial", re.DOTALL)
 _JSON = json.JSONEncoder(ensure_ascii=False)
 
 
@@ -59,7 +64,7 @@ class OutputGuard:
         """Raises ManifestError unless the finished ``new_file`` may take the name, and notes its origin on it."""
         if not (self._is_free() or self._is_the_same_as(new_file)):
             raise self._refusal()
-        self.content = _digest_of(new_file)
+        self.content = digest_of_file(new_file)
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 os.setxattr(new_file, _ORIGIN, self._signature(self.content))
@@ -78,7 +83,7 @@ class OutputGuard:
     def _is_own_output(self) -> bool:
         """Returns whether the journal, or the file's own note, says that this job wrote it from this input."""
         with contextlib.suppress(OSError):
-            content = _digest_of(self.path)
+            content = digest_of_file(self.path)
             if self._is_in_journal(content):
                 return True
             return sys.platform == "linux" and os.getxattr(self.path, _ORIGIN) == self._signature(content)
@@ -193,7 +198,7 @@ def replacing(path: str, guard: OutputGuard | None = None) -> Iterator[Callable[
     file that it replaces. Only a job's own bookkeeping goes without a guard.
     """
     real_path = os.path.realpath(path)
-    short_name = os.path.basename(real_path)[:50]  # at 4 bytes per character, the whole stays within a name's 255
+    short_name = os.path.basename(real_path)[:_SHORT_NAME]
     partial = os.path.join(os.path.dirname(real_path), f".{short_name}.{secrets.token_hex(4)}.partial")
 
     def write(data: bytes) -> None:
@@ -216,15 +221,32 @@ def replacing(path: str, guard: OutputGuard | None = None) -> Iterator[Callable[
                 guard.accept(partial)
             _take_permissions(file.fileno(), real_path)
             os.fsync(file.fileno())
-            for name in (path, real_path):
-                with contextlib.suppress(FileNotFoundError):
-                    os.remove(name + ".idx")  # Lhotse 2 would trust this index of the old content
+            remove_index(path)
+            remove_index(real_path)
             os.replace(partial, real_path)
             sync_folder(real_path)
     finally:
         for close in (stream.close, file.close, lambda: os.remove(partial)):
             with contextlib.suppress(OSError, ValueError):
                 close()
+
+
+def remove_index(manifest: str) -> None:
+    """Removes Lhotse 2's index of a manifest that is about to change. Lhotse would trust it, and can build another."""
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(manifest + ".idx")
+
+
+def remove_partial_files(real_paths: Iterable[str]) -> None:
+    """Removes what killed runs left of these outputs. A run that is still writing one fails, and replaces nothing."""
+    short_names = defaultdict(set)
+    for folder, name in map(os.path.split, real_paths):
+        short_names[folder].add(name[:_SHORT_NAME])
+    for folder, names in short_names.items():
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if (found := _PARTIAL.fullmatch(entry.name)) and found[1] in names:
+                    os.remove(entry.path)
 
 
 class _NothingWritten(Exception):
@@ -279,7 +301,8 @@ def _is_empty(path: str) -> bool:
     return format_of(path) is not None and next(read_manifest(path), None) is None
 
 
-def _digest_of(path: str) -> str:
+def digest_of_file(path: str) -> str:
+    """Returns a digest of the file's bytes."""
     hasher = xxhash.xxh3_128()
     with open(path, "rb") as file:
         while block := file.read(1 << 20):

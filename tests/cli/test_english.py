@@ -50,6 +50,8 @@ def test_every_command_on_one_of_everything(tmp_path, monkeypatch):
     for each in ("info old", "info new", "verify new", "verify old new --archives-only", "ls old/cuts.jsonl"):
         command(each)
     command("relocate old moved --from old --to /elsewhere --no-check")
+    for _ in range(2):
+        command("relocate moved moved --from /elsewhere --to /again --no-check --overwrite")
 
     features = lines(Path("new/cuts.jsonl"))[0]["features"]
     damage(features["storage_path"], features["storage_key"])
