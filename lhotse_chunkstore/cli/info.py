@@ -87,8 +87,11 @@ def _summary_lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]
     yield from _other_lines(others)
     yield from _rice_lines(summary)
     if others.unsized_arrays:
-        unsized = "array[s] with no local file or no reader; `migrate --dry-run --recompress` estimates [it|them]"
-        yield "not counted", counted(others.unsized_arrays, unsized)
+        yield (
+            "not counted",
+            counted(others.unsized_arrays, "array[s] in Shar, at a URL, from a command or with no reader"),
+        )
+        yield "", "For an estimate, run `migrate` with --dry-run --recompress --codec rice."
     if summary.arrays_elsewhere:
         elsewhere = "array[s] that [is|are] not in the folder; name [its|their] manifest to count [it|them]"
         yield "not counted", counted(summary.arrays_elsewhere, elsewhere)

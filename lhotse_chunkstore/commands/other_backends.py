@@ -55,7 +55,7 @@ class OtherSummary:
 
 
 class OtherBackends:
-    """Is given each reference of a survey, and then sums up those in other backends."""
+    """Is given each of a survey's references to other backends, and then sums them up."""
 
     def __init__(self, database: sqlite3.Connection, finder: Finder) -> None:
         self._finder = finder
@@ -65,6 +65,11 @@ class OtherBackends:
         self._counted: DiskDict[None] = DiskDict(database)
         #: The paths that were given, and have arrays in other backends, each with whether it is a folder.
         self._to_migrate: dict[str, bool] = {}
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether any array's file was found, so that there will be an estimate."""
+        return bool(self._summary.arrays)
 
     def take(self, manifest: Input, reference: Reference, address: Address, is_new: bool) -> Problem | None:
         """Counts an array of another backend, which is to be read at ``address``. Returns why it cannot be."""
@@ -109,7 +114,7 @@ class OtherBackends:
             if path.endswith(OTHER_ENDINGS) and (state := look_at(path)).identity and self._counted.add(state.identity):
                 summary.unreferenced_files += 1
                 summary.unreferenced_bytes += state.size
-        if summary.arrays:
+        if self.has_arrays:
             estimate = self._estimator.estimate(_RICE)
             summary.rice_bytes, summary.warning = estimate.bytes, estimate.warning
             summary.bytes_before_rice = None if estimate.bytes is None else estimate.source_bytes

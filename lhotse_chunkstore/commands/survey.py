@@ -6,6 +6,7 @@ archives are counted whole: it shows which of their bytes are in use. ``other_ba
 are not ours.
 """
 
+import contextlib
 import math
 import sqlite3
 from collections import Counter
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ..archive.contents import LaterRecord, Record, Stretch, record_at, records_and_gaps
 from ..archive.format import FILE_HEADER_SIZE, parse_key
-from ..errors import ChunkStoreError
+from ..errors import ChunkStoreError, ManifestError
 from ..jobs.databases import DiskDict, scratch_database
 from ..manifests.items import Entry, digest
 from ..manifests.reader import read_manifest
@@ -121,6 +122,7 @@ class _Surveyor(Inspection):
         self._on_record, self._on_finding = on_record, on_finding
         self._summary, self._complete = Summary(), True
         self._cut_seconds = self._stored_seconds = 0.0
+        self._taken: list[Input] = []
         self._files = KnownFiles(database)
         self._others = OtherBackends(database, self.finder) if size_others else None
         #: The archives, cuts and arrays that have been counted, and the records whose bytes count as in use.
@@ -149,6 +151,7 @@ class _Surveyor(Inspection):
 
     def take_manifest(self, manifest: Input) -> None:
         self._summary.manifests += 1
+        self._taken.append(manifest)
         for number, entry in enumerate(read_manifest(manifest.path)):
             if number % _CUTS_PER_GROUP == 0:
                 budget = OutageBudget()
@@ -171,6 +174,8 @@ class _Surveyor(Inspection):
                 else:
                     summary.unreferenced_archives.append({"path": archive.path, "bytes": size})
         if self._others:
+            for manifest in self._taken if self._others.has_arrays and summary.arrays else ():
+                self._sample_ours(self._others, manifest)
             summary.other_backends = self._others.sum_up(self.inputs.folders, self.inputs.other_files)
         return SurveyReport(summary, self._complete)
 
@@ -203,23 +208,27 @@ class _Surveyor(Inspection):
             return [Finding.of(problem)]
 
         given = reference.address
-        _, path, key = address = self.address_to_read(manifest, given) or given
+        _, path, key = self.address_to_read(manifest, given) or given
         archive = self._files.archive(path)
         self._count_as_used(archive, key)
         if manifest.folder:
-            if not is_new:
-                return []
-            if (archive.number, key) not in self._records:
-                self._summary.arrays_elsewhere += 1
-                return []
-            findings: list[Finding] | None = []
-        else:
-            findings = self._records.get((archive.number, key))
+            self._summary.arrays_elsewhere += is_new and (archive.number, key) not in self._records
+            return []
+        findings = self._records.get((archive.number, key))
         if findings is None:
             findings = self._records[archive.number, key] = self._take_record(archive, path, key, cut_id)
-        if self._others and is_new and not findings:
-            self._others.sample(reference, address)
         return findings
+
+    def _sample_ours(self, others: OtherBackends, manifest: Input) -> None:
+        """Adds a manifest's intact records to the estimate. Only a mixed corpus pays for this second pass."""
+        with contextlib.suppress(ManifestError):  # the first pass has reported it
+            for entry in read_manifest(manifest.path):
+                for reference in () if entry.problem else array_references(entry.item):
+                    if reference.is_in_other_backend or reference.problem:
+                        continue
+                    address = self.address_to_read(manifest, reference.address) or reference.address
+                    if self._records.get((self._files.archive(address.path).number, address.key)) == []:
+                        others.sample(reference, address)
 
     def _take_other(self, others: OtherBackends, manifest: Input, reference: Reference, is_new: bool) -> list[Finding]:
         """Counts an array of another backend, and returns what is wrong with its file."""

@@ -211,7 +211,7 @@ def test_no_url_is_fetched_and_no_command_run(tmp_path):
         unknown.features.storage_type = "unheard_of"
         text = cli("info", save("cuts.jsonl", [at_url, piped, unknown])).stdout
         assert not server.requests and not os.path.exists("ran")
-    assert "3 arrays with no local file" in text and "0 B" not in text
+    assert "not counted     3 arrays" in text and "0 B" not in text
 
 
 @pytest.mark.slow
