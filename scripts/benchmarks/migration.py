@@ -25,6 +25,7 @@ peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 print(time.perf_counter() - started, peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
 """
 _MIGRATE = ["lhotse-chunkstore", "migrate", "--quiet"]
+_TO_RICE = ["--recompress", "--codec", "rice"]
 _COPY_FEATS = ["lhotse", "copy-feats", "-t", "lilcom_chunky", "-j", "1"]
 _CUTS_PER_SPLIT = 20
 _SPLIT_CUT_FRAMES = 1000
@@ -83,6 +84,7 @@ def whole_utterances(bench: Bench, arrays: list[np.ndarray]) -> Result:
         pairs = [(measure(_COPY_FEATS, manifest), measure(_MIGRATE, manifest)) for _ in range(rounds)]
         pairs.sort(key=lambda pair: pair[0].seconds / pair[1].seconds)
         theirs, ours = pairs[rounds // 2]
+        shrunk = measure([*_MIGRATE, *_TO_RICE], manifest)
         measure(_MIGRATE, manifest, keep=True)
         second_runs = [measure(_MIGRATE, manifest, keep=True).seconds for _ in range(rounds)]
         sources[backend] = {
@@ -91,6 +93,8 @@ def whole_utterances(bench: Bench, arrays: list[np.ndarray]) -> Result:
             "second_run_seconds": statistics.median(second_runs),
             "source_bytes": source_bytes,
             "migrated_bytes": ours.bytes_written,
+            "rice_seconds": shrunk.seconds,
+            "rice_bytes": shrunk.bytes_written,
         }
         shutil.rmtree(folder)
     return {"count": count, "rounds": rounds, "sources": sources}
@@ -125,8 +129,8 @@ def folder_of_manifests(bench: Bench, speech: np.ndarray) -> Result:
         runs[f"migrate -j {jobs}"] = timed([*_MIGRATE, "-j", str(jobs)], old, new)
     runs["migrate -j 2, a second time"] = timed([*_MIGRATE, "-j", "2"], old, new)
     sizes = {"source_bytes": size_of(old), "migrated_bytes": size_of(new)}
-    runs["verify --all-backends -j 2"] = timed(["lhotse-chunkstore", "verify", "-q", "--all-backends", "-j", "2"], old)
-    runs["info"] = timed(["lhotse-chunkstore", "info", "-q"], new)
+    runs["verify -j 2"] = timed(["lhotse-chunkstore", "verify", "-q", "-j", "2"], old)
+    runs["info"] = timed(["lhotse-chunkstore", "info", "-q"], old)
     export = ["lhotse-chunkstore", "export", "-q", "--to", "lilcom_hdf5", "-j", "2"]
     runs["export --to lilcom_hdf5 -j 2"] = timed(export, new, bench.folder / "back")
 
@@ -161,7 +165,7 @@ def trimming(bench: Bench, speech: np.ndarray) -> Result:
             for cut in recordings
             for half in (0, 1)
         ).to_file(folder / "cuts.jsonl")
-        options = {"exact": [], "rice": ["--recompress", "--codec", "rice"]}
+        options = {"exact": [], "rice": _TO_RICE}
         sources[backend] = {
             name: measure([*_MIGRATE, "--trim", *more], folder / "cuts.jsonl").bytes_written / source_bytes
             for name, more in options.items()

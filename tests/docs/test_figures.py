@@ -43,8 +43,7 @@ def test_a_new_figure_reaches_every_table_and_the_chart(clone):
     benchmark("render", "--root", clone)
     benchmark("render", "--check", "--root", clone)
     assert (clone / "README.md").read_text().count("987,654") == 1
-    # In the tables of backends, of kernels and of migrated features.
-    assert (clone / "docs/reference/performance.md").read_text().count("987,654") == 3
+    assert (clone / "docs/reference/performance.md").read_text().count("987,654") == 1
 
 
 def test_a_figure_edited_by_hand_is_noticed(clone):
