@@ -16,6 +16,7 @@ from ..features.lhotse_types import Cut, MixedCut, MixTrack, PaddingCut, compute
 from ..features.types import feature_type
 from ..manifests.timing import MOST_FRAMES_MENDED
 from ..plugin.lhotse_internals import audible_tracks, snr_reference_track
+from ..plurals import counted
 from .memory import empty_features
 
 #: A function that arranges for an array to be filled with a cut's features.
@@ -64,8 +65,8 @@ class LogMelMix:
         covered_frames = max(layer.first_frame + len(layer.values) for layer in layers)
         if abs(covered_frames - len(out)) > MOST_FRAMES_MENDED:
             raise FeaturesUnavailableError(
-                f"Cut {self._cut_id!r} has tracks that cover {covered_frames} frames, and a duration of {len(out)}. "
-                "Check their offsets."
+                f"Cut {self._cut_id!r} has tracks that cover {counted(covered_frames, 'frame[s]')}, and a duration of "
+                f"{len(out):,}. Check their offsets."
             )
         # Lhotse pads on the left by mixing. With NumPy's rounding, a cut that is only padded stays exactly Lhotse's.
         is_only_padded = sum(not isinstance(layer.track.cut, PaddingCut) for layer in layers) == 1

@@ -16,6 +16,7 @@ from ..codec.layout import Array
 from ..errors import FeaturesUnavailableError
 from ..features.lhotse_types import Features
 from ..features.stored import CAUSE_OF, CAUSES, Cause
+from ..plurals import counted
 from ..redaction import LOG
 from ..storage.shared_memory import SharedMemory
 
@@ -123,7 +124,7 @@ class Monitor:
         for failures, reads in (recent, overall):
             if failures > limit * max(reads, self._min_reads):
                 raise FeaturesUnavailableError(
-                    f"{failures} of the last {reads} reads of stored features failed, which is over "
+                    f"{failures:,} of the last {counted(reads, 'read[s]')} of stored features failed, which is over "
                     f"max_failure_rate={limit}. Check the storage. "
                     f"The latest was cut {latest.cut_id!r}: {latest.detail}"
                 )
