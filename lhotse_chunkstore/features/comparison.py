@@ -4,9 +4,10 @@ They are if, in every bin, their mean distance is within what storage adds. An e
 time, as with dither, is allowed that much more. Tokens have no distance, so for integers it is the share that differ.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import random
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -102,13 +103,19 @@ def edge_frames(values: Array) -> Array:
     return np.concatenate([values[:_EDGE_FRAMES], values[-_EDGE_FRAMES:]])
 
 
-def undisturbed_randomness() -> AbstractContextManager[None]:
-    """Returns a context that restores torch's random state.
+@contextlib.contextmanager
+def undisturbed_randomness() -> Iterator[None]:
+    """Restores the generators of ``random``, NumPy and torch.
 
-    It goes around an extraction that the user did not ask for, so that its dither does not disturb a seeded run.
+    It goes around work that the user did not ask for, such as an extraction with dither, so that a seeded run repeats.
     """
-    restoring: AbstractContextManager[None] = torch.random.fork_rng(devices=[])
-    return restoring
+    pythons, numpys, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        torch.set_rng_state(torchs)
 
 
 def _compare_integers(stored: Array, computed: Array, compute: Callable[[], Array]) -> Comparison:

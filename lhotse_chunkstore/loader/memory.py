@@ -11,6 +11,7 @@ from ..codec.layout import Array
 
 #: The bytes of a cache line, and of the widest vector.
 _ALIGNMENT = 64
+_FLOAT_BYTES = np.dtype(np.float32).itemsize
 
 
 def empty_batch(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -39,5 +40,5 @@ def empty_result(*shape: int) -> torch.Tensor:
     """
     if get_worker_info() is None or not math.prod(shape):
         return empty_tensor(*shape)
-    storage = torch.UntypedStorage._new_shared(math.prod(shape) * 4)  # type: ignore[no-untyped-call]
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * _FLOAT_BYTES)  # type: ignore[no-untyped-call]
     return torch.empty(0, dtype=torch.float32, device="cpu").set_(storage).view(shape)

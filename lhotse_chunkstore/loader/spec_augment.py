@@ -4,11 +4,9 @@ It makes Lhotse's draws from ``random``, NumPy and torch, in Lhotse's order, so 
 the same generators. It reads the transform's settings anew for each batch.
 """
 
-import contextlib
 import functools
 import math
 import random
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -16,6 +14,7 @@ from lhotse.dataset import SpecAugment
 
 from ..codec.engine import ENGINE
 from ..codec.layout import Array
+from ..features.comparison import undisturbed_randomness
 from ..plugin.lhotse_internals import is_plain_spec_augment
 
 #: The most by which a value may differ from Lhotse's.
@@ -77,10 +76,10 @@ def _agrees_with_the_installed_lhotse() -> bool:
     transform = SpecAugment(time_warp_factor=20, features_mask_size=5, frames_mask_size=8, p=1)
     features = torch.from_numpy(np.random.default_rng(0).normal(size=(4, 120, 12)).astype(np.float32))
     segments = torch.tensor([[0, 0, 120], [1, 10, 100], [2, 0, 60], [2, 60, 60]])
-    with _generators_kept():
+    with undisturbed_randomness():
         expected = transform(features.clone(), supervision_segments=segments)
         expected_draws = _next_draws()
-    with _generators_kept():
+    with undisturbed_randomness():
         augment(transform, features, segments)
         draws = _next_draws()
     return draws == expected_draws and torch.allclose(features, expected, rtol=0, atol=_TOLERANCE)
@@ -88,14 +87,3 @@ def _agrees_with_the_installed_lhotse() -> bool:
 
 def _next_draws() -> tuple[float, float, float]:
     return random.random(), np.random.random(), torch.rand(1).item()
-
-
-@contextlib.contextmanager
-def _generators_kept() -> Iterator[None]:
-    pythons, numpys, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        torch.set_rng_state(torchs)

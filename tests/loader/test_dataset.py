@@ -4,9 +4,11 @@ import copy
 import inspect
 import logging
 import pickle
+import random
 from concurrent.futures import ProcessPoolExecutor
 
 import lhotse.dataset
+import numpy as np
 import pytest
 import torch
 from lhotse import CutSet, Fbank, LilcomChunkyWriter
@@ -183,6 +185,47 @@ def test_it_follows_later_changes(cuts):
     assert ours.input_transforms is transforms and transforms[0] is transform
 
 
+def test_a_subclass_is_neither_copied_nor_finalised_for_a_batch(cuts):
+    calls = []
+
+    class Careful(K2SpeechRecognitionDataset):
+        def __getstate__(self):
+            calls.append("pickled")
+
+        def __del__(self):
+            calls.append("finalised")
+
+    ours = like_icefall(Careful, cuts)
+    assert_agree(like_icefall(BOTH[0], cuts), ours, cuts)
+    assert calls == []
+
+
+def test_another_subclass_of_lhotses_keeps_its_state_behind_ours(cuts):
+    class Counting(BOTH[0]):
+        batches = 0
+
+        def __getitem__(self, cuts):
+            self.batches += 1
+            return super().__getitem__(cuts)
+
+    ours = like_icefall(type("Both", (K2SpeechRecognitionDataset, Counting), {}), cuts)
+    assert_agree(like_icefall(BOTH[0], cuts), ours, cuts)
+    assert ours.batches == 1 and counted(ours.input_strategy).keys() == {"stored"}
+
+
+def test_the_proof_of_an_extractor_that_draws_leaves_the_generators_alone(cuts):
+    draws = []
+
+    class Drawing(Fbank):
+        def extract(self, *args):
+            draws.append((random.random(), np.random.random(), torch.rand(1)))
+            return super().extract(*args)
+
+    ours = K2SpeechRecognitionDataset(False, [], [augmentation()], PrecomputedWithFallback(Drawing()))
+    assert_agree(BOTH[0](False, [], [augmentation()]), ours, cuts)
+    assert draws
+
+
 class Reporting(K2SpeechRecognitionDataset):
     def __getitem__(self, cuts):
         batch = super().__getitem__(cuts)
@@ -203,7 +246,7 @@ def test_a_subclass_can_be_copied_and_pickled(cuts, duplicate):
     ("options", "expected"),
     [
         ({}, "replaced PrecomputedFeatures by PrecomputedWithFallback."),
-        ({"input_transforms": [SpecAugment()]}, "PrecomputedWithFallback, and SpecAugment by one that works in place."),
+        ({"input_transforms": [SpecAugment()]}, "PrecomputedWithFallback, and SpecAugment by a faster one."),
         ({"input_transforms": [Doubled()], "input_strategy": Halved()}, "replaced nothing, and loads through Halved."),
     ],
 )

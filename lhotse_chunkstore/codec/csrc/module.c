@@ -425,7 +425,7 @@ static bool count_rows(const Py_buffer *buffer, Py_ssize_t cols, size_t *rows) {
     return require(*rows > 0, "there are no rows") && require_array(buffer, *rows, (size_t)cols, sizeof(float));
 }
 
-/* Reads `values`, and writes `out`. Both must be whole rows of aligned floats. */
+/* Reads `values`, and writes `out`. Both must be whole rows of aligned floats, and must not overlap. */
 static PyObject *py_stretch(PyObject *Py_UNUSED(self), PyObject *args) {
     Py_buffer values, out;
     Py_ssize_t cols;
