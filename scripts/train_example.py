@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from lhotse import CutSet, Fbank, combine, load_manifest, load_manifest_lazy
 from lhotse.cut import Cut
-from lhotse.dataset import CutMix, DynamicBucketingSampler, K2SpeechRecognitionDataset, SpecAugment
+from lhotse.dataset import CutMix, DynamicBucketingSampler, SpecAugment
 from speech import load_cuts, synthesise
 from torch.utils.data import DataLoader
 
-from lhotse_chunkstore import ChunkStoreWriter, PrecomputedWithFallback
+from lhotse_chunkstore import K2SpeechRecognitionDataset, PrecomputedWithFallback, RiceChunkStoreWriter
 
 MOST_CUTS = 100
 
@@ -24,7 +24,7 @@ def prepare(folder: Path, audio: Path | None = None) -> None:
 
     def extract(cuts: CutSet, name: str) -> CutSet:
         return cuts.compute_and_store_features(
-            Fbank(), folder / name, storage_type=ChunkStoreWriter, progress_bar=False
+            Fbank(), folder / name, storage_type=RiceChunkStoreWriter, progress_bar=False
         )
 
     parts = load_cuts(audio or synthesise(folder / "speech", 24, (2, 5)), MOST_CUTS).split(3)
@@ -38,6 +38,7 @@ class AsrDataModule:
 
     def __init__(self, folder: Path, workers: int = 2, start_method: str | None = None) -> None:
         self.folder, self.workers, self.start_method = folder, workers, start_method
+        # The dataset needs no strategy. This one names the extractor, and allows for the archive that is deleted.
         self.input_strategy = PrecomputedWithFallback(Fbank(), max_failure_rate=0.5)
 
     def is_long_enough(self, cut: Cut) -> bool:
@@ -91,6 +92,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("audio", nargs="?", type=Path, help=f"a folder of audio; its first {MOST_CUTS} files are used")
     audio = parser.parse_args().audio
+    if not audio:
+        print("The audio is synthetic. Name a folder to use your own.")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         prepare(folder, audio)
