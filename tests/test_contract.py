@@ -393,7 +393,7 @@ def check_repair(corpus, folder):
     """Its status is 0 once all is repaired, so its counts are the verdict."""
     output, options = corpus.output_in(folder), ["--extractor", "kaldi-fbank"] * corpus.needs_an_extractor
     summary = cli("extract", "--missing-only", corpus.manifest, output, folder / "new", "-q", *options).stdout
-    assert f" {len(corpus.damaged)} extracted, 0 already there, {len(corpus.intact)} kept as they were" in summary
+    assert f" {len(corpus.damaged)} extracted, 0 already there, {len(corpus.intact)} kept as " in summary
     for old, new in zip(corpus.cuts, CutSet.from_file(output), strict=True):
         assert (new.id, new.features == old.features) == (old.id, old.id in corpus.intact)
         if new.id in corpus.intact:

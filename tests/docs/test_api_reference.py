@@ -11,6 +11,7 @@ import pytest
 import lhotse_chunkstore
 from lhotse_chunkstore.cli import main
 from lhotse_chunkstore.commands.findings import Finding, FindingKind
+from lhotse_chunkstore.commands.other_backends import OtherSummary
 from lhotse_chunkstore.commands.survey import Summary
 from lhotse_chunkstore.commands.verify import VerifyTotals
 from lhotse_chunkstore.features.stored import CAUSES
@@ -75,9 +76,10 @@ def test_every_field_of_a_returned_type_is_named(name, title):
         (fields_of(Finding), "commands.md", "verify"),
         (fields_of(VerifyTotals), "commands.md", "verify"),
         (fields_of(Summary), "commands.md", "info and ls"),
+        (fields_of(OtherSummary), "commands.md", "info and ls"),
         (CAUSES, "loading.md", "Counts"),
     ],
-    ids=["kinds", "finding", "totals", "summary", "causes"],
+    ids=["kinds", "finding", "totals", "summary", "others", "causes"],
 )
 def test_every_word_that_a_program_reads_is_named(words, page, title):
     assert not_named(words, section(page, title)) == []

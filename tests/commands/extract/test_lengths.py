@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 from lhotse import MonoCut
 
-from ...support.audio import declared, through, write
+from ...support.audio import declared, needs_ffmpeg, through, write
 from .results import assert_extracted
 
 pytestmark = pytest.mark.filterwarnings("ignore:You requested a subset")
@@ -79,7 +79,8 @@ def test_a_wrong_sampling_rate_fails_even_a_cut_that_lhotse_would_trim_to_fit(tm
     assert "cut '0'" in problem and "the audio is at 16000 Hz, and its recording declares 8000 Hz" in problem
 
 
-@pytest.mark.parametrize("name", ["a.flac", "a.mp3"])
+# Without ffmpeg, Lhotse fails on the FLAC file before it has a length, and the message passes its words on.
+@pytest.mark.parametrize("name", [pytest.param("a.flac", marks=needs_ffmpeg), "a.mp3"])
 def test_a_file_that_is_cut_off_behind_its_header_is_blamed_and_not_the_cut(tmp_path, run, name):
     recording = write(tmp_path / name, 10)
     os.truncate(tmp_path / name, os.path.getsize(tmp_path / name) // 2)
