@@ -96,7 +96,7 @@ def export(
 
     Arrays that the backend cannot hold go to a NumPy one. With no ``tick_power``, an array in a lilcom backend gets
     the tick that it needs, and never a coarser one than it has.
-    The other arguments are those of ``migrate``, and docs/reference/export.md has the rest.
+    The other arguments are those of ``migrate``, and docs/reference/migration.md has the rest.
     """
     options = Options(jobs, executor, scheduler, skip_errors, dry_run, overwrite, progress)
     if to not in exportable_types():

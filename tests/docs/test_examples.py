@@ -177,3 +177,9 @@ def test_the_files_that_a_page_names_are_there(page):
     homes = ROOT, package, package / "codec/csrc", ROOT / "tests"
     names = [name for name in names if name != "build/"]  # which the scripts make
     assert names and [name for name in names if not any((home / name).exists() for home in homes)] == []
+
+
+def test_the_pages_that_the_code_names_are_there():
+    sources = [path for path in (ROOT / "lhotse_chunkstore").rglob("*") if path.suffix in (".py", ".c", ".h")]
+    names = {name for path in sources for name in re.findall(r"docs/[\w/]+\.md", path.read_text())}
+    assert names and [name for name in names if not (ROOT / name).exists()] == []
