@@ -15,6 +15,7 @@ def render(template: str, result: Result) -> str:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        keep_trailing_newline=True,
     )
     environment.filters.update(number=_number, times=_times, table=_table)
     text = environment.get_template(f"{template}.md.j2").render(result).strip()
