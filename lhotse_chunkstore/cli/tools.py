@@ -191,7 +191,8 @@ def relocate_command(
     """Rewrite paths after arrays or audio have moved.
 
     INPUT and OUTPUT are manifests, or folders of them. A manifest is written only if each moved
-    array and audio file is found at its new path. No other file is copied or moved.
+    path leads to a file, and in an archive to the array. No values are read: `verify` does that. No
+    other file is copied or moved.
 
     With --overwrite, OUTPUT can be INPUT. Each manifest is then replaced whole, or not at all. After
     an interruption, run the same command again and it carries on.

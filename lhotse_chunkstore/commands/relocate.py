@@ -15,6 +15,7 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import NamedTuple
 
 from ..backends.file_state import LookAt, file_on_disk, look_at
@@ -97,10 +98,11 @@ def relocate(
         check_outputs((pair.output for pair in pairs), (pair.input for pair in pairs))
         for pair in pairs:
             _guard(pair, overwrite).check_before(functools.partial(_has_the_same_ids, pair))
-    _check_prefixes(corpus, moves, in_place)
+    _check_prefixes(corpus, moves, in_place, check)
 
     if in_place:
         manifests = distinct_manifests(pair.input for pair in pairs)
+        _check_none_is_borrowed(corpus, manifests, moves)
         counts = _for_each(functools.partial(_relocate_in_place, moves, check), manifests, jobs, progress)
     else:
         counts = _for_each(functools.partial(_relocate_manifest, moves, check, overwrite), pairs, jobs, progress)
@@ -134,36 +136,58 @@ def _has_the_same_ids(manifests: ManifestPair) -> bool:
     return could_come_from(manifests.output, read_manifest(manifests.input), False, lambda old, new: True)
 
 
-def _check_prefixes(corpus: Corpus, moves: Moves, in_place: bool) -> None:
-    """Raises ManifestError for a prefix that matches no path, which is a slip. It reads only up to the first match.
-
-    In place, a path with the new prefix will do, since an earlier run may have moved them all.
-    """
-
-    def items() -> Iterator[Item]:
-        return (_checked(pair.input, entry) for pair in corpus.pairs for entry in read_manifest(pair.input))
-
-    def storage_paths() -> Iterator[str]:
-        return (reference.address.path for item in items() for reference in all_references(item))
-
-    def audio() -> Iterator[Item]:
-        return (source for item in items() for source in _audio_in(item))
-
-    def matches(path: str, move: Move) -> bool:
-        return bool(with_new_prefix(path, *move) or (in_place and with_new_prefix(path, move.new, move.new)))
-
-    def audio_matches(source: Item, move: Move) -> bool:
-        return bool(_moved_audio(source, move)[1]) or (in_place and move.new.rstrip("/") in source["source"])
-
-    if moves.arrays and not any(matches(path, moves.arrays) for path in storage_paths()):
-        raise _no_match(corpus, "storage", moves.arrays, next(storage_paths(), None))
-    if moves.audio and not any(audio_matches(source, moves.audio) for source in audio()):
-        raise _no_match(corpus, "audio", moves.audio, next((source["source"] for source in audio()), None))
+def _check_prefixes(corpus: Corpus, moves: Moves, in_place: bool, check: bool) -> None:
+    """Raises ManifestError for a prefix that matches no path, which is a slip, unless an earlier run has moved them."""
+    manifests = [pair.input for pair in corpus.pairs]
+    for kind, move, alone in [
+        ("storage", moves.arrays, Moves(moves.arrays, None)),
+        ("audio", moves.audio, Moves(None, moves.audio)),
+    ]:
+        if move and not any(_new_paths(manifests, alone)) and not (in_place and _are_moved(manifests, alone, check)):
+            first = next(_paths_of_kind(manifests, kind), None)
+            hint = f"Its first is {first!r}." if first else "It has none."
+            raise ManifestError(
+                f"{corpus.source}: no {kind} path starts with {move.old!r}. {hint} Nothing was written."
+            )
 
 
-def _no_match(corpus: Corpus, kind: str, move: Move, first: str | None) -> ManifestError:
-    hint = f"Its first is {first!r}." if first else "It has none."
-    return ManifestError(f"{corpus.source}: no {kind} path starts with {move.old!r}. {hint} Nothing was written.")
+def _are_moved(manifests: list[str], moves: Moves, check: bool) -> bool:
+    """Returns whether some paths have the new prefix, and with ``check`` whether all of those lead somewhere."""
+    staying = Moves(*(move and Move(move.new, move.new) for move in moves))
+    try:
+        return sum(1 for _ in _new_paths(manifests, staying, check)) > 0
+    except ManifestError:
+        return False
+
+
+def _check_none_is_borrowed(corpus: Corpus, manifests: list[Manifest], moves: Moves) -> None:
+    """Raises ManifestError if a link would let the change out of the input's folder, as into another recipe's."""
+    folder = os.path.realpath(corpus.source if corpus.is_tree else os.path.dirname(corpus.source))
+    for manifest in manifests:
+        target = os.path.realpath(manifest.path)
+        if PurePath(target).is_relative_to(folder) or _in_place_guard(manifest, moves).is_done():
+            continue
+        if any(_new_paths([manifest.path], moves)):
+            raise ManifestError(
+                f"{manifest.path}: a link leads from it to {target}, which others may use. Nothing was written. "
+                "Replace the link with a copy, or first relocate that file by its own path."
+            )
+
+
+def _new_paths(manifests: list[str], moves: Moves, check: bool = False) -> Iterator[str]:
+    """Yields the paths that the moves would give, and writes nothing."""
+    for manifest in manifests:
+        for _, moved in _moved_items(ManifestPair(manifest, manifest), moves, check, Relocated(), None):
+            yield from (path for path, _ in moved)
+
+
+def _paths_of_kind(manifests: list[str], kind: str) -> Iterator[str]:
+    for manifest in manifests:
+        for entry in read_manifest(manifest):
+            if kind == "audio":
+                yield from (source["source"] for source in _audio_in(entry.item))
+            else:
+                yield from (reference.address.path for reference in all_references(entry.item))
 
 
 def _checked(manifest: str, entry: Entry) -> Item:
@@ -194,7 +218,7 @@ class _NothingMoved(Exception):
 def _relocate_in_place(moves: Moves, check: bool, manifest: Manifest, bar: ProgressBar | None = None) -> Relocated:
     """Rewrites a manifest, unless it has no path to move, or an earlier run has moved them."""
     counts = Relocated(manifests=1)
-    guard = InPlaceGuard(manifest, [move and [_plain(prefix) for prefix in move] for move in moves])
+    guard = _in_place_guard(manifest, moves)
     if guard.is_done():
         return counts
     all_look_moved = True
@@ -213,6 +237,10 @@ def _relocate_in_place(moves: Moves, check: bool, manifest: Manifest, bar: Progr
             )
         counts.rewritten = 1
     return counts
+
+
+def _in_place_guard(manifest: Manifest, moves: Moves) -> InPlaceGuard:
+    return InPlaceGuard(manifest, [move and [_plain(prefix) for prefix in move] for move in moves])
 
 
 def _plain(prefix: str) -> str:
@@ -237,7 +265,7 @@ def _moved_items(
         if check and (problem := _look_for(addresses, finder) or _look_for_audio(audio_paths, look_at_audio)):
             raise ManifestError(
                 f"{name_line(manifests.input, entry.line, entry.label)}: the new path does not resolve. "
-                f"{problem}. {manifests.output} was not written; --no-check writes it regardless."
+                f"{problem}. {manifests.output} was not written. Check the new prefix, or give --no-check."
             )
         moved = [(address.path, moves.arrays) for address in addresses if moves.arrays]
         yield item, moved + [(path, moves.audio) for path in audio_paths if moves.audio]

@@ -100,22 +100,50 @@ def test_without_its_receipt_a_second_run_is_refused(options):
 
 
 def test_links_permissions_and_indexes():
-    manifest_for("shared/musan.jsonl", "data/a.lca")
     manifest_for("m/cuts.jsonl", "data/a.lca")
     manifest_for("m/other.jsonl", "elsewhere/a.lca")
-    os.symlink("../shared/musan.jsonl", "m/musan.jsonl")
     os.symlink("cuts.jsonl", "m/link.jsonl")
     os.link("m/cuts.jsonl", "m/hard.jsonl")
     os.chmod("m/cuts.jsonl", 0o440)
-    changed = ["shared/musan.jsonl", "m/musan.jsonl", "m/cuts.jsonl", "m/link.jsonl", "m/hard.jsonl"]
+    changed = ["m/cuts.jsonl", "m/link.jsonl", "m/hard.jsonl"]
     for name in [*changed, "m/other.jsonl"]:
         Path(f"{name}.idx").touch()
 
-    assert "Rewrote 3 manifests" in in_place("m", "data", "data/v2", "--no-check")
-    assert [paths_in(name) for name in changed] == [["data/v2/a.lca"]] * 5
-    assert os.path.islink("m/musan.jsonl") and os.path.islink("m/link.jsonl")
+    assert "Rewrote 2 manifests" in in_place("m", "data", "data/v2", "--no-check")
+    assert [paths_in(name) for name in changed] == [["data/v2/a.lca"]] * 3
+    assert os.path.islink("m/link.jsonl")
     assert stat.S_IMODE(os.stat("m/cuts.jsonl").st_mode) == 0o440
     assert list(Path().rglob("*.idx")) == [Path("m/other.jsonl.idx")]
+
+
+@pytest.mark.parametrize("new", ["ssd", "data/v2"])
+@pytest.mark.parametrize(
+    "link, target, given",
+    [
+        ("m/musan.jsonl", "../shared/musan.jsonl", "m"),
+        ("m/musan.jsonl", "../shared/musan.jsonl", "m/musan.jsonl"),
+        ("m/noise", "../shared", "m"),
+    ],
+)
+def test_another_recipes_manifest_is_changed_only_by_its_own_path(link, target, given, new):
+    manifest_for("shared/musan.jsonl", "data/a.lca")
+    manifest_for("m/cuts.jsonl", "data/a.lca")
+    os.symlink(target, link)
+    assert os.path.realpath("shared/musan.jsonl") in in_place(given, "data", new, "--no-check", status=2)
+    assert paths_in("shared/musan.jsonl") == paths_in("m/cuts.jsonl") == ["data/a.lca"]
+    for path in ("shared/musan.jsonl", "m"):
+        in_place(path, "data", new, "--no-check")
+    assert paths_in("shared/musan.jsonl") == paths_in("m/cuts.jsonl") == [f"{new}/a.lca"]
+
+
+def test_a_slip_is_not_taken_for_a_finished_move():
+    manifest_for("cuts.jsonl", "data/gone/a.lca")
+    assert "no storage path starts with 'typo'" in in_place("cuts.jsonl", "typo", "data", status=2)
+    save("audio.jsonl", audio_cuts(Path("audio"), 1))
+    command = ["relocate", "audio.jsonl", "audio.jsonl", "--audio-from", "typo", "--audio-to", "audio", "--overwrite"]
+    assert "no path left" in cli(*command).output
+    shutil.rmtree("audio")
+    assert "no audio path starts with 'typo'" in cli(*command, status=2).output
 
 
 def test_a_migration_does_not_take_the_rewritten_manifest_for_its_own(cuts):
