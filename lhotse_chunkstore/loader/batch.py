@@ -139,7 +139,7 @@ class SlotFiller(NamedTuple):
         try:
             extractor = self.extractors.for_features(features)
         except WrongExtractor as wrong:
-            raise fallback_refused(cut_id, kind, str(wrong)) from None
+            raise fallback_refused(_outcome_of(computation, cut_id), kind, str(wrong)) from None
         values = compute_features(extractor, audio, len(out))
         if not copy_frames(values, out):
             raise FeaturesUnavailableError(
@@ -172,10 +172,11 @@ def fill_slots(
     return results
 
 
-def fallback_refused(cut_id: str, kind: FeatureKind, reason: str) -> FeaturesUnavailableError:
-    """Returns the error for a cut that needs the fallback when there is no extractor to trust."""
+def fallback_refused(outcome: TrackOutcome, kind: FeatureKind, reason: str) -> FeaturesUnavailableError:
+    """Returns the error for a track that needs the fallback when there is no extractor to trust."""
     return FeaturesUnavailableError(
-        f"Cut {cut_id!r} needs the fallback, which cannot reproduce the stored {kind}: {reason}. {PASS_THE_EXTRACTOR}"
+        f"Cut {outcome.cut_id!r} ({outcome.cause}: {outcome.detail}) needs the fallback, which cannot reproduce the "
+        f"stored {kind}: {reason}. {PASS_THE_EXTRACTOR}"
     )
 
 

@@ -248,7 +248,7 @@ class PrecomputedWithFallback(PrecomputedFeatures):
             else:
                 refusal = self._prover.refusal_for_lost(group, file, intact)
             if refusal:
-                raise fallback_refused(outcome.cut_id, group.kind, refusal)
+                raise fallback_refused(outcome, group.kind, refusal)
         return outcomes
 
     def _drop_failed(

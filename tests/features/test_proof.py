@@ -141,6 +141,14 @@ def test_short_cuts_prove_it_together_and_not_alone(extract):
     assert len(batch(PrecomputedWithFallback(), lost(needy), *short)[0]) == 4
 
 
+def test_a_refusal_names_the_track_and_the_file_that_is_lost(extract):
+    speech, noise = extract(count=2, seconds=(0.5, 0.5))
+    noise = lost(noise)
+    with pytest.raises(FeaturesUnavailableError, match="cannot reproduce") as refusal:
+        batch(PrecomputedWithFallback(), speech.mix(noise, snr=10))
+    assert f"track {noise.id!r}" in str(refusal.value) and noise.features.storage_path in str(refusal.value)
+
+
 @pytest.mark.slow
 def test_any_second_of_real_speech_tells_hamming_from_povey(tmp_path):
     speech = [Recording.from_file(path).to_cut() for path in sorted(shared("speech").glob("*.flac"))]
