@@ -37,7 +37,7 @@ class LilcomChunky(LilcomBackend):
         offsets = _offsets(key)
         size = os.fstat(file.fileno()).st_size
         if offsets[-1] > size:
-            raise EOFError(f"the file ends at byte {size}, and the array at byte {offsets[-1]}")
+            raise EOFError(f"the file ends at byte {size}, but the array runs to byte {offsets[-1]}")
         return _StreamsInFile(file, offsets)
 
     def fetch_window(self, path: str, key: str, start: int, stop: int) -> FetchingStreams:

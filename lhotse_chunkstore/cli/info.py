@@ -6,6 +6,7 @@ import click
 
 from ..codec.engine import ENGINE
 from ..codec.layout import DEFAULT_TICK_POWER
+from ..commands.estimate import size_to_compare
 from ..commands.findings import grouped_findings
 from ..commands.info import info
 from ..commands.other_backends import OtherSummary
@@ -14,8 +15,8 @@ from ..plurals import counted
 from . import options
 from .output import ExitStatus, complain, json_text, saving_text, say, size_text
 
-#: The share of their files below which the arrays' own size is given too. Above it, the rest may be the files' format.
-_NEARLY_ALL = 0.85
+#: The share of the stored hours below which the cuts leave enough unused to be worth trimming.
+_FEW_HOURS_USED = 0.8
 
 
 @click.command("info")
@@ -75,7 +76,9 @@ def _summary_lines(summary: Summary, complete: bool) -> Iterator[tuple[str, str]
         yield "size", size_text(summary.total_bytes)
     yield from _usage_lines(summary, complete)
     if values := summary.values + others.values:
-        yield "bits per value", f"{(summary.bytes + others.bytes) * 8 / values:.2f}"
+        files = _bytes_of_files_in_use(summary)
+        not_counted = files - size_to_compare(files, others.bytes_before_rice)
+        yield "bits per value", f"{(summary.bytes + others.bytes - not_counted) * 8 / values:.2f}"
     for (codec, tick, dtype), count in summary.codecs.most_common():
         precision = "exact" if tick is None else f"tick_power {tick}, within {_largest_error(tick)}"
         yield "codec", f"{codec}, {dtype}, {precision}: {counted(count, 'array[s]')}"
@@ -123,19 +126,18 @@ def _other_lines(others: OtherSummary) -> Iterator[tuple[str, str]]:
         types = "; ".join(f"{name}: {counted(count, 'array[s]')}" for name, count in others.arrays.most_common())
         yield "other backends", f"{size_text(others.bytes)} in {counted(others.files, 'file[s]')} ({types})"
     if others.unreferenced_files:
-        files = counted(others.unreferenced_files, "file[s] named as [another backend's|other backends']")
-        advice = "Only a manifest tells the arrays in such a file: name one to see what Rice would take."
+        files = counted(others.unreferenced_files, "file[s] of features that no manifest here refers to")
         yield "no manifest", f"{size_text(others.unreferenced_bytes)} in {files}"
-        yield "", advice
+        yield "", "Run `info` on the manifest, from the recipe's folder, to see what Rice would take."
 
 
 def _rice_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     others = summary.other_backends
     if others.rice_bytes is None or others.bytes_before_rice is None:
         return
-    before = others.bytes + (summary.bytes if summary.bytes_in_use is None else summary.bytes_in_use)
-    if others.bytes_before_rice < _NEARLY_ALL * before:
-        before = others.bytes_before_rice
+    files = _bytes_of_files_in_use(summary)
+    before = size_to_compare(files, others.bytes_before_rice)
+    if before < files:
         yield "these arrays", f"about {size_text(before)}; the rest of their files is other arrays, or overhead"
     yield "with Rice", f"about {size_text(others.rice_bytes)}{saving_text(before, others.rice_bytes)}"
     yield (
@@ -144,8 +146,14 @@ def _rice_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     )
     for command in others.rice_commands:
         yield "", command
+    if summary.hours < _FEW_HOURS_USED * summary.stored_hours:
+        yield "", "The cuts use only a part of their features. Add --trim to leave out the rest."
     if others.has_moved_files:
         yield "", "The manifests give other paths for these files. Run it where those hold, or `relocate` first."
+
+
+def _bytes_of_files_in_use(summary: Summary) -> int:
+    return summary.other_backends.bytes + (summary.bytes if summary.bytes_in_use is None else summary.bytes_in_use)
 
 
 def _largest_error(tick_power: int | None) -> float:

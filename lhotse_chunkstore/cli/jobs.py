@@ -142,7 +142,7 @@ def extract_command(keep_tracks: bool, quiet: bool, **arguments: Any) -> None:
 def migrate_command(
     quiet: bool, codec: str | None, tick_power: int | None, margin: float | None, **arguments: Any
 ) -> None:
-    """Copy arrays into archives, exactly.
+    """Copy arrays into archives, exactly or made smaller.
 
     Each array that INPUT refers to, in any backend, is copied once into STORAGE_DIR. OUTPUT appears
     when all is done. Sources are never changed. After an interruption, run the same command again
@@ -298,7 +298,8 @@ def _sizes(report: CopyReport) -> Iterator[str]:
 
 def _dry_sizes(report: CopyReport, verbs: _Verbs, arguments: dict[str, Any]) -> Iterator[str]:
     before, after = report.source_bytes, report.stored_bytes
-    yield f"The sources to {verbs.plain} take {size_text(before)}. Nothing was written."
+    sources = f"sources to {verbs.plain}" if after else f"files to {verbs.plain} from"  # only a sample tells them apart
+    yield f"The {sources} take {size_text(before)}. Nothing was written."
     if after:
         steps = ["trimmed"] if arguments.get("trim") else []
         if arguments.get("recompress"):

@@ -55,7 +55,9 @@ def corpus_and_folder(source: StrPath, output: StrPath, storage: StrPath | None)
     folder = None if storage is None else os.fspath(storage)
     corpus = Corpus(os.fspath(source), os.fspath(output), folder)
     if folder is None and not corpus.is_tree:
-        raise ChunkStoreError(f"{corpus.source}: name a STORAGE_DIR too. Only a folder for a folder can do without.")
+        raise ChunkStoreError(
+            f"{corpus.source}: name a STORAGE_DIR too. It is optional only when INPUT and OUTPUT are folders."
+        )
     return corpus, corpus.output if folder is None else folder
 
 

@@ -39,6 +39,8 @@ _OPENING_VALUES = 1 << 20
 _MOST_OPENED_VALUES = 1 << 28
 #: About the values that take as much room as a record's header. They give even an empty array a length.
 _RECORD_VALUES = 128
+#: The share of their files above which arrays are taken to be all that the files hold. The rest may be their format.
+_NEARLY_ALL = 0.85
 
 
 class ArrayToCopy(NamedTuple):
@@ -83,6 +85,11 @@ class Estimate:
             f"{result}: {self.unreadable:,} of {counted(self.sampled, 'sampled array[s]')} could not be read. "
             f"`lhotse-chunkstore verify` finds all such arrays. The first: {self.first_problem}"
         )
+
+
+def size_to_compare(of_files: int, of_arrays: int | None) -> int:
+    """Returns the size that a saving is measured from: that of the files, unless they hold much beside these arrays."""
+    return of_arrays if of_arrays and of_arrays < _NEARLY_ALL * of_files else of_files
 
 
 class SizeEstimator:

@@ -120,8 +120,8 @@ class Tally:
             self.examples.append(example)
 
     def __str__(self) -> str:
-        more = ["..."] if self.count > len(self.examples) else []
-        return ", ".join(self.examples + more)
+        more = self.count - len(self.examples)
+        return ", ".join(self.examples) + (f" and {more:,} more" if more else "")
 
 
 @dataclass

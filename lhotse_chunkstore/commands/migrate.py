@@ -9,6 +9,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ from ..progress import progress_bar
 from ..storage.locations import FileByPath, StrPath, locate
 from .copy_encoding import CopyOptions, encode_copy
 from .copy_job import CopyEditor, CopyJob, CopyReport, TaskSources, corpus_and_folder
-from .estimate import ArrayToCopy, SizeEstimator
+from .estimate import ArrayToCopy, SizeEstimator, size_to_compare
 from .spans import UsedSpans, source_for, time_axis_of, values_in
 
 _IS_FUSED = {"auto": None, "plain": False, "fused": True}
@@ -201,6 +202,8 @@ class _Migration(CopyJob):
         self._spans: UsedSpans | None = None
         self._kept_longer = False
         self._estimate_warning: str | None = None
+        #: About the bytes of the whole arrays that a dry run would copy from, if it has sampled them.
+        self._source_bytes: int | None = None
         self._carry_settings = functools.lru_cache(256)(self._copy_settings)
 
     def begin(self, work: WorkList) -> None:
@@ -234,13 +237,17 @@ class _Migration(CopyJob):
         """Estimates a copy that is trimmed or encoded again. It draws its own sample, by the arrays' sizes."""
         if self._spans is None and self._copy.recompress is None:
             return 0
-        estimator = SizeEstimator()
+        estimator, whole_values = SizeEstimator(), 0
         for item in self.work.listed(Step.MAKE):
             sources = TaskSources({item.storage_type: self.finder.backend(item.storage_type)}, {})
             source = sources.source_of(item.unpacked())
             estimator.add(ArrayToCopy(source, time_axis_of(item.source), item.values, item.span))
+            if self._is_first_span(item.source, item.span):
+                whole_values += max(item.values, math.prod(source.declared.shape or ()))
         estimate = estimator.estimate(self._copy)
         self._estimate_warning = estimate.warning
+        if estimate.bytes and values:
+            self._source_bytes = estimate.source_bytes * whole_values // values
         return estimate.bytes or 0
 
     def record_name(self, item: WorkItem) -> str:
@@ -263,6 +270,7 @@ class _Migration(CopyJob):
         return *warnings, _GREW, _GREW_FOR_TIME, self._copy.recompressed_note(), _EXACT
 
     def finish(self, totals: Totals) -> None:
+        totals.source_bytes = size_to_compare(totals.source_bytes, self._source_bytes)
         if self._estimate_warning:
             totals.notes.append(self._estimate_warning)
         if self._spans:

@@ -82,12 +82,13 @@ class OtherBackends:
         summary = self._summary
         if state.identity is None:
             summary.unsized_arrays += is_new
-        elif is_new and self.sample(reference, address):
+            return None
+        self._to_migrate[manifest.folder or manifest.path] = manifest.folder is not None
+        if is_new and self.sample(reference, address):
             summary.arrays[address.storage_type] += 1
             summary.frames += reference.declared_rows
             summary.values += reference.declared_values
             summary.has_moved_files |= address not in (reference.address, self._finder.location(reference.address))
-            self._to_migrate[manifest.folder or manifest.path] = manifest.folder is not None
             if self._counted.add(state.identity):
                 summary.files += 1
                 summary.bytes += state.size

@@ -189,7 +189,7 @@ class _Surveyor(Inspection):
         is_new = is_cut_with_arrays and self._is_new([entry.label, entry.item.get("start"), seconds])
         if is_new:
             self._cut_seconds += seconds
-        if is_new or manifest.folder is None:
+        if is_new or (manifest.folder is None and not is_cut_with_arrays):
             self._summary.cuts += 1
 
         findings = []

@@ -192,7 +192,7 @@ class Verification:
             yield f"No cut is sound, so {self._intact.path} was not written. Any earlier one is out of date."
         if totals.bad_cuts > totals.other_architecture_cuts:
             yield (
-                "To repair, run the command that made them again. Or, for cuts that have audio, run this, with "
+                "To repair, repeat the command that stored the arrays. Or, for cuts that have audio, run this, with "
                 "--field NAME for a custom array: "
                 "lhotse-chunkstore extract --missing-only MANIFEST NEW_MANIFEST STORAGE_DIR"
             )

@@ -163,6 +163,32 @@ def test_a_subset_is_not_taken_for_a_saving():
     assert info("few.jsonl")["other_backends"]["bytes_before_rice"] == pytest.approx(size_of("old") / 5, rel=0.05)
 
 
+@pytest.mark.parametrize("options", [RICE, {"trim": True}, RICE | {"trim": True}])
+def test_a_dry_run_of_a_subset_starts_from_the_size_that_the_real_run_does(options):
+    cuts = stored([logmel(3000, seed=i) for i in range(10)])
+    few = save("few.jsonl", [cut.truncate(offset=offset, duration=2) for cut in cuts[:2] for offset in (1, 22)])
+    plan, real = (migrate(few, "new.jsonl", "new", progress=False, dry_run=dry, **options) for dry in (True, False))
+    assert plan.source_bytes == pytest.approx(real.source_bytes, rel=0.02)
+
+
+def test_bits_per_value_are_those_of_the_manifests_own_arrays():
+    cuts = stored([logmel(1000, seed=i) for i in range(10)], "numpy_hdf5")
+    assert "bits per value  32.0" in cli("info", save("few.jsonl", cuts[:2])).stdout
+
+
+def test_info_advises_trimming_only_where_it_would_help():
+    (whole,) = stored([logmel(1000)])
+    assert "--trim" not in cli("info", save("whole.jsonl", [whole])).stdout
+    assert "--trim" in cli("info", save("part.jsonl", [whole.truncate(duration=2)])).stdout
+
+
+def test_manifests_that_share_cuts_count_them_once_and_each_get_a_command():
+    cuts = stored([logmel(100, seed=i) for i in range(3)])
+    summary = info(save("all.jsonl", cuts), save("few.jsonl", cuts[:2]))
+    assert summary["cuts"] == 3
+    assert [shlex.split(each)[2] for each in summary["other_backends"]["rice_commands"]] == ["all.jsonl", "few.jsonl"]
+
+
 def test_a_missing_file_is_named_and_left_out():
     kept, lost = stored([logmel(100), logmel(200)]), stored([logmel(500)], name="lost")
     save("old/cuts.jsonl", kept + lost)
@@ -192,7 +218,7 @@ def test_files_with_no_manifest(backend, file):
     stored([logmel(100)], backend)
     for path in ("old", file):
         assert info(path)["total_bytes"] == os.path.getsize(file)
-        assert "name one to see what Rice would take" in cli("info", path).stdout
+        assert "to see what Rice would take" in cli("info", path).stdout
 
 
 def test_a_copied_folder_is_sized_as_a_copy():

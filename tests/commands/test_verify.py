@@ -118,7 +118,7 @@ def test_one_line_for_an_archive_with_a_count_and_a_few_cuts(tmp_path, cuts, nam
     save("cuts.jsonl", [cut.mix(cut, preserve_id="left") for cut in windows])
     os.remove("data/a.lcs")
     (line,) = [line for line in cli(name, "cuts.jsonl", status=1).output.splitlines() if "a.lcs" in line]
-    assert line.endswith(f"{len(windows)} cuts affected: 'a-0-0', 'a-0-1', 'a-0-2', ....")
+    assert line.endswith(f"{len(windows)} cuts affected: 'a-0-0', 'a-0-1', 'a-0-2' and {len(windows) - 3} more.")
 
 
 @pytest.mark.slow
