@@ -299,11 +299,12 @@ class _Client(Handle):
             import fsspec
 
             _check_fsspec(fsspec.__version__)
-            options: dict[str, object] = {"skip_instance_cache": True, "use_listings_cache": False}
-            if _is_http(url):  # or yarl would spell a signed query in its own way
-                scheme = _without_wrappers(url).partition(":")[0]
-                options[scheme] = {"encoded": True}
-            self.filesystem = fsspec.core.url_to_fs(url, **options)[0]
+            unshared = {"skip_instance_cache": True, "use_listings_cache": False}
+            # The store behind a wrapper gets only the options under its scheme. Without ``encoded``, yarl would spell
+            # a signed query in its own way.
+            scheme = _without_wrappers(url).partition(":")[0]
+            of_store = unshared | ({"encoded": True} if _is_http(url) else {})
+            self.filesystem = fsspec.core.url_to_fs(url, **unshared, **{scheme: of_store})[0]
         except (ImportError, ValueError) as error:
             raise UnsupportedFormatError(
                 f"{url}: cannot use this URL ({error}). Install lhotse-chunkstore[s3] for S3, or "

@@ -229,6 +229,17 @@ def test_a_cached_url_is_uploaded_once(server, bucket, wrapper):
     assert len(Archive(f"{bucket}/a")) == 1
 
 
+def test_a_cached_url_does_not_share_the_programs_own_client(bucket):
+    stored(f"{bucket}/a", logmel(50))
+    try:
+        s3fs.S3FileSystem().ls(bucket)  # which that client remembers
+        stored(f"{bucket}/b", logmel(50))
+        with pytest.raises(UnsupportedFormatError, match="it exists"):
+            stored(f"simplecache::{bucket}/b", logmel(60))
+    finally:
+        s3fs.S3FileSystem.clear_instance_cache()
+
+
 @pytest.mark.parametrize(("fixed", "fitting"), [(False, 14), (True, 9)])
 def test_parts_grow_and_an_array_that_would_need_too_many_is_refused(server, bucket, monkeypatch, tune, fixed, fitting):
     """With two stages of one part, the first of 5 MiB, in place of ten stages of a thousand."""
