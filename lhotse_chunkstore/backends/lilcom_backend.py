@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import numpy as np
 
 from ..codec.engine import ENGINE
-from ..codec.layout import Array, divide_up, for_a_kernel
+from ..codec.layout import Array, divide_up, for_a_kernel, half_tick
 from ..codec.lilcom_stream import METHODS, from_chunk, read_header
 from ..errors import forget_traceback
 from ..storage.fetch import Fetching, Request, fetch_together
@@ -162,7 +162,7 @@ class _StreamsRead(WindowRead):
     def storage_error(self) -> float:
         if self._fetched is None or not self._fetched.headers:
             return 0.0
-        return 2.0 ** self._fetched.headers[0].tick_power / 2
+        return half_tick(self._fetched.headers[0].tick_power)
 
 
 class _LongStreamRead(WindowRead):

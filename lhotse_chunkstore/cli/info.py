@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import click
 
 from ..codec.engine import ENGINE
-from ..codec.layout import DEFAULT_TICK_POWER
+from ..codec.layout import DEFAULT_TICK_POWER, half_tick
 from ..commands.estimate import size_to_compare
 from ..commands.findings import grouped_findings
 from ..commands.info import info
@@ -157,7 +157,7 @@ def _bytes_of_files_in_use(summary: Summary) -> int:
 
 
 def _largest_error(tick_power: int | None) -> float:
-    return 0 if tick_power is None else 2.0**tick_power / 2
+    return 0 if tick_power is None else half_tick(tick_power)
 
 
 def _hours_text(hours: float) -> str:

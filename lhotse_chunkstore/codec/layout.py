@@ -110,7 +110,12 @@ class Layout:
     @property
     def largest_error(self) -> float:
         """Returns the most that storing a value in this way moves it by."""
-        return 2.0**self.tick_power / 2 if self.codec.lossy else 0.0
+        return half_tick(self.tick_power) if self.codec.lossy else 0.0
+
+
+def half_tick(tick_power: int) -> float:
+    """Returns the largest error that rounding to this tick adds to a value."""
+    return 2.0**tick_power / 2
 
 
 def divide_up(total: int, step: int) -> int:

@@ -9,7 +9,7 @@ from ..backends.arrays import ChunkedArray, OpenArray
 from ..backends.check import Declared
 from ..codec.chunks import Slab
 from ..codec.encoding import encode_array
-from ..codec.layout import DEFAULT_TICK_POWER, CodecId, Layout, is_lossy_dtype, move_axis
+from ..codec.layout import DEFAULT_TICK_POWER, CodecId, Layout, half_tick, is_lossy_dtype, move_axis
 from ..codec.table import CODECS, LOSSLESS, plan
 from ..features.precision import choose_tick
 from ..jobs.arrays import Span
@@ -41,7 +41,7 @@ class CopyOptions(NamedTuple):
 
     def recompressed_note(self) -> str:
         """Returns the note on the arrays that were rounded to a tick."""
-        error = 2.0 ** (DEFAULT_TICK_POWER if self.tick_power is None else self.tick_power) / 2
+        error = half_tick(DEFAULT_TICK_POWER if self.tick_power is None else self.tick_power)
         return f"array[s] [was|were] encoded again, which adds an error of at most {error:.6g} to each value."
 
 

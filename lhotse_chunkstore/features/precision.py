@@ -11,7 +11,7 @@ import numpy as np
 
 from ..codec.chunks import Slab
 from ..codec.encoding import blocks_of, encode_array, rows_of
-from ..codec.layout import DEFAULT_TICK_POWER, Array, Layout, check_tick_power, is_lossy_dtype
+from ..codec.layout import DEFAULT_TICK_POWER, Array, Layout, check_tick_power, half_tick, is_lossy_dtype
 from ..codec.precision import largest_magnitude, tick_for_blocks
 from ..codec.table import BY_NAME, LILCOM, LOSSLESS, codec_named, plan
 from .types import feature_type
@@ -36,7 +36,8 @@ class Precision(NamedTuple):
             return "losslessly"
         if self.tick_power is None:
             return f"with the {self.codec} codec, each array at the tick that its values need, or else losslessly"
-        return f"with the {self.codec} codec at tick power {self.tick_power}, to within {2.0**self.tick_power / 2:.6g}"
+        error = half_tick(self.tick_power)
+        return f"with the {self.codec} codec at tick power {self.tick_power}, to within {error:.6g}"
 
     def encode(self, values: Array, time_axis: int = 0) -> tuple[Layout, Iterator[Slab]]:
         """Returns the layout of an array at this precision, and its chunks, which are encoded as they are taken."""
